@@ -1,0 +1,1 @@
+"""The store: every run and trial, the best configs and their history."""

@@ -1,0 +1,1 @@
+"""What vLLM and SGLang expect, known without importing either."""

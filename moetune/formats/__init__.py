@@ -1,0 +1,1 @@
+"""Readers and writers of tables, sweeps and model configs."""

@@ -1,0 +1,1 @@
+"""Triton kernels. They take an explicit config and know nothing of storage."""

@@ -1,0 +1,68 @@
+"""The native config: a bundle for the scheduler and the two GEMMs, stored as flat fields."""
+
+from dataclasses import MISSING, asdict, dataclass, fields
+from functools import lru_cache
+from typing import Any
+
+from moetune.errors import IllegalConfigError
+from moetune.spec import Config
+
+
+@dataclass(frozen=True)
+class SchedConfig:
+    """The kernel that sorts routes by expert and writes the tile tables."""
+
+    block: int  # routes per program
+    threads: int
+    inline: int = 0  # 1: with few routes, launch no scheduler; each GEMM tile finds its own rows
+
+
+@dataclass(frozen=True)
+class GemmConfig:
+    """One grouped GEMM. Switches are 0 or 1."""
+
+    block_m: int  # rows (routes) per tile
+    block_n: int  # weight rows per tile; in a gated GEMM, gate and up rows together
+    block_k: int
+    stages: int
+    warps: int
+    tma: int = 0  # load through tensor descriptors where strides allow, else through pointers
+    swap: int = 0  # weights on the wide side of the matrix instruction, for few rows per expert
+    persistent: int = 0  # programs loop over tiles, with loads pipelined across them
+    specialized: int = 0  # Hopper: producer and consumer warps; tiles shrink to fit their rows
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    sched: SchedConfig
+    up: GemmConfig
+    down: GemmConfig
+
+    def flat(self) -> Config:
+        return flatten("sched", self.sched) | flatten("up", self.up) | flatten("down", self.down)
+
+
+def flatten(part: str, config: SchedConfig | GemmConfig) -> Config:
+    """One part's fields under their stored names, such as `up_block_m`."""
+    return Config({f"{part}_{name}": value for name, value in asdict(config).items()})
+
+
+@lru_cache(maxsize=4096)
+def parse_layer_config(config: Config) -> LayerConfig:
+    """Read stored fields. A switch that is absent is off, so older configs stay valid."""
+    left = dict(config)
+    parts: dict[str, Any] = {}
+    for part, kind in (("sched", SchedConfig), ("up", GemmConfig), ("down", GemmConfig)):
+        values = {}
+        for field in fields(kind):
+            name = f"{part}_{field.name}"
+            value = left.pop(name, field.default)
+            if value is MISSING:
+                raise IllegalConfigError(f"the config lacks {name}")
+            if not isinstance(value, int):
+                raise IllegalConfigError(f"{name} must be a whole number, not {value!r}")
+            values[field.name] = int(value)
+        parts[part] = kind(**values)
+    if left:
+        raise IllegalConfigError(f"the config has unknown fields: {', '.join(sorted(left))}")
+    return LayerConfig(**parts)

@@ -1,0 +1,1 @@
+"""Device code only. Any change in this folder changes the native kernel revision."""

@@ -1,0 +1,40 @@
+"""What is known of each target's configs with no GPU: which are legal, and which is the default."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib import import_module
+from typing import Protocol, cast
+
+from moetune.spec import TARGETS, Config, Device, Shape, check_choice
+
+
+class Rules(Protocol):
+    """A module that describes one target's configs. It imports neither torch nor Triton."""
+
+    def default_config(self, device: Device, shape: Shape, tokens: int) -> Config:
+        """The config for an untuned layer. The device can always run it."""
+
+    def check_config(self, config: Config, device: Device, shape: Shape) -> None:
+        """Raise IllegalConfigError if the config is malformed, unsafe or beyond the device."""
+
+    def search_space(
+        self, device: Device, shape: Shape, tokens: int
+    ) -> Mapping[str, Sequence[Config]]:
+        """The legal choices for each part of a config.
+
+        Parts have disjoint fields and can be searched one at a time: `config | choice` is a whole
+        legal config for any whole legal `config`.
+        """
+
+
+_MODULES = {
+    "native": "moetune.kernels.rules",
+    "vllm": "moetune.engines.vllm_rules",
+    "sglang": "moetune.engines.sglang_rules",
+}
+
+
+@cache
+def rules_for(target: str) -> Rules:
+    check_choice("target", target, TARGETS)
+    return cast(Rules, import_module(_MODULES[target]))

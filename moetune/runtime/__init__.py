@@ -1,0 +1,1 @@
+"""The public ops, and how they find their configs."""

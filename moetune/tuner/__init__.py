@@ -1,0 +1,1 @@
+"""Search, isolated measurement and promotion of configs."""

@@ -1,0 +1,1 @@
+"""The kernels that can be tuned, each behind the interface in `base`."""
