@@ -66,6 +66,10 @@ class Device:
         """The CUDA compute capability times ten; 0 on other vendors' devices."""
         return int(self.arch[3:]) if self.arch.startswith("sm_") else 0
 
+    @property
+    def warp_size(self) -> int:
+        return 64 if self.arch.startswith("gfx9") else 32
+
 
 @dataclass(frozen=True, slots=True)
 class Shape:

@@ -31,6 +31,11 @@ class GemmConfig:
     persistent: int = 0  # programs loop over tiles, with loads pipelined across them
     specialized: int = 0  # Hopper: producer and consumer warps; tiles shrink to fit their rows
 
+    @property
+    def granule(self) -> int:
+        """The steps in which a tile's cost follows its number of rows."""
+        return 32 if self.specialized else self.block_m
+
 
 @dataclass(frozen=True)
 class LayerConfig:

@@ -1,0 +1,128 @@
+"""Launches one grouped GEMM, on the kernel and the load path that its config and tensors allow."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from moetune.kernels import checks
+from moetune.kernels.config import GemmConfig
+from moetune.kernels.interpreter import INTERPRETED
+from moetune.kernels.jit.gemm import grouped_gemm
+from moetune.kernels.resources import portable, programs_per_sm
+from moetune.kernels.schedule import Routes, max_tiles
+from moetune.kernels.sizes import cdiv
+from moetune.spec import Device
+
+
+class Gemm(NamedTuple):
+    """c[row] = activation(a[source of row] @ b[expert of row].T)."""
+
+    a: Tensor  # [rows or tokens, K], each row contiguous
+    b: Tensor  # [E, N, K], or [E, 2N, K] if gated; any strides
+    c: Tensor  # [rows, N], contiguous
+    tiles: Tensor | Routes  # a tile table, or the routes from which each tile finds its rows
+    top_k: int = 0  # if not 0, rows of `a` are tokens and are gathered
+    order: Tensor | None = None  # with a table and top_k: each row's route
+    position: Tensor | None = None  # with no table: receives each route's row
+    activation: str = "none"
+    gated: bool = False
+    a_scale: Tensor | None = None
+    b_scale: Tensor | None = None
+
+
+def _describable(tensor: Tensor) -> bool:
+    """Whether a tensor descriptor can address it."""
+    *outer, inner = tensor.stride()
+    step = 16 // tensor.element_size()
+    return inner == 1 and tensor.data_ptr() % 16 == 0 and all(s and s % step == 0 for s in outer)
+
+
+def _describe_weights(gemm: Gemm, config: GemmConfig) -> TensorDescriptor | None:
+    b = gemm.b
+    experts, rows, depth = b.shape
+    stride_e, stride_n, stride_k = b.stride()
+    if gemm.gated:
+        # Gate and up halves as experts 2e and 2e + 1, so that one load brings both.
+        if not _describable(b) or stride_e != rows * stride_n:
+            return None
+        block = [2, config.block_n // 2, config.block_k]
+        return TensorDescriptor(b, [2 * experts, rows // 2, depth], [stride_e // 2, stride_n, 1], block)
+    if stride_k == 1:
+        block = [1, config.block_n, config.block_k]
+    else:
+        b, block = b.transpose(1, 2), [1, config.block_k, config.block_n]
+    return TensorDescriptor(b, b.shape, b.stride(), block) if _describable(b) else None
+
+
+def runnable(config: GemmConfig, a: Tensor, b: Tensor, gathers: bool, inline: bool) -> GemmConfig:
+    """The config, or its portable form where the specialized kernel cannot serve these tensors."""
+    if not config.specialized or (
+        not INTERPRETED  # the interpreter does not run Gluon
+        and not inline
+        and b.element_size() == 2
+        and _describable(a)
+        and _describable(b)
+        and b.stride(0) % b.stride(1) == 0
+        # Triton learns the alignment of gathered rows only from a stride that 16 divides.
+        and (not gathers or (a.stride(0) % 16 == 0 and a.shape[1] % config.block_k == 0))
+    ):
+        return config
+    return portable(config)
+
+
+def _launch_specialized(gemm: Gemm, config: GemmConfig, device: Device, programs: int) -> None:
+    # Gluon is imported only when needed, so the portable kernels outlive a change in its API.
+    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
+
+    from moetune.kernels.jit.specialized import SWIZZLED, UNIT, specialized_gemm
+
+    a, b = gemm.a, gemm.b
+    experts, rows, depth = b.shape
+    stride_e, stride_n, _ = b.stride()
+    expert_rows = stride_e // stride_n
+    weights = GluonDescriptor(
+        b, [(experts - 1) * expert_rows + rows, depth], [stride_n, 1],
+        [config.block_n // 2, config.block_k], SWIZZLED,
+    )  # fmt: skip
+    if not gemm.top_k:
+        a = GluonDescriptor(a, a.shape, a.stride(), [UNIT.value, config.block_k], SWIZZLED)
+    specialized_gemm[(programs,)](
+        a, weights, gemm.c, gemm.tiles, gemm.order, gemm.a.stride(0), expert_rows,
+        N=gemm.c.shape[1], K=depth, TOP_K=gemm.top_k, ACTIVATION=gemm.activation, GATED=gemm.gated,
+        BLOCK_M=config.block_m, BLOCK_N=config.block_n, STAGES=config.stages, SWAP=bool(config.swap),
+        num_warps=config.warps, maxnreg=168 if config.warps == 8 else 128,
+        **checks.dependent_launch(device),
+    )  # fmt: skip
+
+
+def launch_gemm(gemm: Gemm, config: GemmConfig, device: Device) -> None:
+    """The config must be `runnable`. Strides that TMA cannot serve are loaded through pointers."""
+    a, b, c, tiles = gemm[:4]
+    rows, width = c.shape
+    experts, _, depth = b.shape
+    inline = isinstance(tiles, Routes)
+    tiles_m = rows if inline else max_tiles(rows, experts, config.block_m)
+    programs = tiles_m * cdiv(width, config.block_n // 2 if gemm.gated else config.block_n)
+    persistent = bool(config.persistent) and not inline
+    if persistent:
+        programs = min(programs, device.sm_count * programs_per_sm(config, device, b.element_size()))
+    if config.specialized:
+        _launch_specialized(gemm, config, device, programs)
+        return
+
+    use_tma = config.tma and (device.capability >= 90 or INTERPRETED)
+    b_described = _describe_weights(gemm, config) if use_tma else None
+    a_described = None
+    if use_tma and not gemm.top_k and _describable(a):
+        a_described = TensorDescriptor(a, a.shape, a.stride(), [config.block_m, config.block_k])
+    schedule = (None, None, *tiles.arguments) if isinstance(tiles, Routes) else (tiles, gemm.order, None, None, 0)
+    grouped_gemm[(programs,)](
+        a_described or a, b_described or b, c, gemm.a_scale, gemm.b_scale,
+        *schedule, rows, gemm.position, a.stride(0), *b.stride(),
+        E=experts, N=width, K=depth, TOP_K=gemm.top_k, ACTIVATION=gemm.activation, GATED=gemm.gated,
+        BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_K=config.block_k,
+        A_TMA=a_described is not None, B_TMA=b_described is not None, B_K_MAJOR=b.stride(2) == 1,
+        SWAP=bool(config.swap), PERSISTENT=persistent,
+        num_warps=config.warps, num_stages=config.stages, **checks.dependent_launch(device),
+    )  # fmt: skip

@@ -1,0 +1,56 @@
+"""The bare grouped GEMM, with the calling convention of torch._grouped_mm."""
+
+from torch import Tensor
+
+from moetune.errors import InputError
+from moetune.kernels import checks
+from moetune.kernels.config import GemmConfig
+from moetune.kernels.gemm import Gemm, launch_gemm, runnable
+from moetune.kernels.jit.schedule import tile_groups
+from moetune.kernels.rules import check_gemm
+from moetune.kernels.schedule import bins, new_tile_table
+from moetune.kernels.sizes import cdiv
+from moetune.spec import MAX_EXPERTS, check_size
+
+
+def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None, config: GemmConfig) -> Tensor:
+    """Multiply each group of rows by its own matrix, accumulating in fp32.
+
+    Args:
+        a: [S, K] with `offs`, or [G, M, K] without.
+        b: [G, K, N], in either memory order.
+        offs: [G], each group's end row. Rows past the last end come out as zero.
+
+    Returns:
+        [S, N] or [G, M, N].
+    """
+    checks.check_tensor("b", b, (None, None, None), checks.FLOATS)
+    device = checks.tensor_device(b)
+    groups, depth, width = b.shape
+    check_size("the number of groups", groups, MAX_EXPERTS)
+    if offs is not None:
+        checks.check_tensor("with offs, a", a, (None, depth), (b.dtype,), b)
+        checks.check_tensor("offs", offs, (groups,), checks.INDICES, b)
+        offs = offs.contiguous()
+    elif isinstance(a, Tensor) and a.dim() == 2:
+        raise InputError("a 2-D a needs offs, the end row of each group")
+    else:
+        checks.check_tensor("a", a, (groups, None, depth), (b.dtype,), b)
+    check_gemm("the GEMM", config, device, b.element_size())
+    shape = (*a.shape[:-1], width)
+    if a.numel() == 0 or width == 0:
+        return a.new_zeros(shape)
+
+    a, b = checks.with_dense_rows(a.reshape(-1, depth)), b.transpose(1, 2)
+    rows = len(a)
+    checks.check_rows("rows", rows)
+    config = runnable(config, a, b, False, False)
+    out = a.new_empty(shape)
+    tiles = new_tile_table(rows, groups, config, a)
+    with checks.on_device_of(a):
+        tile_groups[(min(cdiv(rows, 128), device.sm_count),)](
+            offs, rows, tiles, config.block_m, config.granule, out,
+            G=groups, BINS=bins(groups), N=width, **checks.dependent_launch(device),
+        )  # fmt: skip
+        launch_gemm(Gemm(a, b, out.view(rows, width), tiles), config, device)
+    return out

@@ -1,0 +1,77 @@
+"""Kernels that move or map whole rows: permute, unpermute, SwiGLU and FP8 quantisation."""
+
+import triton
+import triton.language as tl
+
+from moetune.kernels.jit.common import activate, await_inputs
+
+
+@triton.jit
+def _row_and_columns(WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    row = (tl.program_id(0) // BLOCKS).to(tl.int64)
+    return row, tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def scatter_rows(
+    hidden, stride, position, used_rows, out,
+    H: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Read each token once and write it to the row of each of its routes. Zeroes spare rows."""
+    await_inputs(PDL)
+    token, column = _row_and_columns(H, BLOCK)
+    values = tl.load(hidden + token * stride + column, mask=column < H)
+    used = tl.load(used_rows)
+    for k in tl.range(TOP_K, loop_unroll_factor=min(TOP_K, 8)):
+        route = token * TOP_K + k
+        row = tl.load(position + route).to(tl.int64)
+        tl.store(out + row * H + column, values, mask=(column < H) & (row >= 0))
+        tl.store(out + route * H + column, 0.0, mask=(column < H) & (route >= used))
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def combine_rows(
+    rows, stride, row_count, position, weights, scale, out,
+    H: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """out[t] = scale * sum over k of weights[t, k] * rows[position[t, k]], in fp32 and k order."""
+    await_inputs(PDL)
+    token, column = _row_and_columns(H, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for k in tl.range(TOP_K, loop_unroll_factor=min(TOP_K, 16)):
+        row = tl.load(position + token * TOP_K + k).to(tl.int64)
+        weight = tl.load(weights + token * TOP_K + k).to(tl.float32)
+        live = (row >= 0) & (row < row_count)
+        pointer = rows + row * stride + column
+        values = tl.load(pointer, (column < H) & live, other=0.0, eviction_policy="evict_first")
+        total += tl.where(live, weight, 0.0) * values.to(tl.float32)
+    tl.store(out + token * H + column, (total * scale).to(out.dtype.element_ty), mask=column < H)
+
+
+@triton.jit
+def gate_rows(x, stride, out, F: tl.constexpr, BLOCK: tl.constexpr):
+    row, column = _row_and_columns(F, BLOCK)
+    gate = tl.load(x + row * stride + column, mask=column < F).to(tl.float32)
+    up = tl.load(x + row * stride + F + column, mask=column < F).to(tl.float32)
+    result = activate(gate, "silu") * up
+    tl.store(out + row * F + column, result.to(out.dtype.element_ty), mask=column < F)
+
+
+@triton.jit(do_not_specialize=["groups"])
+def quantize_rows(
+    x, stride, groups, out, scales,
+    PER_ROW: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, LARGEST: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    """FP8 values with one scale for each GROUP columns of a row."""
+    await_inputs(PDL)
+    group = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    column = tl.arange(0, GROUP)[None, :]
+    live = (group < groups)[:, None]
+    first = group // PER_ROW * stride + group % PER_ROW * GROUP
+    values = tl.load(x + first[:, None] + column, mask=live, other=0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10) / LARGEST
+    values = (values * (1 / scale)[:, None]).to(out.dtype.element_ty)
+    tl.store(out + group[:, None] * GROUP + column, values, mask=live)
+    tl.store(scales + group, scale, mask=group < groups)

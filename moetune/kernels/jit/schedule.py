@@ -1,0 +1,155 @@
+"""A stable counting sort of routes by expert, and the tile tables that follow from it."""
+
+import triton
+import triton.language as tl
+
+from moetune.kernels.jit.common import TILE_FIELDS, await_inputs, load_experts
+
+STEP = tl.constexpr(1024)
+COUNT_ROWS = tl.constexpr(16)
+
+
+@triton.jit
+def _histogram(ids, expert_map, map_size, first, last, E: tl.constexpr, BINS: tl.constexpr):
+    counts = tl.zeros([BINS], tl.int32)
+    for start in range(first, last, STEP):
+        route = start + tl.arange(0, STEP)
+        expert = load_experts(ids, expert_map, map_size, route, route < last, E)
+        counts += tl.histogram(tl.where(expert < E, expert, 0), BINS, mask=expert < E)
+    return counts
+
+
+@triton.jit
+def _write_tiles(tiles, starts, sizes, block_m, granule, BINS: tl.constexpr):
+    """Cut each expert's rows into as few tiles as block_m allows, as evenly as granule allows."""
+    counts = tl.cdiv(sizes, block_m)
+    height = tl.cdiv(tl.cdiv(sizes, tl.maximum(counts, 1)), granule) * granule
+    first = tl.cumsum(counts, 0) - counts
+    if tl.program_id(0) == 0:
+        tl.store(tiles, tl.sum(counts, 0))
+    for index in range(tl.program_id(0), tl.max(counts, 0), tl.num_programs(0)):
+        entry = tiles + (1 + first + index) * TILE_FIELDS
+        used = index < counts
+        tl.store(entry, tl.arange(0, BINS), mask=used)
+        tl.store(entry + 1, starts + index * height, mask=used)
+        tl.store(entry + 2, starts + tl.minimum((index + 1) * height, sizes), mask=used)
+
+
+@triton.jit(do_not_specialize=["map_size", "routes", "chunk"])
+def count_routes(
+    ids, expert_map, map_size, counts, routes, chunk,
+    E: tl.constexpr, BINS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """counts[c, e] = routes of chunk c that go to expert e."""
+    await_inputs(PDL)
+    first = tl.program_id(0) * chunk
+    found = _histogram(ids, expert_map, map_size, first, tl.minimum(first + chunk, routes), E, BINS)
+    tl.store(counts + tl.program_id(0) * BINS + tl.arange(0, BINS), found)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "map_size", "routes", "chunk", "chunks", "up_m", "up_granule", "down_m", "down_granule",
+    ]
+)  # fmt: skip
+def sort_routes(
+    ids, expert_map, map_size, counts, routes, chunk, chunks,
+    position, order, up_tiles, up_m, up_granule, down_tiles, down_m, down_granule,
+    expert_starts, expert_sizes, expert_offsets,
+    E: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """position[route] = its row once sorted (or -1), order[row] = its route.
+
+    With chunks == 0 nothing was counted beforehand, and every program counts all routes itself.
+    """
+    await_inputs(PDL)
+    first = tl.program_id(0) * BLOCK
+    lane = tl.arange(0, BLOCK)
+    bins = tl.arange(0, BINS)
+    expert = load_experts(ids, expert_map, map_size, first + lane, first + lane < routes, E)
+
+    own_chunk = first // chunk
+    before = _histogram(ids, expert_map, map_size, own_chunk * chunk, first, E, BINS)
+    if chunks == 0:
+        sizes = before + _histogram(ids, expert_map, map_size, first, routes, E, BINS)
+    else:
+        all_rows = tl.zeros([COUNT_ROWS, BINS], tl.int32)
+        earlier_rows = tl.zeros([COUNT_ROWS, BINS], tl.int32)
+        for start in range(0, chunks, COUNT_ROWS):
+            row = start + tl.arange(0, COUNT_ROWS)[:, None]
+            found = tl.load(counts + row * BINS + bins[None, :], mask=row < chunks, other=0)
+            all_rows += found
+            earlier_rows += tl.where(row < own_chunk, found, 0)
+        sizes = tl.sum(all_rows, 0)
+        before += tl.sum(earlier_rows, 0)
+    starts = tl.cumsum(sizes, 0) - sizes
+
+    ahead = (expert[:, None] == expert[None, :]) & (lane[None, :] < lane[:, None])
+    local = expert < E
+    sorted_row = tl.gather(starts + before, tl.where(local, expert, 0), 0)
+    sorted_row += tl.sum(ahead.to(tl.int32), 1)
+    tl.store(position + first + lane, tl.where(local, sorted_row, -1), mask=first + lane < routes)
+
+    if order is not None:
+        tl.store(order + sorted_row, first + lane, mask=local)
+        _write_tiles(up_tiles, starts, sizes, up_m, up_granule, BINS)
+        _write_tiles(down_tiles, starts, sizes, down_m, down_granule, BINS)
+    elif tl.program_id(0) == 0:
+        tl.store(expert_starts + bins, starts, mask=bins < E)
+        tl.store(expert_sizes + bins, sizes, mask=bins < E)
+        tl.store(expert_offsets + 1 + bins, starts + sizes, mask=bins < E)
+        tl.store(expert_offsets, 0)
+
+
+@triton.jit
+def _larger(a, b):
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def _load_groups(ends, rows, G: tl.constexpr, BINS: tl.constexpr):
+    """Group starts and sizes. Ends that fall back or pass `rows` are clamped, never followed."""
+    group = tl.arange(0, BINS)
+    end = tl.load(ends + group, mask=group < G, other=0)
+    start = tl.load(ends + group - 1, mask=(group > 0) & (group <= G), other=0)
+    end = tl.associative_scan(tl.minimum(tl.maximum(end, 0), rows).to(tl.int32), 0, _larger)
+    start = tl.associative_scan(tl.minimum(tl.maximum(start, 0), rows).to(tl.int32), 0, _larger)
+    return start, end - start
+
+
+@triton.jit(do_not_specialize=["rows", "block_m", "granule"])
+def tile_groups(
+    ends, rows, tiles, block_m, granule, out,
+    G: tl.constexpr, BINS: tl.constexpr, N: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """The tile table of G groups, equal ones if `ends` is None. Zeroes rows of no group."""
+    await_inputs(PDL)
+    if ends is None:
+        group = tl.arange(0, BINS)
+        starts, sizes = group * (rows // G), tl.where(group < G, rows // G, 0)
+    else:
+        starts, sizes = _load_groups(ends, rows, G, BINS)
+    _write_tiles(tiles, starts, sizes, block_m, granule, BINS)
+    for row in range(tl.sum(sizes, 0) + tl.program_id(0), rows, tl.num_programs(0)):
+        for start in range(0, N, STEP):
+            column = start + tl.arange(0, STEP)
+            tl.store(out + tl.cast(row, tl.int64) * N + column, 0.0, mask=column < N)
+
+
+@triton.jit(do_not_specialize=["rows", "block_m", "max_tiles"])
+def list_tiles(
+    offsets, rows, block_m, tile_experts, tile_rows, total_tiles, max_tiles,
+    E: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Each tile's expert and its first row within that expert; -1 and 0 past the last tile."""
+    _, sizes = _load_groups(offsets + 1, rows, E, BINS)
+    counts = tl.cdiv(sizes, block_m)
+    total = tl.sum(counts, 0)
+    tile = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    passed = tl.cumsum(counts, 0)[None, :] <= tile[:, None]
+    index = tile - tl.sum(tl.where(passed, counts[None, :], 0), 1)
+    expert = tl.sum(passed.to(tl.int32), 1)
+    tl.store(tile_experts + tile, tl.where(tile < total, expert, -1), mask=tile < max_tiles)
+    tl.store(tile_rows + tile, tl.where(tile < total, index * block_m, 0), mask=tile < max_tiles)
+    if tl.program_id(0) == 0:
+        tl.store(total_tiles, total)

@@ -1,0 +1,85 @@
+"""Moving tokens into expert order, and their results back."""
+
+import torch
+from torch import Tensor
+
+from moetune.errors import InputError
+from moetune.kernels import checks
+from moetune.kernels.config import SchedConfig
+from moetune.kernels.jit.rows import combine_rows, scatter_rows
+from moetune.kernels.schedule import Routes, sort_routes
+from moetune.kernels.sizes import cdiv
+from moetune.spec import Device
+
+_BLOCK = 1024
+_SORT = SchedConfig(block=128, threads=256)
+
+
+def permute(
+    hidden: Tensor, topk_ids: Tensor, experts: int, *, expert_map: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Group copies of the tokens by expert, with no padding. Within an expert, routes keep order.
+
+    Args:
+        hidden: [T, H].
+        topk_ids: [T, top_k]. An id outside 0..E-1, after `expert_map`, gets no row.
+
+    Returns:
+        The rows, [T * top_k, H], zero past the last used one; each expert's first row and its
+        number of rows, both [E] int32; the same offsets followed by the total, [E + 1] int64; and
+        each route's row or -1, [T * top_k] int32.
+    """
+    checks.check_tensor("hidden", hidden, (None, None), checks.FLOATS)
+    device = checks.tensor_device(hidden)
+    routes = Routes.checked(hidden, topk_ids, experts, expert_map)
+    (tokens, width), count = hidden.shape, topk_ids.numel()
+    rows = hidden.new_empty((count, width))
+    position = hidden.new_empty(count, dtype=torch.int32)
+    new = position.new_empty if count else position.new_zeros
+    starts, sizes, offsets = new(experts), new(experts), new(experts + 1, dtype=torch.int64)
+    with checks.on_device_of(hidden):
+        if count:
+            sort_routes(routes, position, _SORT, device, totals=(starts, sizes, offsets))
+        if rows.numel():
+            hidden = checks.with_dense_rows(hidden)
+            scatter_rows[(tokens * cdiv(width, _BLOCK),)](
+                hidden, hidden.stride(0), position, offsets[experts:], rows,
+                H=width, TOP_K=topk_ids.shape[1], BLOCK=_BLOCK, **checks.dependent_launch(device),
+            )  # fmt: skip
+    return rows, starts, sizes, offsets, position
+
+
+def unpermute(rows: Tensor, fwd_idx: Tensor, weights: Tensor, scale: float = 1.0) -> Tensor:
+    """Sum each token's weighted rows in fp32, in the order of its routes, and round once.
+
+    Args:
+        rows: [R, H].
+        fwd_idx: [T * top_k] or [T, top_k], each route's row. One outside 0..R-1 contributes zero.
+        weights: [T, top_k].
+
+    Returns:
+        [T, H].
+    """
+    checks.check_tensor("rows", rows, (None, None), checks.FLOATS)
+    device = checks.tensor_device(rows)
+    checks.check_tensor("weights", weights, (None, None), checks.FLOATS, rows)
+    flat = not isinstance(fwd_idx, Tensor) or fwd_idx.dim() != 2
+    shape = (weights.numel(),) if flat else weights.shape
+    checks.check_tensor("fwd_idx", fwd_idx, shape, checks.INDICES, rows)
+    if isinstance(scale, bool) or not isinstance(scale, int | float):
+        raise InputError(f"scale must be a number, not {type(scale).__name__}")
+    if rows.numel() == 0 or weights.numel() == 0:
+        return rows.new_zeros((weights.shape[0], rows.shape[1]))
+    with checks.on_device_of(rows):
+        return combine(checks.with_dense_rows(rows), fwd_idx.contiguous(), weights, scale, device)
+
+
+def combine(rows: Tensor, position: Tensor, weights: Tensor, scale: float, device: Device) -> Tensor:
+    """`unpermute` on checked, non-empty input."""
+    (tokens, top_k), (count, width) = weights.shape, rows.shape
+    out = rows.new_empty((tokens, width))
+    combine_rows[(tokens * cdiv(width, _BLOCK),)](
+        rows, rows.stride(0), count, position, weights.contiguous(), float(scale), out,
+        H=width, TOP_K=top_k, BLOCK=_BLOCK, **checks.dependent_launch(device),
+    )  # fmt: skip
+    return out

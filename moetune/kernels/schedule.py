@@ -1,0 +1,117 @@
+"""The scheduler: sorts routes by expert and cuts the rows into tiles, with no host sync."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moetune.kernels import checks
+from moetune.kernels.config import GemmConfig, SchedConfig
+from moetune.kernels.jit import schedule as jit
+from moetune.kernels.jit.common import TILE_FIELDS
+from moetune.kernels.sizes import cdiv, power_of_two
+from moetune.spec import MAX_EXPERTS, Device, check_size
+
+# Up to here each program counts all routes itself, which is quicker than a second launch.
+_UNCOUNTED_ROUTES = 2048
+_MAX_CHUNKS = 64
+_LIST_BLOCK = 16
+
+
+class Routes(NamedTuple):
+    """Which expert each of the T * top_k routes goes to."""
+
+    ids: Tensor  # contiguous
+    experts: int
+    expert_map: Tensor | None
+
+    @classmethod
+    def checked(
+        cls, hidden: Tensor, topk_ids: Tensor, experts: int, expert_map: Tensor | None
+    ) -> "Routes":
+        check_size("the number of experts", experts, MAX_EXPERTS)
+        checks.check_tensor("topk_ids", topk_ids, (hidden.shape[0], None), checks.INDICES, hidden)
+        checks.check_rows("routes", topk_ids.numel())
+        if expert_map is not None:
+            checks.check_tensor("expert_map", expert_map, (None,), checks.INDICES, hidden)
+            expert_map = expert_map.contiguous()
+        return cls(topk_ids.contiguous(), experts, expert_map)
+
+    @property
+    def arguments(self) -> tuple[Tensor, Tensor | None, int]:
+        """What the device function `load_experts` takes."""
+        return self.ids, self.expert_map, 0 if self.expert_map is None else self.expert_map.numel()
+
+
+def max_tiles(rows: int, experts: int, block_m: int) -> int:
+    """The most tiles that any routing of these rows can need."""
+    return min(rows, rows // block_m + experts)
+
+
+def new_tile_table(rows: int, experts: int, config: GemmConfig, like: Tensor) -> Tensor:
+    size = (1 + max_tiles(rows, experts, config.block_m)) * TILE_FIELDS.value
+    return torch.empty(size, dtype=torch.int32, device=like.device)
+
+
+def bins(experts: int) -> int:
+    return max(32, power_of_two(experts))
+
+
+def sort_routes(
+    routes: Routes,
+    position: Tensor,
+    config: SchedConfig,
+    device: Device,
+    *,
+    tiles: tuple[Tensor, Tensor, GemmConfig, Tensor, GemmConfig] | None = None,
+    totals: tuple[Tensor, Tensor, Tensor] | None = None,
+) -> None:
+    """Fill `position`, and either `tiles` (the order, then each GEMM's table) or `totals`."""
+    count = routes.ids.numel()
+    shared = {"E": routes.experts, "BINS": bins(routes.experts), **checks.dependent_launch(device)}
+    if count <= _UNCOUNTED_ROUTES:
+        counts, chunk, chunks = position, _UNCOUNTED_ROUTES, 0
+    else:
+        chunk = max(1024, power_of_two(cdiv(count, _MAX_CHUNKS)))
+        chunks = cdiv(count, chunk)
+        counts = position.new_empty(chunks * shared["BINS"])
+        jit.count_routes[(chunks,)](*routes.arguments, counts, count, chunk, num_warps=8, **shared)
+    tables: tuple[object, ...] = (None, None, 0, 0, None, 0, 0)
+    if tiles is not None:
+        order, up_tiles, up, down_tiles, down = tiles
+        tables = (order, up_tiles, up.block_m, up.granule, down_tiles, down.block_m, down.granule)
+    jit.sort_routes[(cdiv(count, config.block),)](
+        *routes.arguments, counts, count, chunk, chunks, position, *tables,
+        *(totals or (None, None, None)),
+        BLOCK=config.block, num_warps=config.threads // device.warp_size, **shared,
+    )  # fmt: skip
+
+
+def schedule_tiles(offsets: Tensor, rows: int, block_m: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Cut each expert's rows into tiles of block_m.
+
+    Args:
+        offsets: [E + 1], each expert's first row and then the total, as `permute` returns them.
+        rows: an upper bound of that total, known on the host: T * top_k.
+
+    Returns:
+        Each tile's expert and its first row within that expert, both [rows // block_m + E] with
+        -1 and 0 in unused entries, and the number of tiles, [1]. All int32.
+    """
+    checks.check_tensor("offsets", offsets, (None,), checks.INDICES)
+    checks.tensor_device(offsets)
+    experts = offsets.numel() - 1
+    check_size("the number of experts", experts, MAX_EXPERTS)
+    check_size("block_m", block_m, checks.MAX_ROWS)
+    if rows != 0:
+        check_size("rows", rows, checks.MAX_ROWS)
+    size = rows // block_m + experts
+    tile_experts, tile_rows, total = (
+        torch.empty(n, dtype=torch.int32, device=offsets.device) for n in (size, size, 1)
+    )
+    with checks.on_device_of(offsets):
+        jit.list_tiles[(cdiv(size, _LIST_BLOCK),)](
+            offsets.contiguous(), rows, block_m, tile_experts, tile_rows, total, size,
+            E=experts, BINS=bins(experts), BLOCK=_LIST_BLOCK,
+        )  # fmt: skip
+    return tile_experts, tile_rows, total

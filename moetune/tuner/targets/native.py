@@ -1,0 +1,34 @@
+"""moetune's own kernels."""
+
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
+
+from moetune.errors import InputError
+from moetune.kernels import checks, layer, rules
+from moetune.kernels.revision import native_revision
+from moetune.spec import FP8_BLOCK, Config, Shape
+from moetune.tuner.targets.base import LayerInputs
+
+kernel_revision = native_revision
+
+
+def check_shape(shape: Shape) -> None:
+    if shape.dtype == "fp8_block" and (shape.hidden % FP8_BLOCK or shape.ffn % FP8_BLOCK):
+        raise InputError(
+            f"the native block FP8 kernels need H and F to be multiples of {FP8_BLOCK}, "
+            f"not {shape.hidden} and {shape.ffn}"
+        )
+
+
+def default_config(shape: Shape, tokens: int) -> Config:
+    return rules.default_config(checks.current_device(), shape, tokens)
+
+
+def bind(shape: Shape, inputs: LayerInputs, config: Config) -> Callable[[], Tensor]:
+    return partial(
+        layer.fused_experts,
+        inputs.hidden, inputs.w_up, inputs.w_down, inputs.topk_weights, inputs.topk_ids, config,
+        activation=shape.activation, w_up_scale=inputs.w_up_scale, w_down_scale=inputs.w_down_scale,
+    )  # fmt: skip
