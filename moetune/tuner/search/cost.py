@@ -1,0 +1,219 @@
+"""A physical model of a grouped GEMM's time: padding, waves, bytes, occupancy and registers.
+
+Three limits compete: memory traffic, the busiest SM's work, and the chain of load latencies that
+too few resident tiles cannot hide. The time is a soft maximum of the three.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from moetune.spec import Device, Shape
+from moetune.tuner.search.tiles import Floats, Tiles
+
+# For a GPU whose datasheet we lack: one SM's rates, between an A100's and an H100's.
+_TFLOPS_PER_SM = 5.0
+_BANDWIDTH_GBS_PER_SM = 20.0
+_REGISTERS_PER_SM = 65536
+_REGISTERS_PER_THREAD = 255
+_THREADS_PER_SM = 2048
+
+
+@dataclass(frozen=True)
+class Constants:
+    """What a fit may adjust. All are positive; the defaults are estimates from the hardware."""
+
+    dram_scale: float = 1.06  # time over that at the datasheet's bandwidth
+    burst_bytes: float = 4.0  # lost for each contiguous run of weights that a tile reads
+    write_scale: float = 1.0  # cost of a byte written over that of one read
+    cache_share: float = 0.4  # of the L2 that holds what tiles share
+    miss_scale: float = 0.7  # of the re-reads beyond that which cost memory time
+    wide_mma_scale: float = 1.3  # time over that at the datasheet's FLOPs: warp-group instructions
+    narrow_mma_scale: float = 2.2  # the same for per-warp instructions
+    load_ns_per_kib: float = 18.0  # from the L2 into one SM
+    padding_load: float = 0.4  # cost of a masked row over that of a real one
+    operand_ns_per_kib: float = 4.0  # from shared memory into registers
+    step_ns_per_warp: float = 5.0  # barriers and addresses, in each step along K
+    store_ns_per_kib: float = 25.0
+    tile_ns_per_warp: float = 15.0
+    latency_ns: float = 550.0  # of a load that nothing hides
+    wide_depth: float = 0.6  # loads in flight with two stages
+    narrow_depth: float = 1.0
+    start_ns: float = 1500.0  # from a program's start to its first operands
+    serial_store: float = 1.0  # weight of the store in a tile's own chain
+    spill_scale: float = 6.0
+    tail_waves: float = 0.5  # how much of the last wave's idle time is lost
+    launch_us: float = 3.0
+    sm_sharpness: float = 3.0  # exponents of the soft maxima
+    step_sharpness: float = 2.0
+    sharpness: float = 4.0
+    tma_issue: float = 0.6  # load and step costs with descriptors, over those with pointers
+    persistent_start: float = 0.4  # start cost in a persistent loop, over that of a new program
+    specialized_gaps: float = 0.4  # start and store costs with producer and consumer warps
+
+
+class Cost(NamedTuple):
+    """A prediction for each choice."""
+
+    time_us: Floats
+    shares: Floats  # [3, choices]: the parts of the time due to memory, SM work and latency
+    resident: Floats  # tiles on an SM at once
+
+
+def peak_rates(device: Device, shape: Shape) -> tuple[float, float]:
+    """FLOPs and bytes per microsecond."""
+    tflops = device.tflops or _TFLOPS_PER_SM * device.sm_count
+    bandwidth_gbs = device.bandwidth_gbs or _BANDWIDTH_GBS_PER_SM * device.sm_count
+    return tflops * 1e6 * 2 / shape.weight_itemsize, bandwidth_gbs * 1e3
+
+
+@lru_cache(maxsize=4096)
+def row_tiles(experts: int, top_k: int, tokens: int, block_m: float) -> float:
+    """The expected number of row tiles under uniform routing; an expert's rows are binomial."""
+    p = top_k / experts
+    if p == 1:
+        return experts * math.ceil(tokens / block_m)
+    reach = 7 * math.sqrt(tokens * p) + 7
+    rows = np.arange(max(0, int(tokens * p - reach)), min(tokens, int(tokens * p + reach)) + 1)
+    steps = np.log((tokens - rows[:-1]) / rows[1:] * p / (1 - p))
+    log_odds = np.concatenate([[0.0], np.cumsum(steps)])
+    odds = np.exp(log_odds - log_odds.max())
+    return float(experts * (odds @ np.ceil(rows / block_m)) / odds.sum())
+
+
+def predict(tiles: Tiles, device: Device, shape: Shape, tokens: int, c: Constants) -> Cost:
+    """The time of the GEMMs that these choices configure; one launch's if there are none."""
+    costs = [_Gemm(name, tiles, device, shape, tokens, c).cost() for name in tiles.gemms]
+    if not costs:
+        ones = np.ones(tiles.size)
+        return Cost(c.launch_us * ones, np.zeros((3, tiles.size)), ones)
+    time_us = np.sum([cost.time_us for cost in costs], axis=0)
+    shares = np.sum([cost.shares * cost.time_us for cost in costs], axis=0) / time_us
+    return Cost(time_us, shares, costs[0].resident)
+
+
+def _soft_max(sharpness: float, *terms: Floats) -> Floats:
+    total: Floats = np.sum(np.array(terms) ** sharpness, axis=0) ** (1 / sharpness)
+    return total
+
+
+class _Gemm:
+    """One of a layer's two GEMMs, under every choice at once."""
+
+    def __init__(
+        self, name: str, tiles: Tiles, device: Device, shape: Shape, tokens: int, c: Constants
+    ) -> None:
+        self.tiles, self.device, self.c = tiles, device, c
+        self.flops_per_us, self.bytes_per_us = peak_rates(device, shape)
+        self.itemsize = shape.weight_itemsize
+        self.m, self.n, self.k = tiles["block_m"], tiles["block_n"], tiles["block_k"]
+        self.rows = tokens * shape.top_k
+        up = name == "up"
+        self.width, self.depth = (shape.up_width, shape.hidden) if up else (shape.hidden, shape.ffn)
+        self.input_rows = tokens if up else self.rows
+        sizes, which = np.unique(self.m, return_inverse=True)
+        counts = [row_tiles(shape.experts, shape.top_k, tokens, size) for size in sizes.tolist()]
+        self.row_tiles = np.array(counts)[which]
+        self.experts = row_tiles(shape.experts, shape.top_k, tokens, tokens)
+        self.column_tiles = np.ceil(self.width / self.n)
+        self.per_sm = self.row_tiles * self.column_tiles / device.sm_count
+        # Warp-group instructions need 64 on their first side, and read shared memory directly.
+        first_side = np.where(tiles["swap"] > 0, self.n, self.m)
+        self.wide = (first_side >= 64) & (device.capability // 10 in (9, 10))
+
+    def cost(self) -> Cost:
+        c = self.c
+        slots, spill = self._occupancy()
+        resident = np.clip(self.per_sm, 1, slots)
+        busy_us, chain_us = self._tile_us(1 + c.spill_scale * spill)
+        terms = np.array([
+            self._memory_us(resident * self.device.sm_count),
+            self._waves(self.per_sm) * busy_us,
+            self._waves(self.per_sm / slots) * chain_us,
+        ])  # fmt: skip
+        total_us = _soft_max(c.sharpness, *terms)
+        return Cost(total_us + c.launch_us, (terms / total_us) ** c.sharpness, resident)
+
+    def _waves(self, exact: Floats) -> Floats:
+        """Tiles drift apart over many waves, so that only the first few round up sharply."""
+        idle = 0.5 + (np.ceil(exact) - exact - 0.5) / np.maximum(exact, 1)
+        lost = self.c.tail_waves + (1 - self.c.tail_waves) / np.maximum(exact, 1) ** 2
+        waves: Floats = np.maximum(exact + lost * idle, 1)
+        return waves
+
+    def _occupancy(self) -> tuple[Floats, Floats]:
+        """How many programs fit on an SM, and the share of registers that spill."""
+        tiles, m, n = self.tiles, self.m, self.n
+        threads = 32 * tiles["warps"]
+        stage_bytes = (m + n) * self.k * self.itemsize
+        buffers = np.where(self.wide, tiles["stages"], np.maximum(tiles["stages"] - 1, 1))
+        # Block FP8 scales each step's product, so it holds a second accumulator.
+        accumulator = m * n / threads * (2 if self.itemsize == 1 else 1)
+        pointers = stage_bytes / 16 / threads * np.where(tiles["tma"] > 0, 0.5, 2)
+        registers = 40 + accumulator + pointers + np.where(self.wide, 0, 16)
+        limit = np.minimum(_REGISTERS_PER_THREAD, _REGISTERS_PER_SM / threads)
+        slots = np.minimum.reduce([
+            (self.device.smem_bytes + 1024) // (buffers * stage_bytes + 1024),
+            _REGISTERS_PER_SM // (np.minimum(registers, limit) * threads),
+            _THREADS_PER_SM // threads,
+        ])  # fmt: skip
+        slots = np.where(tiles["specialized"] > 0, 1, np.maximum(slots, 1))
+        return slots, np.maximum(registers / limit - 1, 0)
+
+    def _tile_us(self, slowdown: Floats) -> tuple[Floats, Floats]:
+        """How long a tile keeps its SM busy, and how long it would take with the SM to itself."""
+        tiles, c, n, k = self.tiles, self.c, self.n, self.k
+        warps, specialized = tiles["warps"], tiles["specialized"] > 0
+        real_m = self.rows / self.row_tiles
+        m = np.where(specialized, np.minimum(self.m, real_m + 8), self.m)
+        kib_per_row = k * self.itemsize / 1024
+        issue = np.where(tiles["tma"] > 0, c.tma_issue, 1)
+        scale = np.where(self.wide, c.wide_mma_scale, c.narrow_mma_scale)
+        mma_ns = 2e3 * m * n * k * scale * self.device.sm_count / self.flops_per_us
+        load_ns = c.load_ns_per_kib * kib_per_row * (n + real_m + c.padding_load * (m - real_m))
+        # Without warp-group instructions, each warp reads its own operands from shared memory.
+        operand_rows = np.where(self.wide, m + n, 2 * np.sqrt(m * n * warps))
+        issue_ns = c.operand_ns_per_kib * kib_per_row * operand_rows
+        issue_ns = issue_ns + c.step_ns_per_warp * warps * issue
+        step_ns = _soft_max(c.sm_sharpness, mma_ns, load_ns, issue_ns) * slowdown
+        in_flight = tiles["stages"] - 2 + np.where(self.wide, c.wide_depth, c.narrow_depth)
+        wait_ns = c.latency_ns / np.maximum(in_flight, 0.5)
+        steps = np.ceil(self.depth / k)
+        store_ns = c.store_ns_per_kib * m * n / 512 + c.tile_ns_per_warp * warps
+        gaps = np.where(specialized, c.specialized_gaps, 1)
+        start_ns = c.start_ns * np.where(tiles["persistent"] > 0, c.persistent_start, 1)
+        chain_ns = steps * _soft_max(c.step_sharpness, step_ns, wait_ns)
+        chain_ns = chain_ns + gaps * (start_ns + c.serial_store * store_ns)
+        return (steps * step_ns + gaps * store_ns) / 1e3, chain_ns / 1e3
+
+    def _memory_us(self, running: Floats) -> Floats:
+        """Each byte once, and again for as far as the tile order overflows the L2."""
+        c, row_bytes = self.c, self.depth * self.itemsize
+        cache_bytes = c.cache_share * self.device.l2_bytes
+        per_expert = self.row_tiles / self.experts
+        # The running tiles form a rectangle: a group's rows, or more if they span the width.
+        tall = np.minimum(
+            np.maximum(self.tiles["group"], running / self.column_tiles), self.row_tiles
+        )
+        broad = np.clip(running / tall, 1, self.column_tiles)
+        expert_bytes = self.width * row_bytes
+        input_bytes = tall * self.rows / self.row_tiles * row_bytes
+        running_bytes = input_bytes + broad * self.n * row_bytes * np.maximum(tall / per_expert, 1)
+        weight_reads = (per_expert - 1) / tall * _missed(expert_bytes + input_bytes, cache_bytes)
+        input_reads = (self.column_tiles / broad - 1) * _missed(running_bytes, cache_bytes)
+        bursts = 1 + c.burst_bytes / np.minimum(self.k * self.itemsize, row_bytes)
+        moved = (
+            self.experts * expert_bytes * bursts * (1 + c.miss_scale * weight_reads)
+            + row_bytes * (self.input_rows + self.rows * c.miss_scale * input_reads)
+            + self.rows * self.width * 2 * c.write_scale
+        )
+        memory_us: Floats = c.dram_scale * moved / self.bytes_per_us
+        return memory_us
+
+
+def _missed(working_bytes: Floats, cache_bytes: float) -> Floats:
+    """The share of re-reads that miss a cache."""
+    return 1 - 1 / (1 + (working_bytes / cache_bytes) ** 2)

@@ -1,0 +1,128 @@
+"""Fit a prior to recorded sweeps."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass
+from itertools import combinations_with_replacement
+
+import numpy as np
+
+from moetune.devices import cautious_device
+from moetune.formats.sweep import Sweep
+from moetune.spec import Device, Shape
+from moetune.tuner.search.cost import Constants, predict
+from moetune.tuner.search.priors import REGIMES, Prior, regimes, settings
+from moetune.tuner.search.tiles import Floats, Tiles
+
+# A search needs the fast configs in order, and of the slow ones only that they are slow.
+_NEAR_BEST = 0.15
+_SLOW = 0.5
+_OUTLIER = 0.1
+# Chosen by leaving shapes out: with few sweeps, a close fit carries over badly.
+_CONSTANT_STIFFNESS = 0.02
+_EFFECT_STIFFNESS = 0.05
+_LEVEL_WEIGHT = 0.2
+_ITERATIONS = 15
+_SMALLEST_EFFECT = 5e-4
+
+
+@dataclass(frozen=True)
+class _Problem:
+    """One sweep at one token count."""
+
+    tiles: Tiles
+    device: Device
+    shape: Shape
+    tokens: int
+    log_us: Floats
+
+    def errors(self, constants: Constants) -> Floats:
+        cost = predict(self.tiles, self.device, self.shape, self.tokens, constants)
+        return self.log_us - np.log(cost.time_us)
+
+    def weights(self, errors: Floats) -> Floats:
+        """Large for configs that are fast, or that the model wrongly takes to be. They sum to 1."""
+        predicted = self.log_us - errors
+        excess = np.minimum(self.log_us - self.log_us.min(), predicted - predicted.min())
+        weights = 1 / (1 + (excess / _NEAR_BEST) ** 2) / (1 + (excess / _SLOW) ** 2)
+        # A disturbed measurement is far too slow, and must not pull the fit.
+        typical = np.median(errors[weights >= np.quantile(weights, 0.8)])
+        weights /= (
+            1 + (np.maximum(errors - typical, 0) / (_OUTLIER + predicted - predicted.min())) ** 4
+        )
+        return weights / float(weights.sum())
+
+
+def fit_prior(sweeps: Sequence[Sweep]) -> Prior:
+    """A prior from sweeps of one family of kernels. The same sweeps give the same prior."""
+    problems = list(_problems(sweeps))
+    if not problems:
+        return Prior()
+    constants = _fit_constants([problem for problem in problems if problem.tiles.gemms])
+    return Prior(constants, _fit_effects(problems, constants))
+
+
+def _problems(sweeps: Sequence[Sweep]) -> Iterable[_Problem]:
+    for sweep in sweeps:
+        for tokens in sweep.tokens:
+            if ran := sweep.latencies_us(tokens):
+                tiles = Tiles(list(ran), sweep.columns)
+                log_us = np.log(list(ran.values()))
+                yield _Problem(tiles, cautious_device(sweep.device), sweep.shape, tokens, log_us)
+
+
+def _centred(values: Floats, weights: Floats, level: float = 0.0) -> Floats:
+    """Rows of a least-squares system in which only `level` of a common offset counts."""
+    scaled: Floats = (values - (1 - level) * (values @ weights)[..., None]) * np.sqrt(weights)
+    return scaled
+
+
+def _fit_constants(problems: Sequence[_Problem]) -> Constants:
+    """Damped Gauss-Newton steps on the constants' logarithms, held near their defaults."""
+    start = np.log(astuple(Constants()))
+    logs, identity, nudge = start.copy(), np.eye(len(start)), 1e-4
+    for _ in range(_ITERATIONS):
+        curvature = _CONSTANT_STIFFNESS**2 * identity
+        slope = _CONSTANT_STIFFNESS**2 * (start - logs)
+        nudged = [Constants(*np.exp(logs + nudge * axis)) for axis in identity]
+        for problem in problems:
+            errors = problem.errors(Constants(*np.exp(logs)))
+            weights = problem.weights(errors)
+            gains = np.array([errors - problem.errors(constants) for constants in nudged]) / nudge
+            gains = _centred(gains, weights, _LEVEL_WEIGHT)
+            curvature += gains @ gains.T
+            slope += gains @ _centred(errors, weights, _LEVEL_WEIGHT)
+        step = np.linalg.solve(curvature, slope)
+        logs += 0.7 * step / max(1.0, 2 * np.abs(step).max())
+    return Constants(*(float(f"{value:.3g}") for value in np.exp(logs)))
+
+
+def _fit_effects(
+    problems: Sequence[_Problem], constants: Constants
+) -> dict[str, tuple[float, ...]]:
+    """Ridge regression of the model's errors on pairs of settings, in each regime."""
+    marks = [_pair_marks(problem.tiles) for problem in problems]
+    index = {pair: i for i, pair in enumerate(sorted({pair for found in marks for pair in found}))}
+    size = len(index) * len(REGIMES)
+    curvature, slope = _EFFECT_STIFFNESS * np.eye(size), np.zeros(size)
+    for problem, found in zip(problems, marks, strict=True):
+        errors = problem.errors(constants)
+        weights = problem.weights(errors)
+        rows = np.zeros((len(index), problem.tiles.size))
+        rows[[index[pair] for pair in found]] = list(found.values())
+        rows = _centred(rows, weights)
+        gates = regimes(problem.tiles, problem.device, problem.shape, problem.tokens)
+        curvature += np.kron(rows @ rows.T, np.outer(gates, gates))
+        slope += np.kron(rows @ _centred(errors, weights), gates)
+    solved = np.linalg.solve(curvature, slope).reshape(len(index), len(REGIMES))
+    return {
+        pair: tuple(round(float(weight), 4) + 0.0 for weight in weights)
+        for pair, weights in zip(index, solved, strict=True)
+        if np.abs(weights).max() >= _SMALLEST_EFFECT
+    }
+
+
+def _pair_marks(tiles: Tiles) -> dict[str, Floats]:
+    """Where each pair of settings occurs. A setting paired with itself stands for it alone."""
+    pairs = combinations_with_replacement(settings(tiles).items(), 2)
+    marks = {f"{first} {second}": a * b for (first, a), (second, b) in pairs}
+    return {pair: mark for pair, mark in marks.items() if mark.any()}

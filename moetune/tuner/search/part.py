@@ -1,0 +1,77 @@
+"""The choices for one part of a config: what is expected of each, and how alike they are."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from moetune.spec import Config, Device, Shape
+from moetune.tuner.search.priors import Prior, regimes
+from moetune.tuner.search.tiles import Floats, Tiles
+
+# How far the prior's errors decorrelate when a field doubles, or a switch flips.
+_DISTANCES = {
+    "block_m": 0.5,
+    "block_n": 0.35,
+    "block_k": 0.5,
+    "stages": 0.6,
+    "warps": 0.25,
+    "group": 0.03,
+}
+_OTHER_DISTANCE = 0.5
+_RESIDENT_DISTANCE = 0.3
+# The prior's error in log time: least for a long GEMM that only streams its weights.
+_ERROR = (0.02, 0.04, 0.01, 0.08)  # in each regime
+_ERROR_PER_EXCESS = 0.3
+_MAX_EXCESS = 0.5
+_ERROR_WITHOUT_MODEL = 0.4
+_LIMIT_ERROR = 0.1  # of the time that each of the cost model's three limits stands for
+_OWN_SHARE = 0.02  # of the variance: what a choice shares with no other
+
+
+class Part:
+    """Priors for a list of choices, as a mean and a covariance of log time."""
+
+    def __init__(
+        self, choices: Sequence[Config], prior: Prior, device: Device, shape: Shape, tokens: int
+    ) -> None:
+        self.choices = list(dict.fromkeys(choices))
+        self.fields = tuple(self.choices[0])
+        self._problem = (device, shape, tokens)
+        self._prior = prior
+        self._describe()
+
+    def choice_in(self, config: Config) -> Config:
+        """This part of a whole config."""
+        return Config({name: config[name] for name in self.fields if name in config})
+
+    def add(self, choice: Config) -> None:
+        self.choices.append(choice)
+        self._describe()
+
+    def _describe(self) -> None:
+        self.index = {choice: i for i, choice in enumerate(self.choices)}
+        tiles = Tiles(self.choices, self.fields)
+        cost = self._prior.predict(tiles, *self._problem)
+        self.time_us = cost.time_us
+        self.log_us = np.log(cost.time_us)
+        excess = np.minimum(self.log_us - self.log_us.min(), _MAX_EXCESS)
+        error = regimes(tiles, *self._problem) @ _ERROR if tiles.gemms else _ERROR_WITHOUT_MODEL
+        self.error: Floats = error * self._prior.doubt + _ERROR_PER_EXCESS * excess
+        self._limits = _LIMIT_ERROR * cost.shares
+        axes = [_RESIDENT_DISTANCE * np.log2(cost.resident)]
+        for name, column in tiles.columns.items():
+            position = np.where(column > 0, np.log2(np.maximum(column, 1)), -1)
+            axes.append(_DISTANCES.get(name, _OTHER_DISTANCE) * position)
+        self._axes = np.array(axes, dtype=np.float32)
+        self.variance: Floats = self.error**2 + (self._limits**2).sum(axis=0)
+
+    def likeness(self, i: int) -> Floats:
+        """The correlation of each choice's error with that of choice `i`."""
+        distance = np.abs(self._axes - self._axes[:, i, None]).sum(axis=0)
+        likeness: Floats = (1 - _OWN_SHARE) * np.exp(-distance).astype(float)
+        likeness[i] = 1
+        return likeness
+
+    def covariance(self, i: int) -> Floats:
+        shared: Floats = self._limits[:, i] @ self._limits
+        return self.error * float(self.error[i]) * self.likeness(i) + shared
