@@ -1,28 +1,74 @@
 """The command tree, and the one place where errors become messages and exit codes."""
 
+import os
 import sys
+from collections.abc import Sequence
 from importlib import import_module
+from typing import Annotated, NoReturn
 
 import typer
 
+from moetune import __version__
+from moetune.cli.output import note
 from moetune.errors import InputError, MoetuneError
-
-app = typer.Typer(
-    help="Tune Mixture-of-Experts kernels, store the best configs and serve them.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
 
 # In the order of `moetune --help`.
 COMMAND_MODULES: list[str] = []
 
 
-def main() -> None:
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"moetune {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Tune Mixture-of-Experts kernels, store the best configs and serve them."""
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        callback=_root,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,  # usage errors stay on one line, and quote users' text as text
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
     for name in COMMAND_MODULES:
         import_module(f"moetune.cli.{name}").register(app)
+    return app
+
+
+def _fail(message: object, code: int) -> NoReturn:
+    note(f"moetune: {message}")
+    sys.exit(code)
+
+
+def main(args: Sequence[str] | None = None) -> None:
     try:
-        app(prog_name="moetune")
+        try:
+            build_app()(args, prog_name="moetune")
+        finally:
+            sys.stdout.flush()
     except MoetuneError as error:
-        print(f"moetune: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        _fail(error, 2 if isinstance(error, InputError) else 1)
+    except KeyboardInterrupt:
+        _fail("interrupted", 130)
+    except UnicodeError as error:
+        _fail(f"text that this terminal or file cannot hold: {error}", 2)
+    except OSError as error:
+        if error.filename:
+            _fail(f"{error.filename}: {error.strerror}", 1)
+        # Python flushes stdout again as it exits, and would report the same failure.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        if isinstance(error, BrokenPipeError):
+            sys.exit(1)
+        _fail(error.strerror or error, 1)

@@ -1,0 +1,161 @@
+"""Changes to the best configs. Each function works inside its caller's write transaction."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from enum import StrEnum
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
+
+from sqlalchemy import Connection, Select, func, insert, select, update
+
+from moetune.db import rows
+from moetune.db.schema import devices, results
+from moetune.spec import Device, Entry, Key, device_id
+
+_T = TypeVar("_T")
+_BATCH = 500
+
+
+class Outcome(StrEnum):
+    """What became of an offered entry."""
+
+    ADDED = "added"  # its key had no best config
+    PROMOTED = "promoted"  # it replaced the incumbent
+    KEPT = "kept"  # the incumbent stays
+    UNCHANGED = "unchanged"  # it is the incumbent
+
+
+class Rollback(NamedTuple):
+    undone: Entry
+    restored: Entry
+
+
+def batches(items: Iterable[_T]) -> Iterator[list[_T]]:
+    rest = iter(items)
+    while batch := list(islice(rest, _BATCH)):
+        yield batch
+
+
+def revision(connection: Connection) -> int:
+    """Rows are never deleted and writers take turns, so the largest stamp only grows."""
+    stamps = [select(func.max(t.c.revision)).scalar_subquery() for t in (results, devices)]
+    return max(stamp or 0 for stamp in connection.execute(select(*stamps)).one())
+
+
+def put(
+    connection: Connection,
+    entries: Iterable[Entry],
+    rule: Callable[[Entry, Entry], bool] | None,
+) -> list[Outcome]:
+    """Make each entry best if `rule(entry, incumbent)` says so, or always if there is no rule."""
+    stamp = revision(connection) + 1
+    return [
+        outcome for batch in batches(entries) for outcome in _put(connection, batch, rule, stamp)
+    ]
+
+
+def _put(
+    connection: Connection,
+    entries: Sequence[Entry],
+    rule: Callable[[Entry, Entry], bool] | None,
+    stamp: int,
+) -> list[Outcome]:
+    offered = [rows.entry_row(entry) for entry in entries]
+    stored = connection.execute(_of_keys(row["key_id"] for row in offered)).all()
+    known = {row.digest for row in stored}
+    standing = {row.key_id: row for row in stored if row.until is None}
+    best = {key: (row.digest, rows.read_entry(row)) for key, row in standing.items()}
+
+    outcomes, winners = [], []
+    for entry, row in zip(entries, offered, strict=True):
+        digest, incumbent = best.get(row["key_id"], (None, None))
+        if incumbent is None:
+            outcome = Outcome.ADDED
+        elif digest == row["digest"] or _same_untimed(entry, incumbent):
+            outcome = Outcome.UNCHANGED
+        # One that is already history was beaten or rolled back, and must not return by a retry.
+        elif rule is None or (row["digest"] not in known and rule(entry, incumbent)):
+            outcome = Outcome.PROMOTED
+        else:
+            outcome = Outcome.KEPT
+        if outcome in (Outcome.ADDED, Outcome.PROMOTED):
+            best[row["key_id"]] = row["digest"], entry
+            known.add(row["digest"])
+            winners.append(row)
+        outcomes.append(outcome)
+
+    last = {row["key_id"]: row for row in winners}
+    if replaced := [standing[key].id for key in last if key in standing]:
+        connection.execute(update(results).where(results.c.id.in_(replaced)).values(until=stamp))
+    for row in winners:
+        until = None if last[row["key_id"]] is row else stamp
+        row.update(revision=stamp, until=until, rolled_back=False)
+    if winners:
+        connection.execute(insert(results), winners)
+    return outcomes
+
+
+def _same_untimed(entry: Entry, incumbent: Entry) -> bool:
+    """The same table imported on another day."""
+    return entry.latency_us is None and incumbent == replace(
+        entry, key=incumbent.key, created_at=incumbent.created_at
+    )
+
+
+def _of_keys(key_ids: Iterable[str]) -> Select[*tuple[Any, ...]]:
+    """Every row of these keys, latest first."""
+    c = results.c
+    query = select(*rows.ENTRY_COLUMNS, c.id, c.key_id, c.digest, c.until, c.rolled_back)
+    return query.where(c.key_id.in_(set(key_ids))).order_by(c.revision.desc(), c.id.desc())
+
+
+def history(connection: Connection, key: Key) -> list[Entry]:
+    stored = connection.execute(_of_keys([rows.key_id(key)]))
+    # A restored winner has two rows. The first of all is the best config.
+    return [rows.read_entry(row) for row in {row.digest: row for row in stored}.values()][1:]
+
+
+def add_history(connection: Connection, past: Iterable[tuple[Entry, bool]]) -> int:
+    """Keep another database's winners behind this one's. Returns how many are new.
+
+    `past` holds them oldest first, each with whether it was rolled back.
+    """
+    added = 0
+    for batch in batches(past):
+        offered = [rows.entry_row(entry) | {"rolled_back": undone} for entry, undone in batch]
+        new = {row["digest"]: row | {"revision": 0, "until": 0} for row in offered}
+        query = _of_keys(row["key_id"] for row in offered).with_only_columns(results.c.digest)
+        for digest in connection.scalars(query):
+            new.pop(digest, None)
+        if new:
+            connection.execute(insert(results), list(new.values()))
+        added += len(new)
+    return added
+
+
+def roll_back(connection: Connection, keys: Iterable[Key]) -> list[Rollback]:
+    """Restore each key's last winner with another config, where there is one."""
+    done = []
+    for key_id in dict.fromkeys(map(rows.key_id, keys)):
+        found = connection.execute(_of_keys([key_id]).filter_by(rolled_back=False)).all()
+        entries = [rows.read_entry(row) for row in found]
+        others = [index for index, entry in enumerate(entries) if entry.config != entries[0].config]
+        if others:
+            ids = [row.id for row in found[: others[0]]]
+            connection.execute(
+                update(results).where(results.c.id.in_(ids)).values(rolled_back=True)
+            )
+            done.append(Rollback(entries[0], entries[others[0]]))
+    put(connection, [rollback.restored for rollback in done], None)
+    return done
+
+
+def put_devices(connection: Connection, offered: Iterable[Device], overwrite: bool) -> None:
+    """Record devices' limits; those already known change only with `overwrite`."""
+    for device in offered:
+        name, record = device_id(device.name), rows.device_text(device)
+        latest = select(devices.c.record).filter_by(id=name).order_by(devices.c.revision.desc())
+        known = connection.scalar(latest.limit(1))
+        if known is None or (overwrite and known != record):
+            stamp = revision(connection) + 1
+            connection.execute(insert(devices).values(id=name, record=record, revision=stamp))

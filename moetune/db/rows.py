@@ -1,0 +1,175 @@
+"""Values as database rows, and back. Equal configs, toolchains and names are shared in memory."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, fields
+from functools import lru_cache
+from sys import intern
+from typing import Any
+
+from moetune.db import schema
+from moetune.errors import InputError
+from moetune.formats.records import MAX_NOTE_LENGTH, TIME_FIELDS, device_from_record
+from moetune.spec import (
+    Config,
+    Device,
+    Entry,
+    Key,
+    Origin,
+    Run,
+    Shape,
+    Status,
+    Toolchain,
+    Trial,
+    device_id,
+)
+
+Row = dict[str, Any]
+ENTRY_COLUMNS = [
+    schema.results.c[name] for name in (*Key._fields, *(f.name for f in fields(Entry)[1:]))
+]
+_ORIGINS = {origin.value: origin for origin in Origin}
+
+
+@contextmanager
+def decoding(name: str) -> Iterator[None]:
+    """Report a row that cannot be decoded as damage to the database."""
+    try:
+        yield
+    except (ValueError, TypeError, KeyError) as error:
+        raise InputError(f"{name} is damaged: a row cannot be read ({error})") from error
+
+
+def _hash(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+
+
+def key_id(key: Key) -> str:
+    """Stored in every database: its text must never change."""
+    return _hash(json.dumps(key.identity))
+
+
+def entry_row(entry: Entry) -> Row:
+    row = entry.key._asdict()
+    row["key_id"], row["device_id"] = key_id(entry.key), device_id(entry.key.device)
+    evidence = {
+        "config": _config_text(entry.config),
+        "origin": entry.origin.value,
+        "incumbent": None if entry.incumbent is None else _config_text(entry.incumbent),
+        "toolchain": _toolchain_text(entry.toolchain),
+        "run_id": entry.run_id,
+        "source": None if entry.source is None else json.dumps(dict(entry.source)),
+        **{name: _float(getattr(entry, name)) for name in (*TIME_FIELDS, "created_at")},
+    }
+    same_everywhere = evidence | {
+        "config": _canonical(entry.config),
+        "incumbent": entry.incumbent and _canonical(entry.incumbent),
+    }
+    digest = _hash(json.dumps([row["key_id"], *same_everywhere.values()]))
+    return row | evidence | {"digest": digest}
+
+
+def read_entry(row: Sequence[Any]) -> Entry:
+    """From a row that begins with ENTRY_COLUMNS."""
+    config, origin, latency_us, incumbent, *times_us, toolchain, at, run_id, source = row[12:24]
+    return Entry(
+        Key(intern(row[0]), *row[1:6], *_qualifiers(row[6:12])),
+        _config(config),
+        _ORIGINS[origin],
+        latency_us,
+        incumbent and _config(incumbent),
+        *times_us,
+        toolchain=_toolchain(toolchain),  # type: ignore[misc]
+        created_at=at,
+        run_id=run_id and intern(run_id),
+        source=source and _source(source),
+    )
+
+
+def run_row(run: Run) -> Row:
+    return asdict(run.shape) | {
+        "id": run.id,
+        "device_id": device_id(run.device.name),
+        "device": device_text(run.device),
+        "target": run.target,
+        "routing": run.routing,
+        "origin": run.origin.value,
+        "toolchain": _toolchain_text(run.toolchain),
+        "settings": json.dumps(dict(run.settings)),
+        "started_at": run.started_at,
+        "finished_at": run.finished_at,
+    }
+
+
+def read_run(row: Any) -> Run:
+    return Run(
+        row.id,
+        read_device(row.device),
+        Shape(row.experts, row.top_k, row.hidden, row.ffn, row.dtype, row.activation),
+        row.target,
+        row.routing,
+        _ORIGINS[row.origin],
+        _toolchain(row.toolchain),
+        row.started_at,
+        json.loads(row.settings),
+        row.finished_at,
+    )
+
+
+def trial_row(trial: Trial) -> Row:
+    # A compiler's message may hold anything, and PostgreSQL takes neither NUL nor broken UTF-8.
+    detail = trial.detail[:MAX_NOTE_LENGTH].replace("\0", " ").encode(errors="replace").decode()
+    row = {field.name: getattr(trial, field.name) for field in fields(Trial)}
+    config, status = _config_text(trial.config), trial.status.value
+    return row | {"config": config, "status": status, "detail": detail}
+
+
+def read_trial(row: Sequence[Any]) -> Trial:
+    run_id, number, tokens, config, status, *rest = row
+    return Trial(intern(run_id), number, tokens, _config(config), Status(status), *rest)
+
+
+def device_text(device: Device) -> str:
+    return json.dumps(asdict(device_from_record(asdict(device))))
+
+
+@lru_cache(maxsize=256)
+def read_device(text: str) -> Device:
+    return device_from_record(json.loads(text))
+
+
+def _float(value: float | None) -> float | None:
+    return None if value is None else float(value)
+
+
+def _config_text(config: Config) -> str:
+    # In the config's own order, which is the order in which people read its fields.
+    return json.dumps(dict(config.items()), separators=(",", ":"))
+
+
+_canonical = lru_cache(maxsize=16384)(Config.to_json)
+
+
+@lru_cache(maxsize=65536)
+def _config(text: str) -> Config:
+    return Config({intern(name): value for name, value in dict(json.loads(text)).items()})
+
+
+@lru_cache(maxsize=1024)
+def _toolchain_text(toolchain: Toolchain) -> str:
+    return json.dumps(asdict(toolchain))
+
+
+@lru_cache(maxsize=1024)
+def _toolchain(text: str) -> Toolchain:
+    return Toolchain(**json.loads(text))
+
+
+@lru_cache(maxsize=1024)
+def _qualifiers(texts: tuple[str, ...]) -> tuple[str, ...]:
+    return texts
+
+
+_source = lru_cache(maxsize=4096)(json.loads)

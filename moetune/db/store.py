@@ -1,0 +1,200 @@
+"""The store: runs, every trial, the best configs and their history."""
+
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Select, select, update
+
+from moetune.db import results, rows, schema
+from moetune.db.database import Database
+from moetune.db.results import Outcome, Rollback
+from moetune.db.runs import put_run, put_trials
+from moetune.promotion import supersedes
+from moetune.spec import Device, Entry, Key, Run, Shape, Trial, device_id
+from moetune.table import Table
+
+__all__ = ["Changes", "Outcome", "Store"]
+
+_ENTRIES = select(*rows.ENTRY_COLUMNS)
+_BEST = _ENTRIES.where(schema.results.c.until.is_(None))
+
+
+class Changes(NamedTuple):
+    """What to pass to `Table.updated`, and the revision that the result then stands at."""
+
+    revision: int
+    entries: list[Entry]
+    devices: list[Device]
+
+
+class Store(Database):
+    """Each method is one transaction, committed when it returns."""
+
+    def start_run(self, run: Run) -> None:
+        """Record a run and its device. Doing so again changes nothing."""
+        with self.write() as connection:
+            put_run(connection, run)
+
+    def finish_run(self, run_id: str) -> None:
+        with self.write() as connection:
+            change = update(schema.runs).filter_by(id=run_id).values(finished_at=time.time())
+            connection.execute(change)
+
+    def add_trial(self, trial: Trial) -> None:
+        """Record a trial, unless its run already has one of that number."""
+        self.add_trials([trial])
+
+    def add_trials(self, trials: Iterable[Trial]) -> None:
+        with self.write() as connection:
+            put_trials(connection, trials)
+
+    def run(self, run_id: str) -> Run | None:
+        with self.read() as connection, rows.decoding(self.name):
+            row = connection.execute(select(schema.runs).filter_by(id=run_id)).first()
+            return None if row is None else rows.read_run(row)
+
+    def runs(
+        self,
+        shape: Shape | None = None,
+        device: str | None = None,
+        target: str | None = None,
+        routing: str | None = None,
+        limit: int | None = None,
+    ) -> list[Run]:
+        """The runs that match every filter given, oldest first; with `limit`, the latest ones."""
+        columns = schema.runs.c
+        query = _matching_runs(shape, device, target, routing)
+        query = query.order_by(columns.started_at.desc(), columns.id.desc()).limit(limit)
+        with self.read() as connection, rows.decoding(self.name):
+            return [rows.read_run(row) for row in connection.execute(query)][::-1]
+
+    def trials(self, run_id: str) -> list[Trial]:
+        """One run's trials, in order."""
+        query = select(schema.trials).filter_by(run_id=run_id).order_by(schema.trials.c.number)
+        with self.read() as connection, rows.decoding(self.name):
+            return [rows.read_trial(row) for row in connection.execute(query)]
+
+    def trials_for(
+        self,
+        shape: Shape | None = None,
+        device: str | None = None,
+        target: str | None = None,
+        routing: str | None = None,
+    ) -> list[tuple[Run, Trial]]:
+        """The trials of every run that matches, oldest first."""
+        matching = _matching_runs(shape, device, target, routing)
+        query = (
+            matching.with_only_columns(schema.trials)
+            .join_from(schema.runs, schema.trials)
+            .order_by(schema.runs.c.started_at, *schema.trials.primary_key)
+        )
+        with self.read() as connection, rows.decoding(self.name):
+            runs = {row.id: rows.read_run(row) for row in connection.execute(matching)}
+            return [(runs[row.run_id], rows.read_trial(row)) for row in connection.execute(query)]
+
+    def best(self, key: Key) -> Entry | None:
+        with self.read() as connection:
+            found = list(self._entries(connection, _BEST.filter_by(key_id=rows.key_id(key))))
+        return found[0] if found else None
+
+    def history(self, key: Key) -> list[Entry]:
+        """The key's former winners, latest first. The best config is not among them."""
+        with self.read() as connection, rows.decoding(self.name):
+            return results.history(connection, key)
+
+    def save_best(self, entry: Entry) -> None:
+        """Make an entry best, whatever it replaces. The replaced winner becomes history."""
+        self.offer([entry], force=True)
+
+    def offer(
+        self,
+        entries: Iterable[Entry],
+        *,
+        devices: Iterable[Device] = (),
+        runs: Iterable[Run] = (),
+        trials: Iterable[Trial] = (),
+        force: bool = False,
+    ) -> list[Outcome]:
+        """Store results from elsewhere, all or none. Offering them again changes nothing.
+
+        An entry becomes best under the promotion rule, or with `force` regardless.
+        """
+        with self.write() as connection:
+            results.put_devices(connection, devices, overwrite=force)
+            for run in runs:
+                put_run(connection, run)
+            put_trials(connection, trials)
+            return results.put(connection, entries, None if force else supersedes)
+
+    def rollback(self, keys: Iterable[Key]) -> list[Rollback]:
+        """Restore each key's previous config. Keys that have none are left as they are."""
+        with self.write() as connection:
+            return results.roll_back(connection, keys)
+
+    def table(
+        self,
+        device: str | None = None,
+        revision: int | None = None,
+        *,
+        experts: int | None = None,
+        ffn: int | None = None,
+    ) -> Table:
+        """The best configs that match the filters, now or as they stood at a revision."""
+        query, columns = _BEST, schema.results.c
+        if revision is not None:
+            standing = columns.until.is_(None) | (columns.until > revision)
+            query = _ENTRIES.where(columns.revision <= revision, standing)
+        filters = _given(device_id=device and device_id(device), experts=experts, ffn=ffn)
+        with self.read() as connection:
+            devices = self._devices(connection, 0, revision)
+            if device is not None:
+                devices = [d for d in devices if device_id(d.name) == device_id(device)]
+            return Table(self._entries(connection, query.filter_by(**filters)), devices)
+
+    def device_names(self) -> list[str]:
+        """One spelling of each device that has a best config."""
+        columns = schema.results.c
+        with self.read() as connection:
+            ids = connection.scalars(select(columns.device_id).distinct()).all()
+            names = (select(columns.device).filter_by(device_id=id_).limit(1) for id_ in ids)
+            return sorted(connection.execute(query).scalar_one() for query in names)
+
+    def revision(self) -> int:
+        """A number that grows whenever a best config or a device changes. Cheap to poll."""
+        with self.read() as connection:
+            return results.revision(connection)
+
+    def changes_since(self, revision: int) -> Changes:
+        """The best configs and devices that changed after `revision`; 0 gives them all."""
+        query = _BEST.where(schema.results.c.revision > revision)
+        with self.read() as connection:
+            entries = list(self._entries(connection, query))
+            devices = self._devices(connection, revision)
+            return Changes(results.revision(connection), entries, devices)
+
+    def _entries(self, connection: Connection, query: Select[*tuple[Any, ...]]) -> Iterator[Entry]:
+        with rows.decoding(self.name):
+            for batch in connection.execute(query.execution_options(yield_per=2000)).partitions():
+                yield from map(rows.read_entry, batch)
+
+    def _devices(self, connection: Connection, after: int, upto: int | None = None) -> list[Device]:
+        columns = schema.devices.c
+        query = select(schema.devices).where(columns.revision > after).order_by(columns.revision)
+        if upto is not None:
+            query = query.where(columns.revision <= upto)
+        with rows.decoding(self.name):
+            latest = {row.id: rows.read_device(row.record) for row in connection.execute(query)}
+        return list(latest.values())
+
+
+def _given(**filters: object) -> dict[str, object]:
+    return {name: value for name, value in filters.items() if value is not None}
+
+
+def _matching_runs(
+    shape: Shape | None, device: str | None, target: str | None, routing: str | None
+) -> Select[*tuple[Any, ...]]:
+    filters = _given(device_id=device and device_id(device), target=target, routing=routing)
+    return select(schema.runs).filter_by(**filters, **(asdict(shape) if shape else {}))

@@ -1,0 +1,29 @@
+"""Files that hold one of moetune's own tables, in either format."""
+
+from pathlib import Path
+
+from moetune.errors import InputError
+from moetune.formats import csv_table, json_table
+from moetune.formats.text import MIB, parse_json, read_text, write_atomic
+from moetune.table import Table
+
+MAX_TABLE_BYTES = 256 * MIB
+WRITERS = {"json": json_table.to_lines, "csv": csv_table.to_lines}
+
+
+def read_table(path: str | Path) -> Table:
+    """Read a JSON or CSV table. The content says which it is, not the file's name."""
+    text = read_text(path, MAX_TABLE_BYTES)
+    start = text[:4096].lstrip()[:1]
+    titled_csv = start == "[" and ".csv" in Path(path).name.lower()
+    if start not in ("{", "[", "") or titled_csv:
+        return csv_table.from_text(text, str(path))
+    document = parse_json(text, str(path))
+    try:
+        return json_table.from_document(document)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def write_table(table: Table, path: str | Path, format: str = "json") -> None:
+    write_atomic(path, WRITERS[format](table))

@@ -1,0 +1,127 @@
+"""Text and JSON files as people really save them, within stated limits; atomic writes."""
+
+import codecs
+import errno
+import gzip
+import io
+import json
+import os
+import secrets
+import shutil
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from moetune.errors import InputError, MoetuneError
+
+MIB = 1024 * 1024
+DEFAULT_LIMIT_BYTES = 16 * MIB
+MAX_JSON_DEPTH = 32
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+# UTF-32 comes first because its little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: str | Path, limit: int = DEFAULT_LIMIT_BYTES) -> str:
+    """A file's text with "\\n" line ends, unzipped if it is gzip. `limit` is in bytes."""
+    try:
+        with Path(path).open("rb") as file:
+            too_large = os.fstat(file.fileno()).st_size > limit
+            data = b"" if too_large else file.read(limit + 1)
+        if data.startswith(b"\x1f\x8b"):
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limit + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is a damaged gzip file: {error}") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if too_large or len(data) > limit:
+        size = f"{limit / MIB:g} MiB" if limit >= MIB else f"{limit:,} bytes"
+        raise InputError(f"{path} is larger than the limit of {size}")
+    return decode(data, str(path))
+
+
+def decode(data: bytes, name: str) -> str:
+    """Text from UTF-8, UTF-16, UTF-32 or Windows-1252, with or without a byte-order mark."""
+    encodings = [encoding for mark, encoding in _MARKS if data.startswith(mark)][:1]
+    if not encodings and b"\0" in data[:2]:
+        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
+    for encoding in encodings or ("utf-8", "cp1252"):
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            # Ctrl-Z is the end-of-file mark of old Windows tools.
+            return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    raise InputError(f"{name} is not a text file")
+
+
+def read_json(path: str | Path, limit: int = DEFAULT_LIMIT_BYTES) -> Any:
+    return parse_json(read_text(path, limit), str(path))
+
+
+def parse_json(data: str | bytes, name: str) -> Any:
+    """Parse JSON of at most MAX_JSON_DEPTH levels. `name` says in errors where it came from."""
+    text = data if isinstance(data, str) else decode(data, name)
+    too_deep = InputError(f"{name} is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
+    if not text or text.isspace():
+        raise InputError(f"{name} is empty")
+    try:
+        document = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise InputError(f"{name} is not valid JSON: {error}") from None
+    level: list[Any] = [[document]]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) is dict or type(child) is list
+        ]
+    if level:
+        raise too_deep
+    return document
+
+
+def write_atomic(path: str | Path, text: str | Iterable[str]) -> None:
+    """Write UTF-8 so that a reader, or a crash, finds the old file or the new one, never a part."""
+    pieces = [text] if isinstance(text, str) else text
+    try:
+        given = Path(path)
+        if given.exists() and not given.is_file():
+            # A pipe or a device cannot be replaced, and a folder fails here by name.
+            with given.open("w", encoding="utf-8", newline="") as file:
+                file.writelines(pieces)
+        else:
+            _replace(given.resolve(), pieces)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        kind = MoetuneError if error.errno in DISK_FULL else InputError
+        raise kind(f"cannot write {path}: {error.strerror}") from None
+
+
+def _replace(path: Path, pieces: Iterable[str]) -> None:
+    if not path.parent.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    file = draft.open("x", encoding="utf-8", newline="")
+    try:
+        with file:
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

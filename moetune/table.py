@@ -1,0 +1,225 @@
+"""The tuning table, and the one lookup that the CLI, the service and the ops share."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from difflib import get_close_matches
+from functools import cached_property, lru_cache
+
+from moetune.devices import CATALOGUE, cautious_device, find_device
+from moetune.errors import IllegalConfigError, UnknownDeviceError
+from moetune.query import Answer, Match, Query, installed_toolchain
+from moetune.rules import rules_for
+from moetune.series import MAX_TOKEN_RATIO, Series, choose_imported, choose_tuned
+from moetune.spec import (
+    DTYPES,
+    Config,
+    Device,
+    Entry,
+    Key,
+    Origin,
+    Shape,
+    Toolchain,
+    check_choice,
+    device_id,
+)
+
+__all__ = ["MAX_TOKEN_RATIO", "Answer", "Query", "Table"]
+
+_ASSUMED_TOP_K = 8
+_Layer = tuple[str, int, int | None, int]  # device id, E, H, F
+
+
+class Table:
+    """Best configs, immutable and indexed. Of two entries with one key, the later is kept."""
+
+    def __init__(self, entries: Iterable[Entry] = (), devices: Iterable[Device] = ()) -> None:
+        self._layers: dict[_Layer, tuple[Series, ...]] = {}
+        self._devices: dict[str, Device] = {}
+        self._names: dict[str, str] = {}
+        self._add(entries, devices)
+
+    def _add(self, entries: Iterable[Entry], devices: Iterable[Device]) -> None:
+        self._devices.update({device_id(device.name): device for device in devices})
+        grouped: dict[tuple[object, ...], list[Entry]] = defaultdict(list)
+        for entry in entries:
+            key = entry.key
+            grouped[device_id(key.device), key.experts, key[3:]].append(entry)
+        for rows in grouped.values():
+            key = rows[0].key
+            layer = (device_id(key.device), key.experts, key.hidden, key.ffn)
+            self._names.setdefault(layer[0], key.device)
+            others = []
+            for series in self._layers.get(layer, ()):
+                if series.key[3:] == key[3:]:
+                    rows = series.entries + rows
+                else:
+                    others.append(series)
+            self._layers[layer] = (*others, Series(rows))
+
+    def updated(self, entries: Iterable[Entry], devices: Iterable[Device] = ()) -> "Table":
+        """A table with these rows added or replaced. Only their part of the index is rebuilt."""
+        table = Table((), self.devices)
+        table._layers, table._names = dict(self._layers), dict(self._names)
+        table._add(entries, devices)
+        return table
+
+    @cached_property
+    def entries(self) -> tuple[Entry, ...]:
+        """Every row, ordered by device, layer, qualifiers and token count."""
+        every = [series for layer in self._layers.values() for series in layer]
+        every.sort(key=lambda series: _order(series.key))
+        return tuple(entry for series in every for entry in series.entries)
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        """The devices whose limits were recorded."""
+        return tuple(self._devices[name] for name in sorted(self._devices))
+
+    @property
+    def device_names(self) -> tuple[str, ...]:
+        """One spelling of each device that has rows."""
+        return tuple(self._names[name] for name in sorted(self._names))
+
+    def find_device(self, name: str) -> Device | None:
+        """A device's limits as recorded, else as in the catalogue."""
+        return self._devices.get(device_id(name)) or find_device(name)
+
+    def check_device(self, name: str) -> None:
+        """Raise UnknownDeviceError unless the table or the catalogue knows the device."""
+        wanted = device_id(name)
+        if wanted in self._names or self.find_device(name):
+            return
+        known = {device_id(d.name): d.name for d in (*CATALOGUE, *self.devices)} | self._names
+        close = [other for other in known if wanted and wanted in other]
+        close = close or get_close_matches(wanted, known, cutoff=0.7)
+        listed = ", ".join(known[other] for other in (close or sorted(known))[:20])
+        hint = f"did you mean {listed}?" if close else f"known devices include {listed}"
+        raise UnknownDeviceError(f"unknown device {name!r}: {hint}")
+
+    def for_device(self, name: str) -> "Table":
+        """The part of the table that concerns one device."""
+        wanted = device_id(name)
+        table = Table((), [self._devices[wanted]] if wanted in self._devices else [])
+        table._layers = {layer: s for layer, s in self._layers.items() if layer[0] == wanted}
+        table._names = {wanted: self._names[wanted]} if wanted in self._names else {}
+        return table
+
+    def lookup(
+        self, query: Query, toolchain: Toolchain | None = None, device: Device | None = None
+    ) -> Answer:
+        """The config for a query: a stored one that fits the device, else the default rule's.
+
+        `toolchain` is the caller's, against which staleness is judged; None means this
+        installation's. `device` gives the caller's real limits, where it knows them.
+        """
+        name = device_id(query.device)
+        device = device or self._devices.get(name) or find_device(query.device)
+        if device is None:
+            self.check_device(query.device)
+        spelling = device.name if device else self._names[name]
+        why = "nothing is stored for this layer"
+
+        stored = self._layers.get((name, query.experts, query.hidden, query.ffn), ())
+        if tuned := choose_tuned(stored, query):
+            key = Key(spelling, query.experts, query.tokens, *tuned.key[3:])
+            found = _from_series(tuned, key, toolchain, device)
+            if isinstance(found, Answer):
+                return found
+            why, query = found, Query(*key[:3], query.hidden, *key[4:-1])
+        elif stored:
+            why = "this layer is stored only with other qualifiers"
+
+        if stored := self._layers.get((name, query.experts, None, query.ffn), ()):
+            triton = (toolchain or installed_toolchain("native")).triton
+            if imported := choose_imported(stored, query, triton):
+                known = imported.key
+                query = replace(query, target=known.target)
+                key = _filled(query, spelling, known.dtype)._replace(variant=known.variant)
+                found = _from_series(imported, key, toolchain, device)
+                if isinstance(found, Answer):
+                    return found
+                why = why if tuned else found
+                query = replace(query, dtype=key.dtype) if key.dtype in DTYPES else query
+        return _from_rule(_filled(query, spelling), device, why)
+
+
+def _order(key: Key) -> tuple[object, ...]:
+    return device_id(key.device), key.experts, key.hidden or 0, key.ffn, key.top_k or 0, key[6:]
+
+
+def _filled(query: Query, device: str, dtype: str = "bf16") -> Key:
+    return Key(
+        device, query.experts, query.tokens, query.hidden, query.ffn, query.top_k,
+        query.dtype or dtype, query.activation or "silu", query.target or "native",
+        query.op or "experts", query.routing or "uniform",
+    )  # fmt: skip
+
+
+def _from_series(
+    series: Series, key: Key, toolchain: Toolchain | None, device: Device | None
+) -> Answer | str:
+    """The closest row that the device can run, or why there is none."""
+    refusal = ""
+    for entry in series.near(key.tokens):
+        tuned_at = entry.key.tokens
+        if device and (misfit := _misfit(entry.config, device, entry.key, key.hidden)):
+            refusal = refusal or f"the config stored at T={tuned_at} is not usable ({misfit})"
+            continue
+        match: Match = "exact" if tuned_at == key.tokens else "nearest"
+        reasons = [_provenance(entry)]
+        if match == "nearest":
+            reasons.append(f"the closest usable row to T={key.tokens}")
+        if refusal:
+            reasons.append(refusal)
+        changes = entry.toolchain.differences(toolchain or installed_toolchain(key.target))
+        if changes:
+            reasons.append(f"stale: {', '.join(changes)}")
+        return Answer(match, entry.config, bool(changes), "; ".join(reasons), entry, key)
+    return refusal or f"no stored token count is within {MAX_TOKEN_RATIO}x of T={key.tokens}"
+
+
+def _provenance(entry: Entry) -> str:
+    key = entry.key
+    if entry.origin is Origin.MEASURED:
+        return f"measured at T={key.tokens}"
+    if entry.origin is Origin.REPLAYED:
+        return f"replayed from a recorded sweep at T={key.tokens}"
+    lacks = ", which names neither H nor top-k" if key.hidden is None else ""
+    return f"imported at T={key.tokens} from a {key.target} table{lacks}"
+
+
+def _layer(key: Key) -> Shape:
+    assert key.hidden is not None
+    top_k = key.top_k or min(_ASSUMED_TOP_K, key.experts)
+    return Shape(key.experts, top_k, key.hidden, key.ffn, key.dtype, key.activation)
+
+
+def _misfit(config: Config, device: Device, key: Key, hidden: int | None) -> str | None:
+    """Why the device cannot run a config. The rules know only expert layers in their own dtypes."""
+    if key.op != "experts" or key.dtype not in DTYPES:
+        return None
+    return _check(config, device, Key("", key.experts, 1, hidden, *key[4:9]))
+
+
+@lru_cache(maxsize=16384)
+def _check(config: Config, device: Device, key: Key) -> str | None:
+    try:
+        rules_for(key.target).check_config(config, device, _layer(key))
+    except IllegalConfigError as error:
+        return str(error)
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _from_rule(key: Key, device: Device | None, why: str) -> Answer:
+    check_choice("op", key.op, ("experts",))
+    shape = _layer(key)
+    limits = device or cautious_device(key.device)
+    config = rules_for(key.target).default_config(limits, shape, key.tokens)
+    reason = f"{why}; the default rule of the {key.target} kernel, not measured"
+    if key.top_k is None:
+        reason += f", assuming top-k {shape.top_k}"
+    if device is None:
+        reason += ", for the smallest supported GPU since this one's limits are unknown"
+    return Answer("default", config, False, reason, None, key)
