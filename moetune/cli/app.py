@@ -13,7 +13,7 @@ from moetune.cli.output import note
 from moetune.errors import InputError, MoetuneError
 
 # In the order of `moetune --help`.
-COMMAND_MODULES: list[str] = []
+COMMAND_MODULES: list[str] = ["plan", "priors"]
 
 
 def _print_version(asked: bool) -> None:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, get_type_hints
 
 import typer
 
+from moetune.cli.output import note
 from moetune.errors import InputError
 from moetune.formats.model_config import Model, read_model
 from moetune.formats.model_dtype import DTYPE_SPELLINGS, unsupported
@@ -137,7 +138,7 @@ class ShapeFlags:
         return DTYPE_SPELLINGS[name]
 
     def _with_warning(self, known: PartialShape, table: MissingTable) -> PartialShape:
-        dtype = known.dtype or table.name.key_dtype
+        dtype = known.dtype or table.dtype
         if dtype not in DTYPES:
             raise unsupported("the warning's layer", dtype)
         return replace(
@@ -201,6 +202,6 @@ def _resolve(flags: ShapeFlags, kind: object, target: str) -> object:
     if kind == Shape | None and not flags.given:
         return None
     known = ask_for_missing(flags, flags.partial(target))
-    for note in known.notes:
-        print(f"note: {note}", file=sys.stderr)
+    for text in known.notes:
+        note(f"note: {text}")
     return known if kind is PartialShape else known.complete()

@@ -1,5 +1,6 @@
 """Reads a model's expert layer from its config by field names, whatever its architecture."""
 
+import re
 from collections import ChainMap, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from moetune.errors import InputError
 from moetune.formats.model_dtype import weight_dtype
 from moetune.formats.model_source import load_model_document
 
-# Most specific first: beside an expert's width, `intermediate_size` is the dense layers'.
+# Each field's spellings, most specific first.
 _EXPERTS = (
     "n_routed_experts", "num_routed_experts", "num_local_experts", "num_experts",
     "moe_num_experts", "num_moe_experts", "n_experts",
@@ -19,14 +20,17 @@ _TOP_K = (
     "num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts",
     "moe_top_k", "moe_topk", "moe_k", "moe_router_topk", "num_selected_experts",
     "num_activated_experts", "n_activated_experts", "experts_top_k", "router_top_k",
+    "moe_experts_per_token",
 )  # fmt: skip
-_LATENT = ("moe_latent_size", "routed_expert_hidden_size", "moe_latent_dim")
+_LATENT = ("moe_latent_size", "routed_expert_hidden_size", "moe_hidden_size")
 _HIDDEN = (*_LATENT, "hidden_size", "d_model", "n_embd", "model_dim", "dim")
 _FFN = (
     "moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size",
-    "moe_ffn_hidden_size", "expert_hidden_dim", "moe_inter_dim", "intermediate_size",
-    "ffn_hidden_size", "ffn_dim", "d_ff",
+    "moe_ffn_hidden_size", "expert_hidden_dim", "moe_inter_dim", "moe_expert_inner_dim",
 )  # fmt: skip
+_DENSE_FFN = ("intermediate_size", "ffn_hidden_size", "ffn_dim", "d_ff")
+# An expert's width under a name not listed yet, which must not lose to the dense layers' width.
+_OTHER_FFN = re.compile(r"(moe|experts?|routed)_(\w+_)?(intermediate|ffn|inter|mlp)_(size|dim)")
 _SHARED_COUNT = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
 _SHARED_FFN = (
     "moe_shared_expert_intermediate_size", "shared_expert_intermediate_size",
@@ -51,7 +55,7 @@ _INHERITED = (
     "quantization_config", "compression_config", "quantization",
 )  # fmt: skip
 _LANGUAGE_WORDS = ("text", "llm", "language", "thinker", "decoder")
-_BLOCK_WORDS = ("ffn", "moe", "mlp")
+_BLOCK_WORDS = ("ffn", "moe", "mlp", "expert", "experts", "router")
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +90,7 @@ class Model:
 
     @property
     def ffn(self) -> int:
-        return self._required(_FFN, "--ffn")
+        return self._required(self._ffn_names, "--ffn")
 
     @property
     def dtype(self) -> str:
@@ -116,9 +120,14 @@ class Model:
     def shared_experts(self) -> int:
         """How many shared experts have the routed experts' own shape."""
         width = self._size(_SHARED_FFN)
-        if self._size(_LATENT) or (width and width != self._size(_FFN)):
+        if self._size(_LATENT) or (width and width != self._size(self._ffn_names)):
             return 0
         return self._size(_SHARED_COUNT) or (1 if width else 0)
+
+    @property
+    def _ffn_names(self) -> tuple[str, ...]:
+        others = (name for name in self.fields if "share" not in name and "dense" not in name)
+        return (*_FFN, *filter(_OTHER_FFN.fullmatch, others), *_DENSE_FFN)
 
     @property
     def _activation_name(self) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from moetune.engines.names import fp8_block_size
 from moetune.errors import InputError
 from moetune.formats.model_config import Model
 from moetune.spec import FP8_BLOCK, MAX_EXPERTS, Shape, check_size
@@ -9,7 +10,10 @@ from moetune.spec import FP8_BLOCK, MAX_EXPERTS, Shape, check_size
 SIZE_FLAGS = {"experts": "--experts", "top_k": "--top-k", "hidden": "--hidden", "ffn": "--ffn"}
 
 # Fusing is SGLang's choice for each model, and no field tells. These depart from its usual rule.
-_SGLANG_NEVER_FUSES = ("deepseek_v2", "deepseek_v4", "deepseek_ref", "hy_v4", "step", "mistral")
+_SGLANG_NEVER_FUSES = (
+    "deepseek_v2", "deepseek_v32", "deepseek_v4", "deepseek_ref", "gigachat", "hy_v4", "mistral",
+    "nemotron", "step",
+)  # fmt: skip
 _SGLANG_ALSO_FUSES = ("qwen3_next",)
 _SGLANG_FUSES_AT_256_ONLY = ("deepseek_v3", "kimi_k2", "dots")
 
@@ -80,14 +84,21 @@ def shard(model: Model, deployment: Deployment, target: str, given: PartialShape
             f"the model's activation is {model.activation_variant}; it is tuned as gated SiLU,"
             " which has the same GEMMs, and moetune's own kernels do not compute it"
         )
-    if dtype == "fp8_block" and given.ffn is None and ffn % FP8_BLOCK:
-        raise InputError(
-            f"the expert width on each rank, {ffn} with --tp {tp}, does not divide into FP8 blocks"
-            f" of {FP8_BLOCK}: use a smaller --tp, or split by experts with --ep"
-        )
-    activation = given.activation or model.activation
-    hidden = given.hidden or model.hidden
+    hidden, activation = given.hidden or model.hidden, given.activation or model.activation
+    shape = Shape(experts, top_k, hidden, ffn, dtype, activation)
+    if dtype == "fp8_block" and given.ffn is None:
+        _check_blocks(shape, target, tp)
     return PartialShape(experts, top_k, hidden, ffn, dtype, activation, tuple(notes))
+
+
+def _check_blocks(shape: Shape, target: str, tp: int) -> None:
+    if shape.ffn % fp8_block_size(target, shape):
+        block = fp8_block_size("vllm", shape)
+        other = f", or --target vllm, which uses blocks of {block}" if block < FP8_BLOCK else ""
+        raise InputError(
+            f"the expert width on each rank, {shape.ffn} with --tp {tp}, does not divide into FP8"
+            f" blocks of {FP8_BLOCK}: use a smaller --tp, or --ep{other}"
+        )
 
 
 def _divide(size: int, parts: int, what: str, flag: str) -> int:
@@ -114,7 +125,8 @@ def _fused_experts(model: Model, deployment: Deployment, target: str, experts: i
     if target != "sglang" or deployment.ep > 1 or shared != 1:
         return 0
     model_type = str(model.fields.get("model_type"))
+    if model_type.startswith(_SGLANG_NEVER_FUSES):
+        return 0
     if model_type.startswith(_SGLANG_FUSES_AT_256_ONLY):
         return int(model.experts == 256)
-    usual = "n_shared_experts" in model.fields and not model_type.startswith(_SGLANG_NEVER_FUSES)
-    return int(usual or model_type in _SGLANG_ALSO_FUSES)
+    return int("n_shared_experts" in model.fields or model_type in _SGLANG_ALSO_FUSES)

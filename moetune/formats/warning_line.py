@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from moetune.engines.names import NAME_PATTERN, TableName
 from moetune.errors import InputError
+from moetune.spec import FP8_BLOCK
 
 MAX_WARNING_LENGTH = 2**16
 
@@ -13,6 +14,13 @@ MAX_WARNING_LENGTH = 2**16
 class MissingTable:
     engine: str
     name: TableName
+
+    @property
+    def dtype(self) -> str:
+        name = self.name
+        split = self.engine == "vllm" and name.dtype == "fp8_w8a8" and name.ffn % FP8_BLOCK
+        # vLLM names the smaller blocks into which it splits the checkpoint's.
+        return "fp8_block" if split and name.block_shape in ((64, 64), (32, 32)) else name.key_dtype
 
 
 def parse_warning(text: str) -> MissingTable:
