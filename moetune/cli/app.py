@@ -13,7 +13,15 @@ from moetune.cli.output import note
 from moetune.errors import InputError, MoetuneError
 
 # In the order of `moetune --help`.
-COMMAND_MODULES: list[str] = ["plan", "priors"]
+COMMAND_MODULES: list[str] = [
+    "plan",
+    "lookup",
+    "listing",
+    "export",
+    "importing",
+    "upkeep",
+    "priors",
+]
 
 
 def _print_version(asked: bool) -> None:

@@ -1,14 +1,53 @@
 """Recorded sweeps: a CSV file with one row for each config tried at each token count."""
 
 import csv
-import gzip
 import io
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from moetune.spec import Config, Shape, Status
+from moetune.engines.rows import FIELDS
+from moetune.errors import InputError
+from moetune.formats.csv_rows import (
+    CsvFile,
+    column_id,
+    decimal,
+    guard,
+    parse_csv,
+    unguard,
+    whole_number,
+)
+from moetune.formats.text import MIB, read_text, write_atomic
+from moetune.spec import (
+    MAX_NAME_LENGTH,
+    MAX_TOKENS,
+    TARGETS,
+    Config,
+    Shape,
+    Status,
+    Value,
+    check_choice,
+    check_size,
+    device_id,
+)
+
+LIMIT_BYTES = 32 * MIB
+MAX_CONFIG_COLUMNS = 64
+
+_LAYER = ("device", "target", "triton", "dtype", "activation", "E", "top_k", "H", "F")
+_TIMES = ("latency_us", "retimed_us", "compile_s")
+_NOT_CONFIG = {column_id(title) for title in (*_LAYER, "T", "status", *_TIMES)}
+_REQUIRED = ("device", "target", "e", "top_k", "h", "f", "t", "status", "latency_us")
+_ENGINE_SPELLINGS = {column_id(name): name for name in (*FIELDS, "USE_TMA", "SPLIT_K")}
+_STATUSES = {
+    **{status.value: status for status in Status},
+    "shared_memory": Status.OUT_OF_RESOURCES,
+    "not_tried": Status.OUT_OF_RESOURCES,
+}
+_SWITCHES = {"true": True, "false": False}
 
 
 class Measurement(NamedTuple):
@@ -41,26 +80,93 @@ class Sweep:
         return {config: m.latency_us for config, m in found if m.latency_us is not None}
 
 
-_KEY = ("device", "target", "triton", "dtype", "activation", "E", "top_k", "H", "F", "T")
-_RESULT = ("status", "compile_s", "latency_us", "retimed_us")
-_STATUSES = {"shared_memory": Status.OUT_OF_RESOURCES, "not_tried": Status.OUT_OF_RESOURCES}
+class _Layer(NamedTuple):
+    device: str
+    target: str
+    shape: Shape
+    triton: str | None
 
 
-def read_sweep(path: Path) -> Sweep:
-    """Read a sweep, gzipped or not."""
-    data = Path(path).read_bytes()
-    text = (gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data).decode("utf-8-sig")
-    rows = list(csv.DictReader(io.StringIO(text)))
-    first = rows[0]
-    columns = tuple(name for name in first if name not in _KEY + _RESULT)
+def read_sweep(path: str | Path) -> Sweep:
+    """Read a sweep, gzipped or not. Every column that the format does not name is the config's."""
+    file = parse_csv(read_text(path, LIMIT_BYTES), str(path), _REQUIRED)
+    columns = {
+        id_: _ENGINE_SPELLINGS.get(id_, id_) for id_ in file.titles if id_ not in _NOT_CONFIG
+    }
+    if not 1 <= len(columns) <= MAX_CONFIG_COLUMNS:
+        raise InputError(f"{path} must have from 1 to {MAX_CONFIG_COLUMNS} config columns")
+    layer_cells = itemgetter(*(id_ for id_ in map(column_id, _LAYER) if id_ in file.titles))
+    config_cells = itemgetter(*columns)
+    # Rows repeat the same few layers and configs, so each spelling is parsed once.
+    layers: dict[object, _Layer] = {}
+    configs: dict[object, Config] = {}
     measurements: dict[int, dict[Config, Measurement]] = {}
-    for row in rows:
-        times = (
-            float(row[n]) if row.get(n) else None for n in ("latency_us", "retimed_us", "compile_s")
-        )
-        status = _STATUSES.get(row["status"]) or Status(row["status"])
-        config = Config({name: int(row[name]) for name in columns})
-        measurements.setdefault(int(row["T"]), {})[config] = Measurement(status, *times)
-    sizes = (int(first[name]) for name in ("E", "top_k", "H", "F"))
-    shape = Shape(*sizes, first["dtype"], first.get("activation") or "silu")
-    return Sweep(first["device"], first["target"], shape, first["triton"], columns, measurements)
+    for line, row in file.rows:
+        try:
+            if (cells := layer_cells(row)) not in layers:
+                layers[cells] = _layer(row, next(iter(layers.values()), None))
+            if (cells := config_cells(row)) not in configs:
+                values = {name: _value(row[id_], name) for id_, name in columns.items() if row[id_]}
+                configs[cells] = Config(values)
+            check_size("T", tokens := whole_number(row["t"], "T"), MAX_TOKENS)
+            found = _measurement(row, file)
+            if measurements.setdefault(tokens, {}).setdefault(configs[cells], found) != found:
+                raise InputError(
+                    f"an earlier line has another result for this config at T={tokens}"
+                )
+        except InputError as error:
+            raise InputError(f"{path}, line {line}: {error}") from None
+    if not layers:
+        raise InputError(f"{path} has no rows")
+    return Sweep(*next(iter(layers.values())), tuple(columns.values()), measurements)
+
+
+def _layer(row: Mapping[str, str], first: _Layer | None) -> _Layer:
+    device, target = unguard(row["device"]), row["target"].casefold()
+    if not device_id(device) or len(device) > MAX_NAME_LENGTH or not device.isprintable():
+        raise InputError(f"device must be a name of 1 to {MAX_NAME_LENGTH} printable characters")
+    check_choice("target", target, TARGETS)
+    e, top_k, h, f = (whole_number(row[column_id(name)], name) for name in _LAYER[-4:])
+    dtype, activation = row.get("dtype") or "bf16", row.get("activation") or "silu"
+    shape = Shape(e, top_k, h, f, dtype.casefold(), activation.casefold())
+    layer = _Layer(device, target, shape, unguard(row.get("triton", "")) or None)
+    if first and (device_id(device), *layer[1:]) != (device_id(first.device), *first[1:]):
+        raise InputError("a sweep holds one device, target, shape and Triton; this row has another")
+    return layer
+
+
+def _value(cell: str, name: str) -> Value:
+    switch = _SWITCHES.get(cell.casefold())
+    return whole_number(cell, f"config column {name}") if switch is None else switch
+
+
+def _measurement(row: Mapping[str, str], file: CsvFile) -> Measurement:
+    status = _STATUSES.get(row["status"]) or _STATUSES.get(column_id(row["status"]))
+    if status is None:
+        raise InputError(f"status must be one of {', '.join(_STATUSES)}, not {row['status']!r:.80}")
+    times: list[float | None] = []
+    for name in _TIMES:
+        is_latency = name != "compile_s"
+        cell = row.get(name) if status is Status.OK or not is_latency else None
+        times.append(value := decimal(cell, name, file.delimiter) if cell else None)
+        if value is not None and (not 0 <= value < math.inf or (is_latency and value == 0)):
+            raise InputError(f"{name} must be a positive number, not {cell!r:.80}")
+    if status is Status.OK and times[0] is None:
+        raise InputError("status is ok, but latency_us is empty")
+    return Measurement(status, *times)
+
+
+def write_sweep(sweep: Sweep, path: str | Path) -> None:
+    """Write a sweep as plain CSV, which `read_sweep` reads back unchanged."""
+    shape = sweep.shape
+    layer = (
+        guard(sweep.device), sweep.target, guard(sweep.triton or ""), shape.dtype, shape.activation,
+        shape.experts, shape.top_k, shape.hidden, shape.ffn,
+    )  # fmt: skip
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow((*_LAYER, "T", *map(guard, sweep.columns), "status", *_TIMES))
+    for tokens in sweep.tokens:
+        for config, measurement in sweep.measurements[tokens].items():
+            writer.writerow((*layer, tokens, *map(config.get, sweep.columns), *measurement))
+    write_atomic(path, text.getvalue())

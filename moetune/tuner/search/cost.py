@@ -17,7 +17,7 @@ from moetune.tuner.search.tiles import Floats, Tiles
 # For a GPU whose datasheet we lack: one SM's rates, between an A100's and an H100's.
 _TFLOPS_PER_SM = 5.0
 _BANDWIDTH_GBS_PER_SM = 20.0
-_REGISTERS_PER_SM = 65536
+_REGISTERS_PER_LANE = 2048
 _REGISTERS_PER_THREAD = 255
 _THREADS_PER_SM = 2048
 
@@ -147,17 +147,19 @@ class _Gemm:
     def _occupancy(self) -> tuple[Floats, Floats]:
         """How many programs fit on an SM, and the share of registers that spill."""
         tiles, m, n = self.tiles, self.m, self.n
-        threads = 32 * tiles["warps"]
+        threads = self.device.warp_size * tiles["warps"]
         stage_bytes = (m + n) * self.k * self.itemsize
-        buffers = np.where(self.wide, tiles["stages"], np.maximum(tiles["stages"] - 1, 1))
-        # Block FP8 scales each step's product, so it holds a second accumulator.
-        accumulator = m * n / threads * (2 if self.itemsize == 1 else 1)
+        # Block FP8 scales each step's product, so it waits for it, in a second accumulator.
+        scaled = self.itemsize == 1
+        buffers = np.maximum(tiles["stages"] - np.where(self.wide & (not scaled), 0, 1), 1)
+        accumulator = m * n / threads * (2 if scaled else 1)
         pointers = stage_bytes / 16 / threads * np.where(tiles["tma"] > 0, 0.5, 2)
         registers = 40 + accumulator + pointers + np.where(self.wide, 0, 16)
-        limit = np.minimum(_REGISTERS_PER_THREAD, _REGISTERS_PER_SM / threads)
+        file = _REGISTERS_PER_LANE * self.device.warp_size
+        limit = np.minimum(_REGISTERS_PER_THREAD, file / threads)
         slots = np.minimum.reduce([
             (self.device.smem_bytes + 1024) // (buffers * stage_bytes + 1024),
-            _REGISTERS_PER_SM // (np.minimum(registers, limit) * threads),
+            file // (np.minimum(registers, limit) * threads),
             _THREADS_PER_SM // threads,
         ])  # fmt: skip
         slots = np.where(tiles["specialized"] > 0, 1, np.maximum(slots, 1))

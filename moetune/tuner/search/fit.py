@@ -10,7 +10,7 @@ from moetune.devices import cautious_device
 from moetune.formats.sweep import Sweep
 from moetune.spec import Device, Shape
 from moetune.tuner.search.cost import Constants, predict
-from moetune.tuner.search.priors import REGIMES, Prior, regimes, settings
+from moetune.tuner.search.priors import REGIMES, Prior, family, platform, regimes, settings
 from moetune.tuner.search.tiles import Floats, Tiles
 
 # A search needs the fast configs in order, and of the slow ones only that they are slow.
@@ -19,7 +19,7 @@ _SLOW = 0.5
 _OUTLIER = 0.1
 # Chosen by leaving shapes out: with few sweeps, a close fit carries over badly.
 _CONSTANT_STIFFNESS = 0.02
-_EFFECT_STIFFNESS = 0.05
+_EFFECT_STIFFNESS = 0.3
 _LEVEL_WEIGHT = 0.2
 _ITERATIONS = 15
 _SMALLEST_EFFECT = 5e-4
@@ -52,13 +52,20 @@ class _Problem:
         return weights / float(weights.sum())
 
 
+def fit_priors(sweeps: Sequence[Sweep]) -> dict[str, Prior]:
+    """A prior for each family of kernels among the sweeps."""
+    names = sorted({family(sweep.target) for sweep in sweeps})
+    return {name: fit_prior([s for s in sweeps if family(s.target) == name]) for name in names}
+
+
 def fit_prior(sweeps: Sequence[Sweep]) -> Prior:
     """A prior from sweeps of one family of kernels. The same sweeps give the same prior."""
     problems = list(_problems(sweeps))
     if not problems:
         return Prior()
     constants = _fit_constants([problem for problem in problems if problem.tiles.gemms])
-    return Prior(constants, _fit_effects(problems, constants))
+    platforms = sorted({platform(problem.device, problem.shape) for problem in problems})
+    return Prior(constants, _fit_effects(problems, constants), tuple(platforms))
 
 
 def _problems(sweeps: Sequence[Sweep]) -> Iterable[_Problem]:
@@ -100,7 +107,7 @@ def _fit_effects(
     problems: Sequence[_Problem], constants: Constants
 ) -> dict[str, tuple[float, ...]]:
     """Ridge regression of the model's errors on pairs of settings, in each regime."""
-    marks = [_pair_marks(problem.tiles) for problem in problems]
+    marks = [_pair_marks(problem) for problem in problems]
     index = {pair: i for i, pair in enumerate(sorted({pair for found in marks for pair in found}))}
     size = len(index) * len(REGIMES)
     curvature, slope = _EFFECT_STIFFNESS * np.eye(size), np.zeros(size)
@@ -121,8 +128,8 @@ def _fit_effects(
     }
 
 
-def _pair_marks(tiles: Tiles) -> dict[str, Floats]:
+def _pair_marks(problem: _Problem) -> dict[str, Floats]:
     """Where each pair of settings occurs. A setting paired with itself stands for it alone."""
-    pairs = combinations_with_replacement(settings(tiles).items(), 2)
+    pairs = combinations_with_replacement(settings(problem.tiles, problem.shape).items(), 2)
     marks = {f"{first} {second}": a * b for (first, a), (second, b) in pairs}
     return {pair: mark for pair, mark in marks.items() if mark.any()}

@@ -53,7 +53,7 @@ def winner_hints(part: Part, winners: Sequence[tuple[Config, float]]) -> Floats:
     """Changes to the prior that move winners to the front, and their likes a little way."""
     hints = np.zeros(len(part.choices))
     for config, weight in winners:
-        if (i := part.index.get(part.choice_in(config))) is not None:
+        if (i := part.find(config)) is not None:
             nearby = -0.5 * weight * float(part.error.min()) * part.likeness(i)
             nearby[i] += 3 * nearby[i] - weight * (part.log_us[i] - part.log_us.min())
             hints = np.minimum(hints, nearby)

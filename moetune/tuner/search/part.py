@@ -21,10 +21,11 @@ _OTHER_DISTANCE = 0.5
 _RESIDENT_DISTANCE = 0.3
 # The prior's error in log time: least for a long GEMM that only streams its weights.
 _ERROR = (0.02, 0.04, 0.01, 0.08)  # in each regime
-_ERROR_PER_EXCESS = 0.3
+_FOREIGN_DOUBT = 2.0  # on a platform that no sweep covers
+_ERROR_PER_EXCESS = 0.25
 _MAX_EXCESS = 0.5
 _ERROR_WITHOUT_MODEL = 0.4
-_LIMIT_ERROR = 0.1  # of the time that each of the cost model's three limits stands for
+_LIMIT_ERROR = 0.07  # of the time that each of the cost model's three limits stands for
 _OWN_SHARE = 0.02  # of the variance: what a choice shares with no other
 
 
@@ -42,7 +43,13 @@ class Part:
 
     def choice_in(self, config: Config) -> Config:
         """This part of a whole config."""
+        if self.whole:
+            return config
         return Config({name: config[name] for name in self.fields if name in config})
+
+    def find(self, config: Config) -> int | None:
+        """The choice with this config's settings, whatever else the config holds or omits."""
+        return self._tiles.find(config)
 
     def add(self, choice: Config) -> None:
         self.choices.append(choice)
@@ -50,13 +57,16 @@ class Part:
 
     def _describe(self) -> None:
         self.index = {choice: i for i, choice in enumerate(self.choices)}
-        tiles = Tiles(self.choices, self.fields)
+        tiles = self._tiles = Tiles(self.choices, self.fields)
+        # An engine's row sets both GEMMs, and leaves nothing to another part.
+        self.whole = len(tiles.gemms) > 1
         cost = self._prior.predict(tiles, *self._problem)
         self.time_us = cost.time_us
         self.log_us = np.log(cost.time_us)
         excess = np.minimum(self.log_us - self.log_us.min(), _MAX_EXCESS)
         error = regimes(tiles, *self._problem) @ _ERROR if tiles.gemms else _ERROR_WITHOUT_MODEL
-        self.error: Floats = error * self._prior.doubt + _ERROR_PER_EXCESS * excess
+        doubt = 1 if self._prior.covers(*self._problem[:2]) else _FOREIGN_DOUBT
+        self.error: Floats = error * doubt + _ERROR_PER_EXCESS * excess
         self._limits = _LIMIT_ERROR * cost.shares
         axes = [_RESIDENT_DISTANCE * np.log2(cost.resident)]
         for name, column in tiles.columns.items():

@@ -1,32 +1,40 @@
 """What is believed of a target's configs before any is measured: the cost model, corrected.
 
 Priors hold the cost model's constants and the effects of pairs of settings that it misses. They
-name no shape, device or token count.
+name no shape, GPU model or token count.
 """
 
 import json
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from moetune.errors import InputError
+from moetune.formats.text import read_json, write_atomic
 from moetune.spec import Device, Shape
 from moetune.tuner.search.cost import Constants, Cost, peak_rates, predict
 from moetune.tuner.search.tiles import Floats, Tiles
 
-DATA_DIR = Path(__file__).parents[2] / "data"
-PRIORS_FILE = DATA_DIR / "priors.json"
-SWEEPS_DIR = DATA_DIR / "sweeps"
+_DATA_DIR = Path(__file__).parents[2] / "data"
+PRIORS_FILE = _DATA_DIR / "priors.json"
+SWEEPS_DIR = _DATA_DIR / "sweeps"
 REGIMES = ("always", "compute_bound", "shallow", "brief")
+_FOREIGN_EFFECT = 0.5  # how much of an effect is believed on a platform that no sweep covers
 
 
 def family(target: str) -> str:
     """The target whose priors serve this one. SGLang's kernel descends from vLLM's."""
     return "vllm" if target == "sglang" else target
+
+
+def platform(device: Device, shape: Shape) -> str:
+    """Kernels compile to much the same code within one of these."""
+    return f"{device.arch} {8 * shape.weight_itemsize}-bit"
 
 
 def regimes(tiles: Tiles, device: Device, shape: Shape, tokens: int) -> Floats:
@@ -41,11 +49,14 @@ def regimes(tiles: Tiles, device: Device, shape: Shape, tokens: int) -> Floats:
     return np.array([1, 1 - 1 / (1 + (intensity / 0.25) ** 2), shallow, 1 / (1 + weights_us / 50)])
 
 
-def settings(tiles: Tiles) -> dict[str, Floats]:
+def settings(tiles: Tiles, shape: Shape) -> dict[str, Floats]:
     """For each setting among the choices, such as `stages=3`: 1 where a choice has it."""
+    columns = dict(tiles.columns)
+    if "block_k" in columns:
+        columns["k_bytes"] = columns.pop("block_k") * shape.weight_itemsize
     return {
         f"{name}={value:.0f}": (column == value).astype(float)
-        for name, column in sorted(tiles.columns.items())
+        for name, column in sorted(columns.items())
         for value in np.unique(column)
     }
 
@@ -54,37 +65,52 @@ def settings(tiles: Tiles) -> dict[str, Floats]:
 class Prior:
     """For one family of kernels. With no arguments it is the cost model alone."""
 
-    constants: Constants = Constants()
+    constants: Constants = field(default_factory=Constants)
     # "stages=3 warps=8" -> the change in log time, in each of REGIMES
     effects: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    fitted_on: tuple[str, ...] = ()  # platforms
 
-    @property
-    def doubt(self) -> float:
-        """How much larger the errors are than those of a fitted prior."""
-        return 1.0 if self.effects else 2.0
+    def covers(self, device: Device, shape: Shape) -> bool:
+        return platform(device, shape) in self.fitted_on
 
     def predict(self, tiles: Tiles, device: Device, shape: Shape, tokens: int) -> Cost:
         cost = predict(tiles, device, shape, tokens, self.constants)
-        present = settings(tiles)
+        present = settings(tiles, shape)
         index = {name: i for i, name in enumerate(present)}
         table = np.zeros((len(index), len(index), len(REGIMES)))
         for pair, weights in self.effects.items():
             first, second = pair.split()
             if first in index and second in index:
                 table[index[first], index[second]] = weights
-        marks = np.array(list(present.values()))
+        marks = np.array(list(present.values())).reshape(len(index), tiles.size)
         change = ((table @ regimes(tiles, device, shape, tokens)) @ marks * marks).sum(axis=0)
-        return cost._replace(time_us=cost.time_us * np.exp(change))
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"constants": asdict(self.constants), "effects": dict(self.effects)}
+        belief = 1 if self.covers(device, shape) else _FOREIGN_EFFECT
+        return cost._replace(time_us=cost.time_us * np.exp(belief * change))
 
 
 @cache
 def shipped_prior(target: str) -> Prior:
     """The package's prior for a target; the cost model alone if none was fitted."""
-    found = json.loads(PRIORS_FILE.read_text(encoding="utf-8"))["families"].get(family(target))
+    found = read_json(PRIORS_FILE)["targets"].get(family(target))
     if found is None:
         return Prior()
     effects = {pair: tuple(weights) for pair, weights in found["effects"].items()}
-    return Prior(Constants(**found["constants"]), effects)
+    return Prior(Constants(**found["constants"]), effects, tuple(found["fitted_on"]))
+
+
+def write_priors(priors: Mapping[str, Prior], path: Path) -> None:
+    document = {"regimes": REGIMES, "targets": {name: asdict(p) for name, p in priors.items()}}
+    text = json.dumps(document, indent=1, allow_nan=False)
+    # One line for each effect keeps a refit's diff readable.
+    write_atomic(path, re.sub(r"\[[^]]*\]", lambda m: " ".join(m[0].split()), text) + "\n")
+
+
+def sweep_files(paths: Iterable[Path]) -> list[Path]:
+    """The files named, and the sweeps in the folders named, each once."""
+    files: list[Path] = []
+    for path in paths:
+        found = [*path.rglob("*.csv"), *path.rglob("*.csv.gz")] if path.is_dir() else [path]
+        if not found:
+            raise InputError(f"{path} holds no .csv or .csv.gz file")
+        files += sorted(found)
+    return list(dict.fromkeys(file.resolve() for file in files))

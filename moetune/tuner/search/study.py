@@ -35,10 +35,11 @@ class Search:
         prior: Prior | None = None,
     ) -> None:
         self.tokens = tokens
-        self._base = base
         prior = prior or shipped_prior(target)
         space = {name: choices for name, choices in space.items() if choices} or {"base": [base]}
         self._parts = {name: Part(space[name], prior, device, shape, tokens) for name in space}
+        searched = {name for part in self._parts.values() for name in part.choice_in(base)}
+        self._fixed = {name: value for name, value in base.items() if name not in searched}
         winners = nearest_winners(Key.of(device.name, shape, tokens, target), known)
         self._sampler = PriorSampler(self._parts, winners, seed)
         self._told: dict[Config, float] = {}
@@ -79,12 +80,8 @@ class Search:
         return list(dict.fromkeys(ran))[: max(n, 0)]
 
     def _config(self, bundle: Bundle) -> Config:
-        values = dict(self._base)
+        values = dict(self._fixed)
         for part, i in zip(self._parts.values(), bundle, strict=True):
-            # A choice from an older config may omit a switch, which must not come from the base.
-            for name in part.fields:
-                if name not in part.choices[i]:
-                    values.pop(name, None)
             values.update(part.choices[i])
         return Config(values)
 

@@ -37,12 +37,17 @@ class Tiles:
     def __init__(self, choices: Sequence[Config], fields: Sequence[str]) -> None:
         self.size = len(choices)
         self.columns: dict[str, Floats] = {}
-        rows = np.array([_row(choice, tuple(fields)) for choice in choices], dtype=float)
-        for field, column in zip(fields, rows.T.copy(), strict=True):
+        self._fields = tuple(fields)
+        self._rows = [_row(choice, self._fields) for choice in choices]
+        for field, column in zip(fields, np.array(self._rows, dtype=float).T.copy(), strict=True):
             self.columns[_split(field)[1]] = column
         owners = {_split(field)[0] for field in fields if _split(field)[1] == "block_n"}
         # The GEMMs that these choices configure: none for a scheduler, both for an engine.
         self.gemms = tuple(gemm for gemm in GEMMS if gemm in owners or None in owners)
+
+    def find(self, config: Config) -> int | None:
+        row = _row(config, self._fields)
+        return self._rows.index(row) if row in self._rows else None
 
     def __getitem__(self, name: str) -> Floats:
         found = self.columns.get(name)
