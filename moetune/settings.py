@@ -1,6 +1,7 @@
-"""The one module that reads the MOETUNE_* environment variables."""
+"""What the environment says. No other module reads the MOETUNE_* variables."""
 
 import os
+import shutil
 from pathlib import Path
 
 from platformdirs import user_cache_path, user_data_path
@@ -25,6 +26,12 @@ def source() -> str | None:
 def token() -> str | None:
     """MOETUNE_TOKEN: the bearer token for writes to the service."""
     return _variable("MOETUNE_TOKEN")
+
+
+def has_gpu_driver() -> bool:
+    """Whether a GPU may be present. Asking torch is certain, but takes seconds."""
+    nodes = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+    return any(Path(node).exists() for node in nodes) or shutil.which("nvidia-smi") is not None
 
 
 def cache_dir() -> Path:

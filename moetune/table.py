@@ -24,7 +24,7 @@ from moetune.spec import (
     device_id,
 )
 
-__all__ = ["MAX_TOKEN_RATIO", "Answer", "Query", "Table"]
+__all__ = ["MAX_TOKEN_RATIO", "Answer", "Query", "Table", "misfit", "unknown_device"]
 
 _ASSUMED_TOP_K = 8
 _Layer = tuple[str, int, int | None, int]  # device id, E, H, F
@@ -87,15 +87,8 @@ class Table:
 
     def check_device(self, name: str) -> None:
         """Raise UnknownDeviceError unless the table or the catalogue knows the device."""
-        wanted = device_id(name)
-        if wanted in self._names or self.find_device(name):
-            return
-        known = {device_id(d.name): d.name for d in (*CATALOGUE, *self.devices)} | self._names
-        close = [other for other in known if wanted and wanted in other]
-        close = close or get_close_matches(wanted, known, cutoff=0.7)
-        listed = ", ".join(known[other] for other in (close or sorted(known))[:20])
-        hint = f"did you mean {listed}?" if close else f"known devices include {listed}"
-        raise UnknownDeviceError(f"unknown device {name!r}: {hint}")
+        if device_id(name) not in self._names and not self.find_device(name):
+            raise unknown_device(name, [*self.device_names, *(d.name for d in self.devices)])
 
     def for_device(self, name: str) -> "Table":
         """The part of the table that concerns one device."""
@@ -144,6 +137,17 @@ class Table:
         return _from_rule(_filled(query, spelling), device, why)
 
 
+def unknown_device(name: str, stored: Iterable[str]) -> UnknownDeviceError:
+    """The error for a device that is neither stored nor in the catalogue, with likely meanings."""
+    wanted = device_id(name)
+    known = {device_id(other): other for other in (*(d.name for d in CATALOGUE), *stored)}
+    close = [other for other in known if wanted and wanted in other]
+    close = close or get_close_matches(wanted, known, cutoff=0.7)
+    listed = ", ".join(known[other] for other in (close or sorted(known))[:20])
+    hint = f"did you mean {listed}?" if close else f"known devices include {listed}"
+    return UnknownDeviceError(f"unknown device {name!r}: {hint}")
+
+
 def _order(key: Key) -> tuple[object, ...]:
     return device_id(key.device), key.experts, key.hidden or 0, key.ffn, key.top_k or 0, key[6:]
 
@@ -163,8 +167,8 @@ def _from_series(
     refusal = ""
     for entry in series.near(key.tokens):
         tuned_at = entry.key.tokens
-        if device and (misfit := _misfit(entry.config, device, entry.key, key.hidden)):
-            refusal = refusal or f"the config stored at T={tuned_at} is not usable ({misfit})"
+        if device and (why := misfit(entry.config, device, key)):
+            refusal = refusal or f"the config stored at T={tuned_at} is not usable ({why})"
             continue
         match: Match = "exact" if tuned_at == key.tokens else "nearest"
         reasons = [_provenance(entry)]
@@ -195,11 +199,11 @@ def _layer(key: Key) -> Shape:
     return Shape(key.experts, top_k, key.hidden, key.ffn, key.dtype, key.activation)
 
 
-def _misfit(config: Config, device: Device, key: Key, hidden: int | None) -> str | None:
+def misfit(config: Config, device: Device, key: Key) -> str | None:
     """Why the device cannot run a config. The rules know only expert layers in their own dtypes."""
     if key.op != "experts" or key.dtype not in DTYPES:
         return None
-    return _check(config, device, Key("", key.experts, 1, hidden, *key[4:9]))
+    return _check(config, device, Key("", key.experts, 1, *key[3:9]))
 
 
 @lru_cache(maxsize=16384)

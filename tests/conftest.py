@@ -1,28 +1,25 @@
 """What every test shares: no real user data, the interpreter without a GPU, and real databases."""
 
 import os
-import shutil
 import subprocess
 import sys
 import uuid
 from functools import cache
-from pathlib import Path
 
 import pytest
 
+from moetune.settings import has_gpu_driver
 from tests.support import Cli, postgres_server
 
 
 @cache
 def has_gpu():
     # Asked in a child, so that this process neither imports torch nor starts CUDA for it.
-    if not (shutil.which("nvidia-smi") or any(map(Path.exists, map(Path, _GPU_NODES)))):
+    if not has_gpu_driver():
         return False
     probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
     return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
 
-
-_GPU_NODES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 # Triton reads this when a kernel is defined, so it is set before any test module is imported.
 if not has_gpu():

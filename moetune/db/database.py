@@ -39,7 +39,7 @@ class Database:
         self.exists = True
         self._engine = _sqlite(self.path) if self.path else _postgres(url)
         try:
-            with self._translated(opening=True):
+            with self.translated(opening=True):
                 self._open(create)
         except BaseException:
             self.close()
@@ -74,7 +74,7 @@ class Database:
 
     @contextmanager
     def _transaction(self, *first: str) -> Iterator[Connection]:
-        with self._translated(), self._engine.begin() as connection:
+        with self.translated(), self._engine.begin() as connection:
             for statement in first:
                 connection.exec_driver_sql(statement)
             yield connection
@@ -131,7 +131,8 @@ class Database:
                 time.sleep(0.01)
 
     @contextmanager
-    def _translated(self, opening: bool = False) -> Iterator[None]:
+    def translated(self, opening: bool = False) -> Iterator[None]:
+        """Turn the driver's errors into ours, naming this database."""
         try:
             yield
         except exc.DBAPIError as error:

@@ -109,10 +109,13 @@ def _of_keys(key_ids: Iterable[str]) -> Select[*tuple[Any, ...]]:
     return query.where(c.key_id.in_(set(key_ids))).order_by(c.revision.desc(), c.id.desc())
 
 
-def history(connection: Connection, key: Key) -> list[Entry]:
-    stored = connection.execute(_of_keys([rows.key_id(key)]))
-    # A restored winner has two rows. The first of all is the best config.
-    return [rows.read_entry(row) for row in {row.digest: row for row in stored}.values()][1:]
+def histories(connection: Connection, keys: Iterable[Key]) -> Iterator[list[Entry]]:
+    for key_ids in batches(map(rows.key_id, keys)):
+        winners: dict[str, dict[str, Any]] = {key_id: {} for key_id in key_ids}
+        for row in connection.execute(_of_keys(key_ids)):
+            winners[row.key_id][row.digest] = row  # a restored winner has two rows
+        for key_id in key_ids:
+            yield [rows.read_entry(row) for row in list(winners[key_id].values())[1:]]
 
 
 def add_history(connection: Connection, past: Iterable[tuple[Entry, bool]]) -> int:

@@ -11,11 +11,12 @@ from moetune.db import results, rows, schema
 from moetune.db.database import Database
 from moetune.db.results import Outcome, Rollback
 from moetune.db.runs import put_run, put_trials
+from moetune.devices import find_device
 from moetune.promotion import supersedes
 from moetune.spec import Device, Entry, Key, Run, Shape, Trial, device_id
-from moetune.table import Table
+from moetune.table import Table, unknown_device
 
-__all__ = ["Changes", "Outcome", "Store"]
+__all__ = ["Changes", "Outcome", "Store", "count_outcomes"]
 
 _ENTRIES = select(*rows.ENTRY_COLUMNS)
 _BEST = _ENTRIES.where(schema.results.c.until.is_(None))
@@ -101,8 +102,11 @@ class Store(Database):
 
     def history(self, key: Key) -> list[Entry]:
         """The key's former winners, latest first. The best config is not among them."""
+        return self.histories([key])[0]
+
+    def histories(self, keys: Iterable[Key]) -> list[list[Entry]]:
         with self.read() as connection, rows.decoding(self.name):
-            return results.history(connection, key)
+            return list(results.histories(connection, keys))
 
     def save_best(self, entry: Entry) -> None:
         """Make an entry best, whatever it replaces. The replaced winner becomes history."""
@@ -153,6 +157,18 @@ class Store(Database):
                 devices = [d for d in devices if device_id(d.name) == device_id(device)]
             return Table(self._entries(connection, query.filter_by(**filters)), devices)
 
+    def devices(self) -> list[Device]:
+        """The devices whose limits were recorded."""
+        with self.read() as connection:
+            return self._devices(connection, 0)
+
+    def check_device(self, name: str) -> None:
+        """Raise UnknownDeviceError unless the store or the catalogue knows the device."""
+        if find_device(name) is None:
+            stored = [*self.device_names(), *(device.name for device in self.devices())]
+            if device_id(name) not in map(device_id, stored):
+                raise unknown_device(name, stored)
+
     def device_names(self) -> list[str]:
         """One spelling of each device that has a best config."""
         columns = schema.results.c
@@ -187,6 +203,10 @@ class Store(Database):
         with rows.decoding(self.name):
             latest = {row.id: rows.read_device(row.record) for row in connection.execute(query)}
         return list(latest.values())
+
+
+def count_outcomes(outcomes: list[Outcome]) -> dict[str, int]:
+    return {outcome.value: outcomes.count(outcome) for outcome in Outcome}
 
 
 def _given(**filters: object) -> dict[str, object]:

@@ -24,14 +24,12 @@ def to_lines(table: Table) -> Iterator[str]:
     yield "\n]}\n"
 
 
-def is_document(document: object) -> bool:
-    """Whether parsed JSON claims to be one of our tables."""
-    return isinstance(document, dict) and ("format_version" in document or "entries" in document)
-
-
 def from_document(document: object) -> Table:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise InputError(f'not a moetune table: it lacks "format": "{FORMAT}"')
+        raise InputError(
+            f'not a moetune table (it lacks "format": "{FORMAT}"); an engine\'s table is known '
+            "by its file name, E=...,N=...,device_name=..."
+        )
     check_version(document.get("format_version"))
     return Table(
         records.read_all(document.get("entries"), "entries", records.entry_from_record),

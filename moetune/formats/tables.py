@@ -25,5 +25,16 @@ def read_table(path: str | Path) -> Table:
         raise InputError(f"{path}: {error}") from None
 
 
+def is_database(path: Path) -> bool:
+    """Whether this is an SQLite file, whatever its name."""
+    try:
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(16) == b"SQLite format 3\0"
+    except OSError:
+        pass  # whoever goes on to use the file reports this
+    return False
+
+
 def write_table(table: Table, path: str | Path, format: str = "json") -> None:
     write_atomic(path, WRITERS[format](table))

@@ -1,0 +1,101 @@
+"""`moetune export`: the best configs as files."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moetune.cli.options import Db, DeviceName, Json, Routing, Target
+from moetune.cli.output import print_json, say, warn
+from moetune.cli.rows import Selection
+from moetune.cli.shape import PartialShape, with_shape
+from moetune.errors import InputError
+from moetune.formats.tables import WRITERS, is_database, write_table
+from moetune.spec import TARGETS, check_choice, device_id
+from moetune.table import Table
+
+_FORMATS = (*WRITERS, *TARGETS[1:])
+
+
+@with_shape
+def export(
+    shape: PartialShape,
+    out: Annotated[
+        Path,
+        typer.Option("--out", "-o", help="A file, or - for stdout; for an engine, a folder."),
+    ],
+    format: Annotated[
+        str | None,
+        typer.Option(metavar="|".join(_FORMATS), help="Default: csv for a .csv file, else json."),
+    ] = None,
+    device: DeviceName = None,
+    target: Target = None,
+    routing: Routing = None,
+    triton: Annotated[
+        str | None, typer.Option(help="The server's Triton version, which names SGLang's folder.")
+    ] = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Write the best configs as a table: moetune's own, or the files that an engine reads."""
+    from moetune.db.store import Store
+
+    format = (format or ("csv" if out.suffix.lower() == ".csv" else "json")).lower()
+    check_choice("format", format, _FORMATS)
+    selection = Selection(shape, device, target, routing)
+    with Store(db, create=False) as store:
+        if not store.exists and (out.is_file() or format not in WRITERS):
+            raise InputError(f"nothing to export: there is no database at {store.name}")
+        if format in WRITERS:
+            entries = selection.read(store)
+            names = {device_id(entry.key.device) for entry in entries}
+            table = Table(entries, [d for d in store.devices() if device_id(d.name) in names])
+        else:
+            if device is not None:
+                store.check_device(device)
+            table = store.table(experts=shape.experts, ffn=shape.ffn)
+    if format not in WRITERS:
+        _for_engine(table, selection, format, out, triton, as_json)
+    elif not table.entries and selection.narrows:
+        raise InputError("nothing to export: no stored row has the values given")
+    else:
+        _own_table(table, format, out, as_json)
+
+
+def _own_table(table: Table, format: str, out: Path, as_json: bool) -> None:
+    if not table.entries:
+        warn("the database has no configs, so the table is empty")
+    if str(out) == "-":
+        if as_json and format != "json":
+            raise InputError("--json and a CSV table cannot both go to stdout")
+        sys.stdout.writelines(WRITERS[format](table))
+        return
+    if is_database(out):
+        raise InputError(f"{out} is a database, and export will not overwrite it")
+    write_table(table, out, format)
+    if as_json:
+        print_json({"format": format, "files": [str(out)], "rows": len(table.entries)})
+    else:
+        say(f"wrote {len(table.entries):,} rows to {out}")
+
+
+def _for_engine(
+    table: Table, selection: Selection, engine: str, out: Path, triton: str | None, as_json: bool
+) -> None:
+    from moetune.formats.engine_export import choose, export_engine_tables
+
+    if selection.target not in (None, engine):
+        raise InputError(f"a {selection.target} config is not valid for {engine}'s kernel")
+    if str(out) == "-":
+        raise InputError(f"{engine}'s tables go into a folder, not to stdout")
+    entries = choose(table.entries, device=selection.device, **selection.fields)
+    done = export_engine_tables(entries, engine, out, devices=table.devices, triton=triton)
+    if as_json:
+        print_json(done.to_dict())
+    else:
+        say("\n".join(done.lines()))
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(export)

@@ -1,0 +1,54 @@
+"""`moetune import`: tables from files into the store."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moetune.cli.options import Db, Json
+from moetune.cli.output import note, print_json, say, warn
+from moetune.spec import TARGETS, check_choice
+
+
+def import_tables(
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files or folder trees.")],
+    engine: Annotated[
+        str | None,
+        typer.Option(
+            metavar="vllm|sglang", help="Whose tables these are. Default: by their paths."
+        ),
+    ] = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Take every row, even where the stored one is faster.")
+    ] = False,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Read tables into the store: moetune's JSON and CSV, and vLLM's and SGLang's files."""
+    from moetune.db.store import Store, count_outcomes
+    from moetune.formats.importing import Gathered
+
+    if engine is not None:
+        check_choice("engine", engine, TARGETS[1:])
+    found = Gathered()
+    for path in paths:
+        found.add(path, engine)
+    with Store(db) as store:
+        rows = count_outcomes(store.offer(found.entries, devices=found.devices, force=replace))
+    for text in found.warnings:
+        warn(text)
+    if rows["kept"]:
+        note(f"{rows['kept']:,} rows did not beat the stored ones; --replace takes them anyway")
+    if as_json:
+        skipped = [{"file": str(file), "reason": why} for file, why in found.skipped]
+        report = {"imported": found.files, "skipped": skipped}
+        print_json(report | {"rows": rows, "warnings": found.warnings})
+        return
+    for file, why in found.skipped:
+        say(f"skipped {file}: {why}")
+    counts = ", ".join(f"{count:,} {outcome}" for outcome, count in rows.items())
+    say(f"imported {found.files:,} file{'s' * (found.files != 1)}; rows: {counts}")
+
+
+def register(app: typer.Typer) -> None:
+    app.command("import")(import_tables)

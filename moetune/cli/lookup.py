@@ -1,0 +1,92 @@
+"""`moetune lookup`: the config for one layer and token count."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from moetune.cli.options import Db, DeviceName, Json, Routing, Target
+from moetune.cli.output import config_text, print_json, say
+from moetune.cli.shape import PartialShape, with_shape
+from moetune.devices import local_device
+from moetune.errors import InputError, NoGpuError
+from moetune.query import Answer, Query, installed_toolchain
+from moetune.settings import has_gpu_driver
+from moetune.spec import Device
+
+if TYPE_CHECKING:
+    from moetune.db.store import Store
+
+
+@with_shape
+def lookup(
+    shape: PartialShape,
+    tokens: Annotated[int, typer.Option("--tokens", help="T, tokens before top-k expansion.")],
+    device: DeviceName = None,
+    target: Target = None,
+    routing: Routing = None,
+    triton: Annotated[
+        str | None,
+        typer.Option(help="Judge staleness against this Triton. Default: the installed one."),
+    ] = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Show the config for a layer and a token count, and how it was chosen.
+
+    Without --device, the device is this machine's GPU, else the only one stored.
+    """
+    from moetune.db.store import Store
+
+    if shape.experts is None or shape.hidden is None or shape.ffn is None:
+        raise InputError("lookup needs --experts, --hidden and --ffn, or --model")
+    with Store(db, create=False) as store:
+        limits = _local_gpu() if device is None else None
+        if device is None:
+            device = limits.name if limits else _only_device(store)
+        query = Query(
+            device, shape.experts, tokens, shape.hidden, shape.ffn, shape.top_k, shape.dtype,
+            shape.activation, target, routing=routing,
+        )  # fmt: skip
+        table = store.table(device, experts=query.experts, ffn=query.ffn)
+        if not (limits or table.entries or table.find_device(device)):
+            # Only the device's other rows can show that it is known.
+            store.check_device(device)
+            table = store.table(device)
+    answer = table.lookup(query, device=limits)
+    if triton is not None:
+        toolchain = replace(installed_toolchain(answer.key.target), triton=triton)
+        answer = table.lookup(query, toolchain, limits)
+    if as_json:
+        print_json(answer.to_dict())
+    else:
+        _show(answer)
+
+
+def _local_gpu() -> Device | None:
+    with suppress(NoGpuError):
+        return local_device() if has_gpu_driver() else None
+    return None
+
+
+def _only_device(store: "Store") -> str:
+    names = store.device_names()
+    if len(names) != 1:
+        stored = ", ".join(names) or "none"
+        raise InputError(f"no GPU was found here, so give --device (stored devices: {stored})")
+    return names[0]
+
+
+def _show(answer: Answer) -> None:
+    key = answer.key
+    say(f"match    {answer.match}{' (stale)' if answer.stale else ''}")
+    say(f"for      {key.device}, {key.target} kernel, {key.dtype}")
+    say(f"config   {config_text(answer.config)}")
+    if answer.entry and answer.entry.latency_us:
+        say(f"latency  {answer.entry.latency_us:.1f} us at T={answer.entry.key.tokens}")
+    say(f"reason   {answer.reason}")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(lookup)

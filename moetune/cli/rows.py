@@ -1,0 +1,103 @@
+"""Choosing stored rows by flags, and showing them, for the commands that work on many at once."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from moetune.cli.output import print_table
+from moetune.cli.shape import PartialShape
+from moetune.errors import InputError
+from moetune.spec import MAX_TOKENS, TARGETS, Entry, Key, check_choice, check_size
+
+if TYPE_CHECKING:
+    from moetune.db.store import Store
+
+TokenFilter = Annotated[
+    str | None, typer.Option("--tokens", metavar="T,T,...", help="Only these token counts.")
+]
+KEY_COLUMNS = ("device", "E", "T", "H", "F", "top-k", "dtype", "target", "other")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The rows that have every value given."""
+
+    shape: PartialShape
+    device: str | None = None
+    target: str | None = None
+    routing: str | None = None
+    tokens: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.target is not None:
+            check_choice("target", self.target, TARGETS)
+        _ = self._token_counts  # refuses a bad list even if there is no row to hold it against
+        shape = self.shape
+        if shape.top_k and shape.experts and shape.top_k > shape.experts:
+            raise InputError(f"top-k ({shape.top_k}) is above the expert count ({shape.experts})")
+
+    @cached_property
+    def fields(self) -> dict[str, int | str]:
+        names = ("experts", "top_k", "hidden", "ffn", "dtype", "activation")
+        given = {name: getattr(self.shape, name) for name in names}
+        given |= {"target": self.target, "routing": self.routing}
+        return {name: value for name, value in given.items() if value is not None}
+
+    @property
+    def narrows(self) -> bool:
+        return bool(self.fields or self.device or self.tokens)
+
+    def read(self, store: "Store") -> Sequence[Entry]:
+        if self.device is not None:
+            store.check_device(self.device)
+        table = store.table(self.device, experts=self.shape.experts, ffn=self.shape.ffn)
+        return [entry for entry in table.entries if self.has(entry.key)]
+
+    def has(self, key: Key) -> bool:
+        """Whether a key has every value given, the device aside."""
+        if self._token_counts and key.tokens not in self._token_counts:
+            return False
+        return all(getattr(key, name) == value for name, value in self.fields.items())
+
+    @cached_property
+    def _token_counts(self) -> set[int]:
+        words = (self.tokens or "").replace(",", " ").split()
+        if self.tokens is not None and not words:
+            raise InputError("--tokens names no token count")
+        for word in words:
+            is_number = word.isdecimal() and len(word) < 20
+            check_size("tokens", int(word) if is_number else word, MAX_TOKENS)
+        return set(map(int, words))
+
+
+def key_cells(key: Key) -> list[object]:
+    """A key under KEY_COLUMNS. The rarer qualifiers show only where they are not the default."""
+    names = ("activation", "op", "routing", "variant")
+    other = [
+        getattr(key, name) for name in names if getattr(key, name) != Key._field_defaults[name]
+    ]
+    return [*key[:7], key.target, " ".join(other) or None]
+
+
+def print_changes(pairs: Iterable[tuple[Entry | None, Entry | None]]) -> None:
+    """One line for each pair of an old and a new row of one key."""
+    lines = []
+    for old, new in pairs:
+        either = old or new
+        assert either is not None
+        change = _describe_change(old, new) if old and new else "removed" if old else "added"
+        times = [old and old.latency_us, new and new.latency_us]
+        lines.append([*key_cells(either.key), *times, change])
+    print_table([*KEY_COLUMNS, "old us", "new us", "change"], lines)
+
+
+def _describe_change(old: Entry, new: Entry) -> str:
+    fields = [
+        f"{name} {old.config.get(name, '-')} -> {new.config.get(name, '-')}"
+        for name in {**old.config, **new.config}
+        if old.config.get(name) != new.config.get(name)
+    ]
+    return ", ".join(fields) or "same config"
