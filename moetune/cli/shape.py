@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, wraps
 from typing import Annotated, Any, get_type_hints
@@ -10,6 +11,7 @@ from typing import Annotated, Any, get_type_hints
 import typer
 
 from moetune.cli.output import note
+from moetune.engines.names import ENGINE_FP8, ENGINES
 from moetune.errors import InputError
 from moetune.formats.model_config import Model, read_model
 from moetune.formats.model_dtype import DTYPE_SPELLINGS, unsupported
@@ -33,7 +35,7 @@ class ShapeFlags:
     line: Annotated[
         str | None,
         typer.Argument(
-            metavar="[WARNING]",
+            metavar="WARNING",
             help='An engine\'s "Using default MoE config" line, in quotes; - reads standard input.',
             show_default=False,
         ),
@@ -129,18 +131,22 @@ class ShapeFlags:
             raise unsupported("--per-channel-quant", "per-channel scales")
         if name == "auto":
             return None
-        if name == "fp8_w8a8":
+        if name == ENGINE_FP8 and self.whole_model:
             # The scripts mean block FP8 by this only for a model that has block scales.
-            if self.whole_model and self.whole_model.dtype != "fp8_block":
+            if self.whole_model.dtype != "fp8_block":
                 raise unsupported(f"--dtype {name} on {self.model}", "per-tensor FP8")
             return "fp8_block"
-        check_choice("dtype", DTYPE_SPELLINGS.get(name, name), DTYPES)
-        return DTYPE_SPELLINGS[name]
+        # Any other word can still select imported rows; a whole shape refuses it.
+        return DTYPE_SPELLINGS.get(name, name)
 
     def _with_warning(self, known: PartialShape, table: MissingTable) -> PartialShape:
         dtype = known.dtype or table.dtype
-        if dtype not in DTYPES:
+        if known.dtype is None and dtype not in DTYPES:
             raise unsupported("the warning's layer", dtype)
+        if known.dtype is None and dtype == "bf16" and self.whole_model:
+            # The name does not tell bf16 from fp16, but the model may.
+            with suppress(InputError):
+                dtype = "fp16" if self.whole_model.dtype == "fp16" else dtype
         return replace(
             known,
             experts=known.experts or table.name.experts,
@@ -165,8 +171,8 @@ def with_shape(command: Callable[..., None]) -> Callable[..., None]:
 
     Its annotation says what the command gets: a `Shape`; `Shape | None`, None when no flag was
     given; a `PartialShape`, None for each field that was left out; or the `ShapeFlags` themselves.
-    The command's `target` parameter picks the engine's arithmetic. A warning line fills `target`
-    and `device` unless the user gave them.
+    The command's `target` parameter, or else its `format`, picks the engine's arithmetic. A warning
+    line fills `target` and `device` unless the user gave them.
     """
     hints = get_type_hints(command, include_extras=True)
     flag_parameters = inspect.signature(ShapeFlags).parameters
@@ -179,7 +185,9 @@ def with_shape(command: Callable[..., None]) -> Callable[..., None]:
                 source = shape_context.get_parameter_source(name)
                 if value and source is not None and source.name == "DEFAULT":
                     values[name] = value
-        command(shape=_resolve(flags, hints["shape"], values.get("target") or "native"), **values)
+        target = values.get("target") or str(values.get("format")).lower()
+        target = target if target in ENGINES else "native"
+        command(shape=_resolve(flags, hints["shape"], target), **values)
 
     keyword = inspect.Parameter.KEYWORD_ONLY
     parameters = [

@@ -9,6 +9,7 @@ from moetune.errors import InputError
 from moetune.spec import FP8_BLOCK, Shape
 
 MAX_FILE_NAME_BYTES = 255
+ENGINE_FP8 = "fp8_w8a8"  # the engines' word for FP8, with or without block scales
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +49,7 @@ NAME_PATTERN = re.compile(
     r"(?P<down>_down)?\.json",
     re.IGNORECASE,
 )
-_BLOCK_FP8 = ("fp8_w8a8", (FP8_BLOCK, FP8_BLOCK))
+_BLOCK_FP8 = (ENGINE_FP8, (FP8_BLOCK, FP8_BLOCK))
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +72,7 @@ class TableName:
         if shape.dtype != "fp8_block":
             return cls(shape.experts, shape.ffn, device)
         block = fp8_block_size(engine, shape)
-        return cls(shape.experts, shape.ffn, device, "fp8_w8a8", (block, block))
+        return cls(shape.experts, shape.ffn, device, ENGINE_FP8, (block, block))
 
     @classmethod
     def parse(cls, text: str) -> "TableName | None":

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from moetune.engines.names import fp8_block_size
+from moetune.engines.names import ENGINE_FP8, fp8_block_size
 from moetune.errors import InputError
 from moetune.formats.model_config import Model
 from moetune.spec import FP8_BLOCK, MAX_EXPERTS, Shape, check_size
@@ -38,7 +38,8 @@ class PartialShape:
         if self.experts is None or self.top_k is None or self.hidden is None or self.ffn is None:
             flags = ", ".join(SIZE_FLAGS[name] for name in self.missing)
             raise InputError(f"the shape is incomplete: give {flags}, or --model")
-        dtype, activation = self.dtype or "bf16", self.activation or "silu"
+        dtype = "fp8_block" if self.dtype == ENGINE_FP8 else self.dtype or "bf16"
+        activation = self.activation or "silu"
         return Shape(self.experts, self.top_k, self.hidden, self.ffn, dtype, activation)
 
 

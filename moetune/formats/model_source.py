@@ -21,7 +21,7 @@ def load_model_document(location: str) -> dict[str, Any]:
     path = Path(location)
     try:
         path = path.expanduser()
-        is_local = path.exists()
+        is_local = bool(location) and path.exists()
     except (OSError, RuntimeError) as error:
         raise InputError(f"cannot read the model {location!r}: {error}") from None
     if is_local:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from moetune.engines.names import NAME_PATTERN, TableName
+from moetune.engines.names import ENGINE_FP8, NAME_PATTERN, TableName
 from moetune.errors import InputError
 from moetune.spec import FP8_BLOCK
 
@@ -18,7 +18,7 @@ class MissingTable:
     @property
     def dtype(self) -> str:
         name = self.name
-        split = self.engine == "vllm" and name.dtype == "fp8_w8a8" and name.ffn % FP8_BLOCK
+        split = self.engine == "vllm" and name.dtype == ENGINE_FP8 and name.ffn % FP8_BLOCK
         # vLLM names the smaller blocks into which it splits the checkpoint's.
         return "fp8_block" if split and name.block_shape in ((64, 64), (32, 32)) else name.key_dtype
 
