@@ -20,6 +20,7 @@ COMMAND_MODULES: list[str] = [
     "export",
     "importing",
     "upkeep",
+    "serve",
     "priors",
 ]
 

@@ -20,7 +20,7 @@ from moetune import settings
 from moetune.errors import InputError, MoetuneError, UnknownDeviceError
 from moetune.formats.json_table import from_document
 from moetune.formats.text import MIB, read_text, write_atomic
-from moetune.spec import Device, Key, device_id
+from moetune.spec import DTYPES, Device, Key, device_id
 from moetune.table import Table
 
 MAX_TABLE_BYTES = 128 * MIB
@@ -90,7 +90,8 @@ class Client:
     def report_miss(self, key: Key) -> None:
         """Count a lookup that had no exact answer. Never blocks."""
         misses = self._misses
-        if key in misses or len(misses) < MAX_PENDING_MISSES:
+        is_tunable = key.op == "experts" and key.dtype in DTYPES
+        if is_tunable and (key in misses or len(misses) < MAX_PENDING_MISSES):
             misses[key] = misses.get(key, 0) + 1
 
     def close(self) -> None:

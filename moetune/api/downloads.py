@@ -1,0 +1,122 @@
+"""GET /v1/table. Each table is written once and kept compressed, however many ranks ask."""
+
+import gzip
+import hashlib
+import io
+import re
+import threading
+from collections.abc import Iterator
+from typing import Annotated, Literal, NamedTuple
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import StreamingResponse
+
+from moetune.api.live import LiveTable
+from moetune.api.responses import UnknownSnapshotError
+from moetune.db.store import Store
+from moetune.formats import csv_table, json_table
+from moetune.formats.text import MIB
+from moetune.query import check_name
+from moetune.spec import device_id
+from moetune.table import Table
+
+_KEPT_BYTES = 32 * MIB
+_KEPT_TABLES = 256
+_FORMATS = {
+    "json": ("application/json", json_table.to_lines),
+    "csv": ("text/csv", csv_table.to_lines),
+}
+
+
+class _Download(NamedTuple):
+    etag: str
+    compressed: bytes
+
+
+def _write(table: Table, form: str) -> _Download:
+    digest, compressed = hashlib.sha256(), io.BytesIO()
+    zipper = gzip.GzipFile(fileobj=compressed, mode="wb", compresslevel=3, mtime=0)
+    with io.BufferedWriter(zipper, MIB) as file:
+        for line in _FORMATS[form][1](table):
+            digest.update(data := line.encode())
+            file.write(data)
+    return _Download(f'"{digest.hexdigest()[:32]}"', compressed.getvalue())
+
+
+def _unzip(compressed: bytes) -> Iterator[bytes]:
+    with gzip.GzipFile(fileobj=io.BytesIO(compressed)) as file:
+        while chunk := file.read(MIB):
+            yield chunk
+
+
+class _Downloads:
+    def __init__(self, store: Store, live: LiveTable) -> None:
+        self._store, self._live = store, live
+        self._kept: dict[tuple[object, ...], _Download] = {}
+        self._writing = threading.Lock()
+
+    def get(self, device: str | None, form: str, pinned: int | None) -> tuple[int, _Download]:
+        if pinned is not None and pinned > self._live.current.number:
+            self._live.refresh()  # another replica may have handed that number out just now
+        now = self._live.current
+        number = now.number if pinned is None else pinned
+        if number > now.number:
+            raise UnknownSnapshotError(f"there is no snapshot {number}: the latest is {now.number}")
+        changed = now.number
+        if device is not None:
+            check_name("device", device)
+            now.table.check_device(device)
+            changed = now.unchanged_since.get(device_id(device), 0)
+        name = (now.history, device and device_id(device), form, min(number, changed))
+        if found := self._kept.get(name):
+            return number, found
+        with self._writing:
+            if (found := self._kept.get(name)) is None:
+                if number < changed:
+                    table = self._store.table(device, revision=number)
+                else:
+                    table = now.table if device is None else now.table.for_device(device)
+                found = _write(table, form)
+                self._make_room(len(found.compressed))
+                self._kept[name] = found
+        return number, found
+
+    def _make_room(self, size: int) -> None:
+        kept = self._kept
+        while kept and (
+            len(kept) >= _KEPT_TABLES
+            or size + sum(len(one.compressed) for one in kept.values()) > _KEPT_BYTES
+        ):
+            del kept[next(iter(kept))]
+
+
+def download_routes(store: Store, live: LiveTable) -> APIRouter:
+    router, downloads = APIRouter(tags=["lookups"]), _Downloads(store, live)
+
+    @router.head("/v1/table", include_in_schema=False)
+    @router.get("/v1/table", responses={304: {"description": "`If-None-Match` holds the ETag."}})
+    def download_table(
+        request: Request,
+        device: Annotated[str | None, Query(description="Only this GPU model's rows")] = None,
+        snapshot: Annotated[int | None, Query(ge=0, description="The table as it then was")] = None,
+        form: Annotated[Literal["json", "csv"], Query(alias="format")] = "json",
+    ) -> Response:
+        """What `moetune export` writes. The header `Moetune-Snapshot` gives its number."""
+        number, (etag, compressed) = downloads.get(device or None, form, snapshot)
+        headers = {
+            "ETag": etag,
+            "Moetune-Snapshot": str(number),
+            "Cache-Control": "no-cache",
+            "Vary": "Accept-Encoding",
+        }
+        held = re.findall(r'"[^"]*"|\*', request.headers.get("if-none-match", ""))
+        if etag in held or "*" in held:
+            return Response(status_code=304, headers=headers)
+        media_type = _FORMATS[form][0]
+        if re.search(
+            r"gzip(?!\s*;\s*q=0(?!\.\d*[1-9]))", request.headers.get("accept-encoding", "")
+        ):
+            return Response(compressed, 200, headers | {"Content-Encoding": "gzip"}, media_type)
+        return StreamingResponse(_unzip(compressed), 200, headers, media_type)
+
+    return router

@@ -1,0 +1,111 @@
+"""GET /v1/config."""
+
+from functools import lru_cache
+from typing import Any
+from urllib.parse import unquote_plus
+
+from fastapi import FastAPI, Request, Response
+from starlette.types import Receive, Scope, Send
+
+from moetune.api.live import LiveTable
+from moetune.api.responses import error_response, json_response
+from moetune.api.telemetry import Metrics
+from moetune.errors import InputError, MoetuneError
+from moetune.query import Query
+from moetune.spec import ACTIVATIONS, TARGETS, Toolchain
+
+_PATH = "/v1/config"
+_SIZE = {"type": "integer", "minimum": 1}
+_TEXT = {"type": "string"}
+_PARAMETERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "device": ("GPU model, in any spelling", _TEXT | {"examples": ["NVIDIA H100 80GB HBM3"]}),
+    "E": ("Experts on this rank", _SIZE | {"examples": [128]}),
+    "T": ("Tokens, before top-k expansion", _SIZE | {"examples": [512]}),
+    "H": ("The experts' input width", _SIZE | {"examples": [2048]}),
+    "F": ("The experts' width on this rank", _SIZE | {"examples": [1024]}),
+    "top_k": ("Experts per token", _SIZE),
+    "dtype": ("bf16, fp16, fp8_block, or an imported table's", _TEXT),
+    "activation": ("The experts' activation", _TEXT | {"enum": list(ACTIVATIONS)}),
+    "target": ("Whose kernel the config is for", _TEXT | {"enum": list(TARGETS)}),
+    "op": ("experts, or an imported table's", _TEXT),
+    "routing": ("The routing profile", _TEXT),
+    "variant": ("Tells imported tables of one layer apart", _TEXT),
+    "triton": ("The caller's Triton version, for `stale`", _TEXT),
+    "kernel_revision": ("The caller's kernel revision, for `stale`", _TEXT),
+    "driver": ("The caller's driver version, for `stale`", _TEXT),
+}
+_REQUIRED = ("device", "E", "T", "H", "F")
+_unquote = lru_cache(maxsize=256)(unquote_plus)
+
+
+class Lookups:
+    """Adds the route to an application, and stands before that application to answer it.
+
+    FastAPI's middleware, routing and parameter parsing cost several times what a lookup does.
+    """
+
+    def __init__(self, app: FastAPI, live: LiveTable, metrics: Metrics) -> None:
+        self._app, self._live, self._counters = app, live, metrics.lookups
+        parameters = [
+            {"name": name, "in": "query", "required": name in _REQUIRED}
+            | {"description": description, "schema": schema}
+            for name, (description, schema) in _PARAMETERS.items()
+        ]
+
+        @app.get(_PATH, tags=["lookups"], openapi_extra={"parameters": parameters})
+        async def look_up_config(request: Request) -> Response:
+            """The document of `moetune lookup --json`: `match`, `config`, `stale`, `reason`..."""
+            return self._respond(request.scope)
+
+        self._route = app.routes[-1]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("path") == _PATH and scope.get("method") == "GET":
+            scope["route"] = self._route
+            await self._respond(scope)(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    def _respond(self, scope: Scope) -> Response:
+        try:
+            answer = self._live.current.table.lookup(*_question(scope["query_string"]))
+        except MoetuneError as error:
+            return error_response(error)
+        self._counters[answer.match].inc()
+        return json_response(answer.to_dict())
+
+
+def _question(query_string: bytes) -> tuple[Query, Toolchain | None]:
+    given = _read(query_string.decode(errors="replace"))
+    get = given.get
+    try:
+        query = Query(
+            given["device"], given["E"], given["T"], given["H"], given["F"], get("top_k"),
+            get("dtype"), get("activation"), get("target"), get("op"), get("routing"),
+            get("variant"),
+        )  # fmt: skip
+    except KeyError:
+        missing = ", ".join(name for name in _REQUIRED if name not in given)
+        raise InputError(f"the query lacks {missing}") from None
+    versions = get("triton"), None, get("driver"), get("kernel_revision")
+    return query, Toolchain(*versions) if any(versions) else None
+
+
+def _read(query_string: str) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    for pair in query_string.split("&"):
+        name, _, value = pair.partition("=")
+        if not value:
+            continue
+        # A misspelt qualifier, if ignored, would fetch another layer's config.
+        if name not in _PARAMETERS:
+            raise InputError(f"{name!r:.80} is not one of the parameters: {', '.join(_PARAMETERS)}")
+        if name in given:
+            raise InputError(f"{name} is given twice")
+        if _PARAMETERS[name][1]["type"] == "string":
+            given[name] = _unquote(value)
+        elif value.isascii() and value.isdigit() and len(value) < 20:
+            given[name] = int(value)
+        else:
+            raise InputError(f"{name} must be a whole number from 1, not {value!r:.80}")
+    return given

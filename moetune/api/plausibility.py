@@ -1,0 +1,67 @@
+"""Whether a pushed result can be true. One that cannot would never be beaten."""
+
+import math
+import time
+from collections.abc import Mapping
+
+from moetune.devices import find_device
+from moetune.errors import InputError, UnknownDeviceError
+from moetune.floor import expected_active_experts, floor_us
+from moetune.rules import rules_for
+from moetune.spec import Device, Entry, Key, Origin, Run, Status, Trial, device_id
+
+MIN_LATENCY_US = 1.0  # less than one launch
+MAX_LATENCY_US = 60e6
+MAX_CLOCK_SKEW_S = 86_400
+_PEAK_MARGIN = 0.9  # boost clocks and the cache can pass the datasheet's rates
+
+
+def check_entry(entry: Entry, devices: Mapping[str, Device]) -> None:
+    """`devices` holds, by device id, the limits that were recorded or pushed."""
+    key = entry.key
+    if entry.created_at > time.time() + MAX_CLOCK_SKEW_S:
+        raise InputError("created_at is in the future")
+    if entry.origin is Origin.IMPORTED and key.hidden is None and entry.latency_us is None:
+        return  # an engine's own row: it claims no time, and lookups check it against each layer
+    if key.shape is None or key.op != "experts":
+        raise InputError(f"a config for op {key.op} in {key.dtype} cannot be checked")
+    device = find_device(key.device) or devices.get(device_id(key.device))
+    if device is None:
+        raise UnknownDeviceError(f"unknown device {key.device!r}: send its limits in `devices`")
+    rules_for(key.target).check_config(entry.config, device, key.shape)
+    if entry.latency_us is not None or entry.origin is not Origin.IMPORTED:
+        _check_latency(entry.latency_us, key, device)
+
+
+def check_trial(trial: Trial, run: Run) -> None:
+    """A failed trial may hold any config, but later searches learn from the times of the rest."""
+    if trial.run_id != run.id:
+        raise InputError(f"it belongs to run {trial.run_id}, not to {run.id}")
+    if trial.status is Status.OK:
+        device = find_device(run.device.name) or run.device
+        _check_latency(trial.latency_us, run.key(trial.tokens), device)
+
+
+def _check_latency(latency_us: float | None, key: Key, device: Device) -> None:
+    if latency_us is None:
+        raise InputError("latency_us is missing")
+    least_us = max(MIN_LATENCY_US, _least_us(key, device))
+    if latency_us < least_us:
+        raise InputError(
+            f"{latency_us:g} us is below the physical floor of this layer on {device.name} "
+            f"({least_us:.1f} us at T={key.tokens})"
+        )
+    if latency_us > MAX_LATENCY_US:
+        raise InputError(f"{latency_us:g} us is more than a minute: not a layer's time")
+
+
+def _least_us(key: Key, device: Device) -> float:
+    """The floor for the fewest experts that the routing could have used."""
+    shape = key.shape
+    if shape is None or device.tflops is None or device.bandwidth_gbs is None:
+        return 0.0
+    active = float(shape.top_k)
+    if key.routing == "uniform":
+        mean = expected_active_experts(shape, key.tokens)
+        active = max(active, mean - 5 * math.sqrt(mean * (1 - mean / shape.experts)))
+    return _PEAK_MARGIN * floor_us(shape, key.tokens, device.tflops, device.bandwidth_gbs, active)

@@ -1,0 +1,48 @@
+"""Uploading a stored run."""
+
+from dataclasses import replace
+
+from moetune.db.results import Outcome, batches
+from moetune.db.store import Store
+from moetune.errors import InputError, MoetuneError
+from moetune.fleet.service import Service
+from moetune.formats.json_table import to_document
+from moetune.formats.records import run_to_record, trial_to_record
+from moetune.table import Table
+
+_MAX_DETAIL_LENGTH = 2000  # keeps a batch of compiler messages within the service's body limit
+
+
+def check_push(url: str, token: str | None) -> None:
+    """Raise now what would keep a push from working, rather than after tuning."""
+    with Service(url, token) as service:
+        service.post("/v1/results", {"entries": []}, retry=False)
+
+
+def push_run(url: str, token: str | None, store: Store, run_id: str) -> dict[str, int]:
+    """Upload a run, its trials and the best configs at its token counts. Safe to repeat.
+
+    Returns the count of each outcome: `added`, `promoted`, `kept` and `unchanged`.
+    """
+    run = store.run(run_id)
+    if run is None:
+        raise InputError(f"{store.name} holds no run {run_id}")
+    trials = store.trials(run_id)
+    tried = {trial.tokens for trial in trials}
+    # Where the incumbent held its place, the best config comes from an earlier run.
+    entries = [
+        entry
+        for entry in store.table(run.device.name, run.shape.experts, run.shape.ffn).entries
+        if entry.key.identity == run.key(entry.key.tokens).identity
+        and (entry.run_id == run_id or entry.key.tokens in tried)
+    ]
+    head = {"run": run_to_record(run)}
+    with Service(url, token) as service:
+        answer = service.post("/v1/results", head | to_document(Table(entries, [run.device])))
+        if not all(isinstance(answer.get(outcome), int) for outcome in Outcome):
+            raise MoetuneError(f"{service.url} did not answer as a moetune service does")
+        for batch in batches(trials):
+            short = [replace(trial, detail=trial.detail[:_MAX_DETAIL_LENGTH]) for trial in batch]
+            records = [trial_to_record(trial) for trial in short]
+            service.post("/v1/results", head | {"entries": [], "trials": records})
+    return {outcome.value: answer[outcome] for outcome in Outcome}
