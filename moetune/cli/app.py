@@ -21,6 +21,7 @@ COMMAND_MODULES: list[str] = [
     "importing",
     "upkeep",
     "serve",
+    "worker",
     "priors",
 ]
 

@@ -24,6 +24,11 @@ def push_run(url: str, token: str | None, store: Store, run_id: str) -> dict[str
 
     Returns the count of each outcome: `added`, `promoted`, `kept` and `unchanged`.
     """
+    with Service(url, token) as service:
+        return upload_run(service, store, run_id)
+
+
+def upload_run(service: Service, store: Store, run_id: str) -> dict[str, int]:
     run = store.run(run_id)
     if run is None:
         raise InputError(f"{store.name} holds no run {run_id}")
@@ -37,12 +42,11 @@ def push_run(url: str, token: str | None, store: Store, run_id: str) -> dict[str
         and (entry.run_id == run_id or entry.key.tokens in tried)
     ]
     head = {"run": run_to_record(run)}
-    with Service(url, token) as service:
-        answer = service.post("/v1/results", head | to_document(Table(entries, [run.device])))
-        if not all(isinstance(answer.get(outcome), int) for outcome in Outcome):
-            raise MoetuneError(f"{service.url} did not answer as a moetune service does")
-        for batch in batches(trials):
-            short = [replace(trial, detail=trial.detail[:_MAX_DETAIL_LENGTH]) for trial in batch]
-            records = [trial_to_record(trial) for trial in short]
-            service.post("/v1/results", head | {"entries": [], "trials": records})
+    answer = service.post("/v1/results", head | to_document(Table(entries, [run.device])))
+    if not all(isinstance(answer.get(outcome), int) for outcome in Outcome):
+        raise MoetuneError(f"{service.url} did not answer as a moetune service does")
+    for batch in batches(trials):
+        short = [replace(trial, detail=trial.detail[:_MAX_DETAIL_LENGTH]) for trial in batch]
+        records = [trial_to_record(trial) for trial in short]
+        service.post("/v1/results", head | {"entries": [], "trials": records})
     return {outcome.value: answer[outcome] for outcome in Outcome}
