@@ -132,7 +132,7 @@ class Model:
     @property
     def _activation_name(self) -> str:
         value = next((self.fields[name] for name in _ACTIVATION if self.fields.get(name)), "silu")
-        return str(value.get("name", "silu") if isinstance(value, dict) else value).lower()
+        return str(value.get("name", "silu") if isinstance(value, dict) else value).strip().lower()
 
     def _required(self, names: tuple[str, ...], flag: str) -> int:
         size = self._size(names, flag)
@@ -146,10 +146,10 @@ class Model:
             # A list has a value for each layer (0 for dense ones) or modality (text first).
             if isinstance(value, list):
                 value = next((item for item in value if item), None)
+            if number := re.fullmatch(r"\s*([0-9]{1,12})(\.0)?\s*", str(value)):
+                value = int(number[1])
             if value is None or value == 0:
                 continue
-            if isinstance(value, float) and value.is_integer():
-                value = int(value)
             if isinstance(value, bool) or not isinstance(value, int) or value < 0:
                 raise InputError(
                     f"{self.location}: {name} must be a positive whole number, not"

@@ -39,7 +39,7 @@ def weight_dtype(fields: Mapping[str, Any], subject: str) -> str:
             raise unsupported(subject, scheme[:200])
         return scheme
     name = str(fields.get("dtype") or fields.get("torch_dtype") or "bf16")
-    name = name.lower().removeprefix("torch.")
+    name = name.strip().lower().removeprefix("torch.")
     # Both engines serve an fp32 checkpoint in 16 bits, and those dtypes share one table.
     if name in ("float32", "auto"):
         return "bf16"
@@ -50,7 +50,7 @@ def weight_dtype(fields: Mapping[str, Any], subject: str) -> str:
 
 def _scheme(quant: dict[str, Any]) -> str:
     """`fp8_block`, or the name by which to refuse the experts' quantisation."""
-    method = str(quant.get("quant_method") or "").lower()
+    method = str(quant.get("quant_method") or "").strip().lower()
     layers = _objects(quant.get("quantized_layers"))
     algorithms = {
         str(layer.get("quant_algo"))

@@ -95,6 +95,7 @@ def test_flags_alone_give_the_shape_and_both_file_names(cli):
              "moe_shared_expert_intermediate_size": 64},
             (128, 8, 2048, 320),
         ),
+        ({**BASE, "num_experts": " 128", "hidden_size": 2048.0}, (128, 8, 2048, 768)),
         ({name.upper(): value for name, value in BASE.items()}, (128, 8, 2048, 768)),
     ],
 )  # fmt: skip
