@@ -16,12 +16,14 @@ from moetune.tuner.search.tiles import Floats, Tiles
 # A search needs the fast configs in order, and of the slow ones only that they are slow.
 _NEAR_BEST = 0.15
 _SLOW = 0.5
+_FAST_KEPT = 400
+_SLOW_STRIDE = 3
 _OUTLIER = 0.1
 # Chosen by leaving shapes out: with few sweeps, a close fit carries over badly.
 _CONSTANT_STIFFNESS = 0.02
 _EFFECT_STIFFNESS = 0.3
 _LEVEL_WEIGHT = 0.2
-_ITERATIONS = 15
+_ITERATIONS = 10
 _SMALLEST_EFFECT = 5e-4
 
 
@@ -49,7 +51,7 @@ class _Problem:
         weights /= (
             1 + (np.maximum(errors - typical, 0) / (_OUTLIER + predicted - predicted.min())) ** 4
         )
-        return weights / float(weights.sum())
+        return np.asarray(weights / weights.sum())
 
 
 def fit_priors(sweeps: Sequence[Sweep]) -> dict[str, Prior]:
@@ -72,8 +74,9 @@ def _problems(sweeps: Sequence[Sweep]) -> Iterable[_Problem]:
     for sweep in sweeps:
         for tokens in sweep.tokens:
             if ran := sweep.latencies_us(tokens):
-                tiles = Tiles(list(ran), sweep.columns)
-                log_us = np.log(list(ran.values()))
+                ranked = sorted(ran, key=ran.__getitem__)
+                kept = ranked[:_FAST_KEPT] + ranked[_FAST_KEPT::_SLOW_STRIDE]
+                tiles, log_us = Tiles(kept, sweep.columns), np.log([ran[c] for c in kept])
                 yield _Problem(tiles, cautious_device(sweep.device), sweep.shape, tokens, log_us)
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from moetune.spec import Config, Key, device_id
 from moetune.tuner.search.part import Part
 from moetune.tuner.search.priors import family
-from moetune.tuner.search.tiles import Floats
+from moetune.tuner.search.tiles import Floats, combine
 
 Known = tuple[Key, Config, float | None]  # a winner and its latency; None if it was imported
 
@@ -98,7 +98,7 @@ class Seat:
         board.errors[self.row, -1], board.compiled[-1] = 0, False
 
     def hints(self) -> Floats:
-        hints: Floats = (self.board.weights[self.row] @ self.board.errors)[self.columns]
+        hints: Floats = combine(self.board.weights[self.row], self.board.errors)[self.columns]
         return hints
 
     def log_costs(self) -> Floats:

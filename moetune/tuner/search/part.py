@@ -6,7 +6,7 @@ import numpy as np
 
 from moetune.spec import Config, Device, Shape
 from moetune.tuner.search.priors import Prior, regimes
-from moetune.tuner.search.tiles import Floats, Tiles
+from moetune.tuner.search.tiles import Floats, Tiles, combine
 
 # How far the prior's errors decorrelate when a field doubles, or a switch flips.
 _DISTANCES = {
@@ -83,5 +83,5 @@ class Part:
         return likeness
 
     def covariance(self, i: int) -> Floats:
-        shared: Floats = self._limits[:, i] @ self._limits
+        shared = combine(self._limits[:, i], self._limits)
         return self.error * float(self.error[i]) * self.likeness(i) + shared

@@ -5,7 +5,6 @@ name no shape, GPU model or token count.
 """
 
 import json
-import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
@@ -18,7 +17,7 @@ from moetune.errors import InputError
 from moetune.formats.text import read_json, write_atomic
 from moetune.spec import Device, Shape
 from moetune.tuner.search.cost import Constants, Cost, peak_rates, predict
-from moetune.tuner.search.tiles import Floats, Tiles
+from moetune.tuner.search.tiles import Floats, Tiles, combine
 
 _DATA_DIR = Path(__file__).parents[2] / "data"
 PRIORS_FILE = _DATA_DIR / "priors.json"
@@ -42,8 +41,8 @@ def regimes(tiles: Tiles, device: Device, shape: Shape, tokens: int) -> Floats:
     flops_per_us, bytes_per_us = peak_rates(device, shape)
     routes = tokens * shape.top_k
     intensity = 2 * routes / shape.experts / shape.weight_itemsize * bytes_per_us / flops_per_us
-    depths = [shape.hidden if gemm == "up" else shape.ffn for gemm in tiles.gemms] or [math.inf]
-    shallow = sum(1 / (1 + (depth / 512) ** 2) for depth in depths) / len(depths)
+    depths = [shape.hidden if gemm == "up" else shape.ffn for gemm in tiles.gemms]
+    shallow = sum(1 / (1 + (depth / 512) ** 2) / len(depths) for depth in depths)
     expert_bytes = shape.hidden * (shape.up_width + shape.ffn) * shape.weight_itemsize
     weights_us = min(routes, shape.experts) * expert_bytes / bytes_per_us
     return np.array([1, 1 - 1 / (1 + (intensity / 0.25) ** 2), shallow, 1 / (1 + weights_us / 50)])
@@ -83,7 +82,7 @@ class Prior:
             if first in index and second in index:
                 table[index[first], index[second]] = weights
         marks = np.array(list(present.values())).reshape(len(index), tiles.size)
-        change = ((table @ regimes(tiles, device, shape, tokens)) @ marks * marks).sum(axis=0)
+        change = (combine(table @ regimes(tiles, device, shape, tokens), marks) * marks).sum(axis=0)
         belief = 1 if self.covers(device, shape) else _FOREIGN_EFFECT
         return cost._replace(time_us=cost.time_us * np.exp(belief * change))
 

@@ -101,6 +101,10 @@ class PriorSampler(BaseSampler):
         best = self._best(log_us)
         scores = self._scores(log_us, best)
         tried = set(self._latencies_us)
+        # Scores are gains over the best bundle, which therefore has none, even if it never ran.
+        places = self._places(best)
+        if not (best in tried or self._ran[places].all() or self._barred[places].any()):
+            scores[places[0]] = np.inf
         while scores[place := int(scores.argmax())] > -np.inf:
             scores[place] = -np.inf
             part = next(p for p, span in enumerate(spans) if place < span.stop)
@@ -130,9 +134,12 @@ class PriorSampler(BaseSampler):
         if self._seat:
             self.join(self._seat.board, self._seat.row)
 
+    def _places(self, bundle: Bundle) -> list[int]:
+        return [span.start + i for span, i in zip(self._surrogate.spans, bundle, strict=True)]
+
     def _mark(self, bundle: Bundle, latency_us: float) -> None:
         """A failure is blamed on the choices that have never run."""
-        places = [span.start + i for span, i in zip(self._surrogate.spans, bundle, strict=True)]
+        places = self._places(bundle)
         if math.isfinite(latency_us):
             self._ran[places], self._suspect[places] = True, False
             return
@@ -142,7 +149,8 @@ class PriorSampler(BaseSampler):
 
     def _log_times(self) -> Floats:
         hints = self._hints + self._seat.hints() if self._seat else self._hints
-        return self._prior + self._surrogate.errors_given(np.append(hints, 0))[:-1]
+        log_us: Floats = self._prior + self._surrogate.errors_given(np.append(hints, 0))[:-1]
+        return log_us
 
     def _best(self, log_us: Floats) -> Bundle:
         order = log_us + 100.0 * (~self._ran * (1 + self._suspect + self._barred))

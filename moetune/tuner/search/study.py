@@ -67,7 +67,7 @@ class Search:
         self._sampler.follow(self.study)
 
     def finalists(self, n: int) -> list[Config]:
-        """The fastest configs told, led by the combination of each part's best if there are several.
+        """The fastest configs told. With several parts, the combination of their bests leads.
 
         That combination may never have been measured.
         """

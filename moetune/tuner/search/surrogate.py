@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from moetune.tuner.search.part import Part
-from moetune.tuner.search.tiles import Floats
+from moetune.tuner.search.tiles import Floats, combine
 
 Bundle = tuple[int, ...]  # a whole config: the index of its choice in each part
 
@@ -68,7 +68,9 @@ class Surrogate:
             w * part.covariance(i) for w, part, i in zip(weights, self._parts, bundle, strict=False)
         ]
         overlap = self._factor[:n, places] @ weights
-        covariance = np.concatenate([*rows, [_OFFSET_VARIANCE]]) - overlap @ self._factor[:n]
+        covariance = np.concatenate([*rows, [_OFFSET_VARIANCE]]) - combine(
+            overlap, self._factor[:n]
+        )
         variance = max(covariance[places] @ weights, 0) + NOISE**2
         miss = math.log(latency_us / times_us.sum()) - self.errors[places] @ weights
         surprise = float(miss / math.sqrt(variance))
@@ -77,7 +79,7 @@ class Surrogate:
             variance /= _trust(miss, variance)
         root = math.sqrt(variance)
         self._factor[n] = covariance / root
-        self._inverse[n, :n] = -(overlap @ self._inverse[:n, :n]) / root
+        self._inverse[n, :n] = -combine(overlap, self._inverse[:n, :n]) / root
         self._inverse[n, n] = 1 / root
         self._places[n], self._weights[n] = places, weights
         self.errors += covariance * (miss / variance)
@@ -89,15 +91,16 @@ class Surrogate:
         """The posterior means, had the prior means been `hints` rather than zero."""
         n = self._count
         hinted = (hints[self._places[:n]] * self._weights[:n]).sum(axis=1)
-        errors: Floats = self.errors + hints - self._inverse[:n, :n] @ hinted @ self._factor[:n]
-        return errors
+        explained = combine(combine(hinted, self._inverse[:n, :n].T), self._factor[:n])
+        return self.errors + hints - explained
 
     def spread(self, part: int, i: int) -> Floats:
         """The standard deviation of each choice's log time less that of choice `i`."""
         factor = self._factor[: self._count, self.spans[part]]
-        covariance = self._parts[part].covariance(i) - factor[:, i] @ factor
+        covariance = self._parts[part].covariance(i) - combine(factor[:, i], factor)
         variance = self.variance[self.spans[part]]
-        return np.sqrt(np.maximum(variance + variance[i] - 2 * covariance, 1e-10))
+        spread: Floats = np.sqrt(np.maximum(variance + variance[i] - 2 * covariance, 1e-10))
+        return spread
 
 
 def _trust(miss: float, variance: float) -> float:

@@ -24,6 +24,12 @@ _ALIASES = {
 _ABSENT = {"block_m": 64, "block_n": 64, "block_k": 64, "stages": 3, "warps": 4, "group": 1}
 
 
+def combine(weights: Floats, rows: Floats) -> Floats:
+    """`weights @ rows` on one thread: BLAS's threads stall while compilers fill every core."""
+    combined: Floats = np.einsum("...i,ij->...j", weights, rows)
+    return combined
+
+
 @lru_cache(maxsize=1024)
 def _split(field: str) -> tuple[str | None, str]:
     """The GEMM that a stored field belongs to, if only to one, and its generic name."""

@@ -1,0 +1,148 @@
+"""How near the optimum each search gets on recorded sweeps that its priors never saw.
+
+    python benchmarks/search_quality.py [--trials 20] [--seeds 10] [--target vllm] [SWEEP ...]
+
+Every method measures the engine's default first, and only distinct configs count as trials.
+"""
+
+import argparse
+import math
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean
+
+import optuna
+
+from moetune.cli.output import print_table
+from moetune.devices import cautious_device
+from moetune.formats.sweep import Sweep, read_sweep
+from moetune.rules import rules_for
+from moetune.spec import Config, Status
+from moetune.tuner.search import Search, connect
+from moetune.tuner.search.fit import fit_prior
+from moetune.tuner.search.priors import SWEEPS_DIR, Prior, sweep_files
+
+Tried = dict[int, list[Config]]  # by token count
+Method = Callable[[Sweep, int, int], Tried]  # (sweep, trials, seed)
+
+
+def candidates(sweep: Sweep, tokens: int) -> list[Config]:
+    """What arithmetic on the device's limits leaves. Compile errors stay in, and cost a trial."""
+    found = sweep.measurements[tokens].items()
+    return [config for config, m in found if m.status != Status.OUT_OF_RESOURCES]
+
+
+def default(sweep: Sweep, tokens: int) -> Config:
+    config = rules_for(sweep.target).default_config(
+        cautious_device(sweep.device), sweep.shape, tokens
+    )
+    return Config({name: config[name] for name in sweep.columns})
+
+
+def random_search(sweep: Sweep, trials: int, seed: int) -> Tried:
+    rng = random.Random(seed)
+    tried = {}
+    for tokens in sweep.tokens:
+        first = default(sweep, tokens)
+        rest = [config for config in candidates(sweep, tokens) if config != first]
+        tried[tokens] = [first, *rng.sample(rest, min(trials - 1, len(rest)))]
+    return tried
+
+
+def plain_tpe(sweep: Sweep, trials: int, seed: int) -> Tried:
+    return {tokens: _tpe_at(sweep, tokens, trials, seed) for tokens in sweep.tokens}
+
+
+def _tpe_at(sweep: Sweep, tokens: int, trials: int, seed: int) -> list[Config]:
+    legal, latencies_us = set(candidates(sweep, tokens)), sweep.latencies_us(tokens)
+    levels = {name: sorted({config[name] for config in legal}) for name in sweep.columns}
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
+    first = default(sweep, tokens)
+    study.enqueue_trial({name: levels[name].index(first[name]) for name in levels})
+    tried: dict[Config, None] = {}
+    while len(tried) < trials and len(study.get_trials(deepcopy=False)) < 20 * trials:
+        trial = study.ask()
+        config = Config({n: v[trial.suggest_int(n, 0, len(v) - 1)] for n, v in levels.items()})
+        study.tell(trial, latencies_us.get(config, math.inf))
+        if config in legal:
+            tried[config] = None
+    return list(tried)
+
+
+def guided(priors: Mapping[int, Prior], sweep: Sweep, trials: int, seed: int) -> Tried:
+    """moetune's search, with the prior that `priors` holds for this sweep's id."""
+    device = cautious_device(sweep.device)
+    tried = {tokens: [default(sweep, tokens)] for tokens in sweep.tokens}
+    latencies_us = {tokens: sweep.latencies_us(tokens) for tokens in sweep.tokens}
+    searches = [
+        Search(
+            sweep.target, device, sweep.shape, tokens, tried[tokens][0],
+            {"config": candidates(sweep, tokens)}, seed, prior=priors[id(sweep)],
+        )
+        for tokens in sweep.tokens
+    ]  # fmt: skip
+    connect(searches)
+    for step in range(trials):
+        for search in searches:
+            configs = tried[search.tokens]
+            configs += search.propose(1) if step else []
+            search.tell(configs[-1], latencies_us[search.tokens].get(configs[-1]))
+    return tried
+
+
+def ratios(sweep: Sweep, tried: Tried) -> Iterator[float]:
+    """The best latency found over the optimum, at each token count."""
+    for tokens, configs in tried.items():
+        latencies_us = sweep.latencies_us(tokens)
+        yield min(latencies_us.get(c, math.inf) for c in configs) / min(latencies_us.values())
+
+
+def methods(sweeps: Sequence[Sweep]) -> dict[str, Method]:
+    by_sweep = {id(s): fit_prior([o for o in sweeps if o is not s]) for s in sweeps}
+    shapes = {s.shape for s in sweeps}
+    by_shape = {shape: fit_prior([o for o in sweeps if o.shape != shape]) for shape in shapes}
+    return {
+        "default alone": lambda sweep, _, seed: random_search(sweep, 1, seed),
+        "random search": random_search,
+        "plain TPE": plain_tpe,
+        "moetune, cost model unfitted": partial(guided, {id(s): Prior() for s in sweeps}),
+        "moetune, sweep left out": partial(guided, by_sweep),
+        "moetune, shape left out": partial(guided, {id(s): by_shape[s.shape] for s in sweeps}),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sweeps", nargs="*", type=Path, default=[SWEEPS_DIR])
+    parser.add_argument("--target", default="vllm")
+    parser.add_argument("--trials", type=int, default=20)
+    parser.add_argument("--seeds", type=int, default=10)
+    args = parser.parse_args()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    every = {file.name.split(".")[0]: read_sweep(file) for file in sweep_files(args.sweeps)}
+    sweeps = {name: sweep for name, sweep in every.items() if sweep.target == args.target}
+    rows = []
+    for name, method in methods(list(sweeps.values())).items():
+        runs = [
+            [list(ratios(s, method(s, args.trials, seed))) for seed in range(args.seeds)]
+            for s in sweeps.values()
+        ]
+        cells = [_summary(found) for found in runs]
+        shown = cells if len(cells) <= 4 else []
+        rows.append((name, *shown, _summary([run for found in runs for run in found])))
+    print_table(
+        ("method", *(sweeps if len(sweeps) <= 4 else ()), "all"),
+        rows,
+        f"Percent above the optimum after {args.trials} trials: geomean (worst of any seed)",
+    )
+
+
+def _summary(runs: Sequence[Sequence[float]]) -> str:
+    geomean = geometric_mean(ratio for run in runs for ratio in run)
+    return f"{100 * (geomean - 1):.2f} ({100 * (max(map(max, runs)) - 1):.1f})"
+
+
+if __name__ == "__main__":
+    main()
