@@ -1,14 +1,25 @@
 """The engine that is installed beside moetune, found without importing it."""
 
+import ast
+import gc
 import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from functools import cache
 from importlib import metadata, util
 from pathlib import Path
 
 from moetune.engines.names import ENGINES, folder_version, version_folder
 from moetune.errors import InputError
+from moetune.kernels.revision import source_revision
 
 # The releases whose kernels and loaders moetune was written against. Later ones are tried.
 OLDEST = {"vllm": (0, 35), "sglang": (1, 0)}
+_KERNEL_FILES = {
+    "vllm": "model_executor/layers/fused_moe/fused_moe.py",
+    "sglang": "kernels/ops/moe/fused_moe_triton_kernels.py",
+}
 
 
 def installed_version(package: str) -> str | None:
@@ -37,22 +48,42 @@ def require_engine(engine: str) -> str:
     return version
 
 
-def unusable_engine(engine: str, cause: Exception) -> InputError:
-    """The error for an engine that is installed, but whose kernel does not load."""
-    title = ENGINES[engine].title
-    return InputError(
-        f"the MoE kernel of {title} {installed_version(engine)} cannot be loaded "
-        f"({type(cause).__name__}: {cause}). Check that {title} itself runs here; "
-        f"moetune supports {_oldest(engine)}, and later releases that keep its interface"
-    )
+@contextmanager
+def importing(engine: str) -> Iterator[None]:
+    """Around imports of the engine: whatever goes wrong in them becomes one InputError."""
+    version, title = require_engine(engine), ENGINES[engine].title
+    collecting = gc.isenabled()
+    gc.disable()  # thousands of modules are about to load, and leave next to no garbage
+    try:
+        # vLLM's log goes for good to whatever is stdout now, which must hold only our report.
+        with redirect_stdout(sys.stderr):
+            yield
+    except Exception as error:
+        raise InputError(
+            f"the MoE kernel of {title} {version} cannot be loaded ({type(error).__name__}: "
+            f"{error}). Check that {title} itself runs here; moetune supports "
+            f"{_oldest(engine)}, and later releases that keep its interface"
+        ) from error
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@cache
+def kernel_revision(engine: str) -> str | None:
+    """The revision of the installed engine's fused-MoE kernel, or None if there is none."""
+    path = _package_path(engine, _KERNEL_FILES[engine])
+    if path is None:
+        return None
+    # The file holds other kernels too, whose changes must not make a result stale.
+    body = ast.parse(path.read_bytes()).body
+    found = [n for n in body if isinstance(n, ast.FunctionDef) and n.name == "fused_moe_kernel"]
+    return source_revision(map(ast.unparse, found or body))
 
 
 def shipped_folder(engine: str) -> Path | None:
     """The folder of the installed engine's own tables, or None if it is not installed."""
-    spec = util.find_spec(engine)
-    roots = spec and spec.submodule_search_locations
-    folders = (Path(root, ENGINES[engine].package_folder) for root in roots or ())
-    return next((folder for folder in folders if folder.is_dir()), None)
+    return _package_path(engine, ENGINES[engine].package_folder)
 
 
 def shipped_table(engine: str, name: str, triton: str | None = None) -> Path | None:
@@ -75,3 +106,9 @@ def shipped_table(engine: str, name: str, triton: str | None = None) -> Path | N
 
 def _oldest(engine: str) -> str:
     return ".".join(map(str, OLDEST[engine]))
+
+
+def _package_path(engine: str, relative: str) -> Path | None:
+    spec = util.find_spec(engine)
+    roots = spec.submodule_search_locations if spec else None
+    return next(filter(Path.exists, (Path(root, relative) for root in roots or ())), None)
