@@ -31,6 +31,10 @@ class GemmConfig:
     persistent: int = 0  # programs loop over tiles, with loads pipelined across them
     specialized: int = 0  # Hopper: producer and consumer warps; tiles shrink to fit their rows
 
+    def width(self, gated: bool) -> int:
+        """Output columns per tile."""
+        return self.block_n // 2 if gated else self.block_n
+
     @property
     def granule(self) -> int:
         """The steps in which a tile's cost follows its number of rows."""

@@ -40,16 +40,11 @@ def _describable(tensor: Tensor) -> bool:
 
 def _describe_weights(gemm: Gemm, config: GemmConfig) -> TensorDescriptor | None:
     b = gemm.b
-    experts, rows, depth = b.shape
-    stride_e, stride_n, stride_k = b.stride()
-    if gemm.gated:
-        # Gate and up halves as experts 2e and 2e + 1, so that one load brings both.
-        if not _describable(b) or stride_e != rows * stride_n:
-            return None
-        block = [2, config.block_n // 2, config.block_k]
-        return TensorDescriptor(b, [2 * experts, rows // 2, depth], [stride_e // 2, stride_n, 1], block)
-    if stride_k == 1:
-        block = [1, config.block_n, config.block_k]
+    if b.stride(2) == 1:
+        block = [1, config.width(gemm.gated), config.block_k]
+    elif gemm.gated or b.element_size() == 1:
+        # The up half may start off TMA's 16-byte grid, and tensor cores take FP8 only along K.
+        return None
     else:
         b, block = b.transpose(1, 2), [1, config.block_k, config.block_n]
     return TensorDescriptor(b, b.shape, b.stride(), block) if _describable(b) else None
@@ -103,7 +98,7 @@ def launch_gemm(gemm: Gemm, config: GemmConfig, device: Device) -> None:
     experts, _, depth = b.shape
     inline = isinstance(tiles, Routes)
     tiles_m = rows if inline else max_tiles(rows, experts, config.block_m)
-    programs = tiles_m * cdiv(width, config.block_n // 2 if gemm.gated else config.block_n)
+    programs = tiles_m * cdiv(width, config.width(gemm.gated))
     persistent = bool(config.persistent) and not inline
     if persistent:
         programs = min(programs, device.sm_count * programs_per_sm(config, device, b.element_size()))

@@ -32,8 +32,8 @@ def _objection(gemm: GemmConfig, device: Device, itemsize: int) -> str | None:
         return "block_n and block_k must be powers of two from 16 to 256"
     if gemm.warps not in (1, 2, 4, 8, 16) or not 1 <= gemm.stages <= 16:
         return "warps must be a power of two up to 16, and stages from 1 to 16"
-    if itemsize == 1 and gemm.block_k != FP8_BLOCK:
-        return f"block FP8 needs block_k {FP8_BLOCK}, one step for each scale"
+    if itemsize == 1 and (gemm.block_k != FP8_BLOCK or gemm.block_n > FP8_BLOCK):
+        return "block FP8 needs block_k 128 and block_n up to 128, so that a step has one scale"
     if gemm.specialized:
         if device.capability != 90 and device.arch != "cpu":
             return f"the specialized kernel needs a Hopper GPU, not {device.name}"

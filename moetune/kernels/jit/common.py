@@ -33,7 +33,7 @@ def split_tile(tile, tiles_m, TILES_N: tl.constexpr):
     """A linear tile number as (row tile, column tile)."""
     first = tile // (GROUP_M * TILES_N) * GROUP_M
     height = tl.maximum(tl.minimum(tiles_m - first, GROUP_M), 1)
-    within = tile % (GROUP_M * TILES_N)
+    within = tile - first * TILES_N
     return first + within % height, within // height
 
 
@@ -44,14 +44,26 @@ def load_tile(tiles, tile_m):
 
 
 @triton.jit
-def activate(x, ACTIVATION: tl.constexpr):
+def _sigmoid(x, PTX: tl.constexpr):
+    if PTX:
+        # Half the instructions, and as exact as the portable form except that denormals become zero.
+        return tl.inline_asm_elementwise(
+            "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;",
+            "=f,f", [x * -1.4426950408889634], tl.float32, is_pure=True, pack=1,
+        )  # fmt: skip
+    else:
+        return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def activate(x, ACTIVATION: tl.constexpr, PTX: tl.constexpr = False):
     if ACTIVATION == "silu":
-        x = x / (1 + tl.exp(-x))
+        x *= _sigmoid(x, PTX)
     elif ACTIVATION == "gelu":
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif ACTIVATION == "gelu_tanh":
         # (1 + tanh(y)) / 2 is the sigmoid of 2y.
-        x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+        x *= _sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x), PTX)
     elif ACTIVATION == "relu2":
         x = tl.where(x < 0, 0.0, x * x)
     else:

@@ -29,6 +29,42 @@ def _find_routes(experts, expert, route, BLOCK_M: tl.constexpr):
     return tl.sum(tl.where(slot[None, :] == tl.arange(0, BLOCK_M)[:, None], lane[None, :], 0), 1)
 
 
+@triton.jit
+def _accumulate(
+    acc, x, x_scale, b, b_scale, strides, expert, column, first_k,
+    B_ROWS: tl.constexpr, K: tl.constexpr, EVEN_N: tl.constexpr,
+    TMA: tl.constexpr, K_MAJOR: tl.constexpr, SWAP: tl.constexpr,
+):  # fmt: skip
+    """Add x times one block of the expert's weights."""
+    WIDTH: tl.constexpr = acc.shape[0] if SWAP else acc.shape[1]
+    BLOCK_K: tl.constexpr = x.shape[1]
+    EVEN_K: tl.constexpr = K // BLOCK_K * BLOCK_K == K
+    if not TMA:
+        n = column + tl.arange(0, WIDTH)[:, None]
+        if not EVEN_N:
+            # Wrapped, not masked: the columns that these rows make are never stored.
+            n %= B_ROWS
+        k = first_k + tl.arange(0, BLOCK_K)[None, :]
+        pointer = b + expert.to(tl.int64) * strides[0] + n.to(tl.int64) * strides[1]
+        pointer += k.to(tl.int64) * strides[2]
+        w = tl.load(pointer) if EVEN_K else tl.load(pointer, mask=k < K, other=0.0)
+    elif K_MAJOR:
+        w = b.load([expert, column, first_k]).reshape(WIDTH, BLOCK_K)
+    else:
+        w = b.load([expert, first_k, column]).reshape(BLOCK_K, WIDTH).T
+
+    if b_scale is not None:
+        # A step is one block of scales: BLOCK_K is 128, and WIDTH divides it.
+        block_row = expert * (B_ROWS // BLOCK_K) + column // BLOCK_K
+        scale = x_scale * tl.load(b_scale + block_row * (K // BLOCK_K) + first_k // BLOCK_K)
+        acc += tl.dot(w, x.T) * scale[None, :] if SWAP else tl.dot(x, w.T) * scale[:, None]
+    elif SWAP:
+        acc = tl.dot(w, x.T, acc, input_precision="ieee")
+    else:
+        acc = tl.dot(x, w.T, acc, input_precision="ieee")
+    return acc
+
+
 @triton.jit(do_not_specialize=["map_size", "routes"])
 def grouped_gemm(
     a, b, c, a_scale, b_scale, tiles, order, ids, expert_map, map_size, routes, position,
@@ -44,8 +80,8 @@ def grouped_gemm(
     Tiles come from `tiles`, or with no table from `ids`; `position` is then written as well.
     """
     await_inputs(PDL)
-    HALF: tl.constexpr = BLOCK_N // 2
-    WIDTH: tl.constexpr = HALF if GATED else BLOCK_N
+    strides = (stride_be, stride_bn, stride_bk)
+    WIDTH: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     TILES_N: tl.constexpr = (N + WIDTH - 1) // WIDTH
     B_ROWS: tl.constexpr = 2 * N if GATED else N
     if tiles is None:
@@ -76,62 +112,37 @@ def grouped_gemm(
             source = tl.load(order + row, mask=row < end, other=0) // TOP_K
         source = source.to(tl.int64)
 
-        # Weight rows past N are clamped, not masked: their columns are never stored.
         column = tile_n * WIDTH
-        second = column + (N if GATED else HALF)
-        n = tl.arange(0, BLOCK_N)
-        b_row = tl.where(n < HALF, column + n, second + n - HALF) if GATED else column + n
-        if N % WIDTH != 0:
-            b_row = tl.minimum(b_row, B_ROWS - 1)
-
-        if SWAP:
-            acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-        else:
-            acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+        acc = tl.zeros([WIDTH, BLOCK_M] if SWAP else [BLOCK_M, WIDTH], tl.float32)
+        up = acc
         for first_k in range(0, depth, BLOCK_K):
-            k = first_k + tl.arange(0, BLOCK_K)[None, :]
             if A_TMA:
                 x = a.load([start, first_k])
             else:
+                k = first_k + tl.arange(0, BLOCK_K)[None, :]
                 live = (row < end)[:, None]
                 if K % BLOCK_K != 0:
                     live = live & (k < K)
                 x = tl.load(a + source[:, None] * stride_a + k, mask=live, other=0.0)
-            if not B_TMA:
-                pointer = b + expert.to(tl.int64) * stride_be + k.to(tl.int64) * stride_bk
-                pointer += b_row.to(tl.int64)[:, None] * stride_bn
-                w = tl.load(pointer) if K % BLOCK_K == 0 else tl.load(pointer, k < K, other=0.0)
-            elif GATED:
-                w = b.load([2 * expert, column, first_k]).reshape(BLOCK_N, BLOCK_K)
-            elif B_K_MAJOR:
-                w = b.load([expert, column, first_k]).reshape(BLOCK_N, BLOCK_K)
-            else:
-                w = b.load([expert, first_k, column]).reshape(BLOCK_K, BLOCK_N).T
+            x_scale = None
+            if a_scale is not None:
+                steps = a_scale + source * (K // BLOCK_K)
+                x_scale = tl.load(steps + first_k // BLOCK_K, mask=row < end, other=0.0)
+            acc = _accumulate(
+                acc, x, x_scale, b, b_scale, strides, expert, column, first_k,
+                B_ROWS, K, N % WIDTH == 0, B_TMA, B_K_MAJOR, SWAP,
+            )  # fmt: skip
+            if GATED:
+                up = _accumulate(
+                    up, x, x_scale, b, b_scale, strides, expert, N + column, first_k,
+                    B_ROWS, K, N % WIDTH == 0, B_TMA, B_K_MAJOR, SWAP,
+                )  # fmt: skip
 
-            if b_scale is not None:
-                STEPS: tl.constexpr = K // BLOCK_K
-                step = first_k // BLOCK_K
-                x_scale = tl.load(a_scale + source * STEPS + step, mask=row < end, other=0.0)
-                scales = b_scale + expert * (B_ROWS // BLOCK_K * STEPS) + step
-                low = tl.load(scales + column // BLOCK_K * STEPS)
-                high = tl.load(scales + tl.minimum(second, B_ROWS - 1) // BLOCK_K * STEPS)
-                if SWAP:
-                    scale = tl.where(n[:, None] < HALF, x_scale * low, x_scale * high)
-                    acc += tl.dot(w, x.T) * scale
-                else:
-                    x_scale = x_scale[:, None]
-                    acc += tl.dot(x, w.T) * tl.where(n < HALF, x_scale * low, x_scale * high)
-            elif SWAP:
-                acc = tl.dot(w, x.T, acc, input_precision="ieee")
-            else:
-                acc = tl.dot(x, w.T, acc, input_precision="ieee")
-
-        result = acc.T if SWAP else acc
+        result = activate(acc, ACTIVATION)
         if GATED:
-            gate, up = result.reshape(BLOCK_M, 2, HALF).permute(0, 2, 1).split()
-            result = activate(gate, ACTIVATION) * up
-        else:
-            result = activate(result, ACTIVATION)
+            result *= up
+        if SWAP:
+            result = result.T
         out_column = column + tl.arange(0, WIDTH)[None, :]
         tl.store(
             c + row.to(tl.int64)[:, None] * N + out_column,

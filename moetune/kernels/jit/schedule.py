@@ -84,10 +84,10 @@ def sort_routes(
         before += tl.sum(earlier_rows, 0)
     starts = tl.cumsum(sizes, 0) - sizes
 
-    ahead = (expert[:, None] == expert[None, :]) & (lane[None, :] < lane[:, None])
+    ahead = (expert[:, None] == expert[None, :]) & (lane[:, None] < lane[None, :])
     local = expert < E
     sorted_row = tl.gather(starts + before, tl.where(local, expert, 0), 0)
-    sorted_row += tl.sum(ahead.to(tl.int32), 1)
+    sorted_row += tl.sum(ahead.to(tl.int32), 0)
     tl.store(position + first + lane, tl.where(local, sorted_row, -1), mask=first + lane < routes)
 
     if order is not None:

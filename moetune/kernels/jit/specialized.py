@@ -13,7 +13,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     mbarrier,
     tma,
     warpgroup_mma,
-    warpgroup_mma_init,
     warpgroup_mma_wait,
 )
 
@@ -116,7 +115,7 @@ def _accumulator(ROWS: gl.constexpr, BLOCK_N: gl.constexpr, SWAP: gl.constexpr):
     layout: gl.constexpr = gl.NVMMADistributedLayout(
         [3, 0], [BLOCK_N // 32, 1], [16, ROWS if SWAP else BLOCK_N, 16]
     )
-    return warpgroup_mma_init(gl.zeros(SHAPE, gl.float32, layout))
+    return gl.zeros(SHAPE, gl.float32, layout)
 
 
 @gluon.jit
@@ -127,11 +126,26 @@ def _multiply(x, w, acc, started, SWAP: gl.constexpr):
         return warpgroup_mma(x, w.permute((1, 0)), acc, use_acc=started, is_async=True)
 
 
+@gluon.constexpr_function
+def _store_layout(rows, columns, swapped):
+    """Eight neighbouring columns per thread, so that each store moves 16 bytes."""
+    warps = columns // 16
+    if swapped:
+        return gl.BlockedLayout([1, 8], [256 // columns, columns // 8], [warps, 1], [1, 0])
+    # Each warp keeps its 16 rows, so the exchange needs neither shared memory nor a barrier.
+    by_warp = [[16 << bit, 0] for bit in range(warps.bit_length() - 1)]
+    by_register = [[0, 1], [0, 2], [0, 4], [8, 0]]
+    by_register += [[0, 1 << bit] for bit in range(5, columns.bit_length() - 1)]
+    by_register += [[1 << bit, 0] for bit in range(4 + len(by_warp), rows.bit_length() - 1)]
+    by_lane = [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(by_register, by_lane, by_warp, [], [rows, columns])
+
+
 @gluon.jit
-def _store_half(values, c, start, end, column, N: gl.constexpr):
+def _store_half(values, c, start, end, column, N: gl.constexpr, SWAP: gl.constexpr):
     ROWS: gl.constexpr = values.shape[0]
     HALF: gl.constexpr = values.shape[1]
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [256 // HALF, HALF // 8], [HALF // 16, 1], [1, 0])
+    layout: gl.constexpr = _store_layout(ROWS, HALF, SWAP)
     values = gl.convert_layout(values.to(c.dtype.element_ty), layout)
     row = gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
     n = gl.arange(0, HALF, gl.SliceLayout(0, layout))[None, :]
@@ -149,11 +163,13 @@ def _store(
     result = acc.permute(1, 0) if SWAP else acc
     HALF: gl.constexpr = result.shape[1] // 2
     low, high = result.reshape(result.shape[0], 2, HALF).permute(0, 2, 1).split()
+    low = activate(low, ACTIVATION, True)
     if GATED:
-        _store_half(activate(low, ACTIVATION) * high, c, start, end, tile_n * HALF, N)
+        _store_half(low * high, c, start, end, tile_n * HALF, N, SWAP)
     else:
-        _store_half(activate(low, ACTIVATION), c, start, end, 2 * tile_n * HALF, N)
-        _store_half(activate(high, ACTIVATION), c, start, end, (2 * tile_n + 1) * HALF, N)
+        _store_half(low, c, start, end, 2 * tile_n * HALF, N, SWAP)
+        high = activate(high, ACTIVATION, True)
+        _store_half(high, c, start, end, (2 * tile_n + 1) * HALF, N, SWAP)
 
 
 @gluon.jit
@@ -180,25 +196,27 @@ def _consume_tile(
             # Gathered rows were written by ordinary copies, which tensor cores do not see yet.
             fence_async_shared()
         w = weights.index(stage)
-        acc = _multiply(_rows(head, tail, stage, 0, MAIN), w, acc, k > 0, SWAP_MAIN)
+        issued = _multiply(_rows(head, tail, stage, 0, MAIN), w, acc, k > 0, SWAP_MAIN)
+        # This step stays in flight; once the one before it has ended, that one's stage is free.
         if EXTRA:
-            extra = _multiply(_rows(head, tail, stage, MAIN, UNIT), w, extra, k > 0, True)
-        # This step stays in flight; the one before it has ended, so its stage is free.
-        warpgroup_mma_wait(2 if EXTRA else 1, deps=[weights])
+            also = _multiply(_rows(head, tail, stage, MAIN, UNIT), w, extra, k > 0, True)
+            acc, extra = warpgroup_mma_wait(2, deps=[issued, also])
+        else:
+            acc = warpgroup_mma_wait(1, deps=[issued])
         sync_warps()
         mbarrier.arrive(empty.index(previous), pred=k > 0)
         previous = stage
         phase ^= (stage == STAGES - 1).to(gl.int32)
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
     if EXTRA:
-        main_sum, extra_sum = warpgroup_mma_wait(0, deps=[acc, extra])
+        acc, extra = warpgroup_mma_wait(0, deps=[acc, extra])
     else:
-        main_sum = warpgroup_mma_wait(0, deps=[acc])
+        acc = warpgroup_mma_wait(0, deps=[acc])
     sync_warps()
     mbarrier.arrive(empty.index(previous))
     if EXTRA:
-        _store(extra_sum, c, start + MAIN, end, tile_n, N, ACTIVATION, GATED, True)
-    _store(main_sum, c, start, end, tile_n, N, ACTIVATION, GATED, SWAP_MAIN)
+        _store(extra, c, start + MAIN, end, tile_n, N, ACTIVATION, GATED, True)
+    _store(acc, c, start, end, tile_n, N, ACTIVATION, GATED, SWAP_MAIN)
     return stage, phase
 
 

@@ -1,0 +1,64 @@
+"""Inputs and configs that the kernel tests share. They run on the GPU if there is one."""
+
+import torch
+
+from moetune.kernels import checks, reference
+from moetune.kernels.config import GemmConfig, LayerConfig, SchedConfig
+from moetune.kernels.resources import portable
+
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+HALF = torch.bfloat16 if GPU else torch.float16
+DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+
+GEMMS = {
+    "pointer": GemmConfig(32, 64, 64, 3, 4),
+    "pointer-swap": GemmConfig(16, 32, 128, 3, 2, swap=1),
+    "pointer-persistent": GemmConfig(64, 64, 32, 2, 4, persistent=1),
+    "tma": GemmConfig(64, 128, 64, 2, 4, tma=1),
+    "tma-swap": GemmConfig(16, 128, 64, 3, 4, tma=1, swap=1),
+    "tma-persistent": GemmConfig(64, 128, 64, 2, 4, tma=1, persistent=1),
+    "specialized": GemmConfig(160, 256, 64, 4, 8, tma=1, persistent=1, specialized=1),
+    "specialized-swap": GemmConfig(96, 128, 64, 3, 4, tma=1, swap=1, persistent=1, specialized=1),
+}
+
+
+def gemm_config(name):
+    config = GEMMS[name]
+    if config.specialized and GPU and checks.current_device().capability != 90:
+        return GEMMS["tma"]
+    return config if GPU or not config.specialized else portable(config)
+
+
+def layer_config(name="tma-swap", inline=0, block=128, threads=256):
+    gemm = gemm_config(name)
+    return LayerConfig(SchedConfig(block, threads, inline), gemm, gemm).flat()
+
+
+def randn(*shape, dtype=HALF, scale=1.0):
+    return (torch.randn(shape, device=DEVICE) * scale).to(dtype)
+
+
+def random_ids(tokens, top_k, experts):
+    return torch.rand(tokens, experts, device=DEVICE).argsort()[:, :top_k].int().contiguous()
+
+
+def layer_inputs(tokens, experts, top_k, hidden, ffn, dtype=HALF, gated=True):
+    return [
+        randn(tokens, hidden, dtype=dtype),
+        randn(experts, ffn * (1 + gated), hidden, dtype=dtype, scale=hidden**-0.5),
+        randn(experts, hidden, ffn, dtype=dtype, scale=ffn**-0.5),
+        torch.rand(tokens, top_k, device=DEVICE) + 0.1,
+        random_ids(tokens, top_k, experts),
+    ]
+
+
+def among_nans(tensor, margin=16):
+    """The same values as a view whose every row and matrix is surrounded by NaN."""
+    padded = tensor.new_full([size + 2 * margin for size in tensor.shape], torch.nan)
+    view = padded[tuple(slice(margin, margin + size) for size in tensor.shape)]
+    return view.copy_(tensor)
+
+
+def assert_close(out, expected):
+    assert reference.output_error(out, expected) < reference.tolerance(DTYPE_NAMES[out.dtype])
