@@ -12,7 +12,7 @@ from moetune.spec import DTYPES, TARGETS, Config, Key, Shape
 from moetune.tuner.search import Search, connect
 from moetune.tuner.search.part import Part
 from moetune.tuner.search.priors import Prior
-from moetune.tuner.search.surrogate import NOISE, Surrogate
+from moetune.tuner.search.surrogate import Surrogate
 
 H100 = find_device("NVIDIA H100 80GB HBM3")
 SHAPE = Shape(128, 8, 2048, 1024)
@@ -206,6 +206,17 @@ def test_the_incremental_posterior_is_the_textbook_one():
         surrogate.observe((i,), part.time_us[i] * math.exp(miss))
     hints = np.linspace(-0.02, 0.02, len(ROWS))
     cross = np.array([part.covariance(i) for i in seen])
-    gram = cross[:, seen] + 1 + NOISE**2 * np.eye(len(seen))
+    gram = cross[:, seen] + 1 + surrogate.noise**2 * np.eye(len(seen))
     expected = hints + np.linalg.solve(gram, misses - hints[seen]) @ cross
     assert surrogate.errors_given(np.append(hints, 0))[:-1] == pytest.approx(expected, abs=1e-7)
+
+
+@pytest.mark.parametrize(("noise", "low", "high"), [(0.002, 0, 0.006), (0.025, 0.015, 0.04)])
+def test_the_noise_is_learnt_from_the_trials(noise, low, high):
+    rng = random.Random(2)
+    part = Part(ROWS, Prior(), H100, SHAPE, 128)
+    surrogate = Surrogate([part])
+    for _ in range(100):
+        i = rng.randrange(8)
+        surrogate.observe((i,), part.time_us[i] * rng.gauss(1, noise))
+    assert low < surrogate.noise < high

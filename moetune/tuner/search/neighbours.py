@@ -18,7 +18,7 @@ Known = tuple[Key, Config, float | None]  # a winner and its latency; None if it
 _WINNERS = 3
 _MAX_DISTANCE = 3.0
 _HALVING_OCTAVES = 2.0  # of token count, over which the errors' correlation halves
-_MAX_BORROWED = 0.8
+_MAX_BORROWED = 0.7
 
 
 def nearest_winners(key: Key, known: Iterable[Known]) -> list[tuple[Config, float]]:

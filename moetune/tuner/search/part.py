@@ -26,7 +26,7 @@ _ERROR_PER_EXCESS = 0.25
 _MAX_EXCESS = 0.5
 _ERROR_WITHOUT_MODEL = 0.4
 _LIMIT_ERROR = 0.07  # of the time that each of the cost model's three limits stands for
-_OWN_SHARE = 0.02  # of the variance: what a choice shares with no other
+_OWN_SHARE = 0.035  # of the variance: what a choice shares with no other
 
 
 class Part:

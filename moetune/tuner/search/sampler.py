@@ -17,7 +17,7 @@ from moetune.errors import MoetuneError
 from moetune.spec import Config
 from moetune.tuner.search.neighbours import Board, Seat, winner_hints
 from moetune.tuner.search.part import Part
-from moetune.tuner.search.surrogate import NOISE, Bundle, Surrogate
+from moetune.tuner.search.surrogate import Bundle, Surrogate
 from moetune.tuner.search.tiles import Floats
 
 _SEED_JITTER = 0.01  # in log score: the seed decides only between near ties
@@ -91,9 +91,14 @@ class PriorSampler(BaseSampler):
         if self._seat:
             self._seat.post(self._surrogate.errors[:-1], self._ran)
 
-    def best(self) -> Bundle:
-        """Each part's fastest choice among those that have run, or else have not failed."""
-        return self._best(self._log_times())
+    def leaders(self) -> Iterator[Bundle]:
+        """The bundle of each part's best, then its likeliest rivals among choices that have run."""
+        log_us = self._log_times()
+        yield (best := self._best(log_us))
+        scores = np.where(self._ran, self._scores(log_us, best), -np.inf)
+        scores[self._places(best)] = -np.inf
+        for place in np.argsort(-scores)[: np.isfinite(scores).sum()]:
+            yield self._change(best, int(place))[0]
 
     def ranking(self) -> Iterator[Bundle]:
         """Untried bundles, best first. Each lowers the rank of those that resemble it."""
@@ -107,12 +112,17 @@ class PriorSampler(BaseSampler):
             scores[places[0]] = np.inf
         while scores[place := int(scores.argmax())] > -np.inf:
             scores[place] = -np.inf
-            part = next(p for p, span in enumerate(spans) if place < span.stop)
-            i = place - int(spans[part].start)
-            if (bundle := (*best[:part], i, *best[part + 1 :])) not in tried:
+            bundle, part = self._change(best, place)
+            if bundle not in tried:
                 tried.add(bundle)
                 yield bundle
-                scores[spans[part]] += np.log1p(-0.9 * self._parts[part].likeness(i) ** 2)
+                likeness = self._parts[part].likeness(bundle[part])
+                scores[spans[part]] += np.log1p(-0.9 * likeness**2)
+
+    def _change(self, bundle: Bundle, place: int) -> tuple[Bundle, int]:
+        """The bundle with the choice at `place` put in, and the part that this changes."""
+        part, span = next((p, s) for p, s in enumerate(self._surrogate.spans) if place < s.stop)
+        return (*bundle[:part], place - int(span.start), *bundle[part + 1 :]), part
 
     def _lay_out(self) -> None:
         """Build the vectors that have one place for each choice."""
@@ -153,6 +163,7 @@ class PriorSampler(BaseSampler):
         return log_us
 
     def _best(self, log_us: Floats) -> Bundle:
+        """Each part's fastest choice among those that have run, or else have not failed."""
         order = log_us + 100.0 * (~self._ran * (1 + self._suspect + self._barred))
         return tuple(int(order[span].argmin()) for span in self._surrogate.spans)
 
@@ -165,7 +176,7 @@ class PriorSampler(BaseSampler):
             share = best_us[part] / best_us.sum()
             spread = share * self._surrogate.spread(part, i)
             # One trial reveals only as much of the spread as stands out from the noise.
-            scale = math.sqrt(3) / math.pi * spread**2 / np.hypot(spread, NOISE)
+            scale = math.sqrt(3) / math.pi * spread**2 / np.hypot(spread, self._surrogate.noise)
             lead = share * (log_us[span][i] - log_us[span]) / scale
             gain = np.log(np.logaddexp(0, np.maximum(lead, -30)))
             scores.append(np.log(scale) + gain - np.log1p(np.maximum(-30 - lead, 0)))

@@ -69,14 +69,14 @@ class Search:
     def finalists(self, n: int) -> list[Config]:
         """The fastest configs told. With several parts, the combination of their bests leads.
 
-        That combination may never have been measured.
+        Its closest rivals follow the fastest trial. Such combinations may never have been measured.
         """
         told = self._told
         ran = sorted((config for config in told if told[config] < math.inf), key=told.__getitem__)
         if ran and len(self._parts) > 1:
-            combined = self._config(self._sampler.best())
-            if told.get(combined) != math.inf:
-                ran.insert(0, combined)
+            leaders = map(self._config, islice(self._sampler.leaders(), max(n, 0)))
+            sound = [config for config in leaders if told.get(config) != math.inf]
+            ran = [*sound[:1], ran[0], *sound[1:], *ran[1:]]
         return list(dict.fromkeys(ran))[: max(n, 0)]
 
     def _config(self, bundle: Bundle) -> Config:

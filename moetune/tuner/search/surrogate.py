@@ -14,7 +14,10 @@ from moetune.tuner.search.tiles import Floats, combine
 
 Bundle = tuple[int, ...]  # a whole config: the index of its choice in each part
 
-NOISE = 0.004
+# The levels of noise in log time that the trials choose among, and the belief in each beforehand.
+_NOISES = 0.006 * 1.4 ** np.arange(-1, 6)
+_NOISE_LOG_ODDS = -0.5 * np.log(_NOISES / 0.006) ** 2 / 0.6**2
+_NOISE_REVIEWS = (12, 24, 48, 96)  # trial counts
 _OFFSET_VARIANCE = 1.0
 # A disturbed measurement is only ever too slow. It must not condemn the configs that resemble it.
 _OUTLIER_ODDS = 0.1
@@ -31,6 +34,8 @@ class Surrogate:
     def __init__(self, parts: Sequence[Part]) -> None:
         self._parts = parts
         self._trials: list[tuple[Bundle, float]] = []
+        self.noise = float(_NOISES[_NOISE_LOG_ODDS.argmax()])
+        self._noise_log_odds = _NOISE_LOG_ODDS.copy()
         self.rebuild()
 
     def rebuild(self) -> None:
@@ -52,15 +57,25 @@ class Surrogate:
     def observe(self, bundle: Bundle, latency_us: float) -> None:
         """Learn from a trial. A failed one has an infinite latency."""
         self._trials.append((bundle, latency_us))
+        miss, variance = self._update(bundle, latency_us)
         # A trial far faster than expected shows that earlier ones were the outliers.
-        if self._count == _CAPACITY or self._update(bundle, latency_us) < -_MAX_SURPRISE:
+        outdated = self._count == _CAPACITY or miss < -_MAX_SURPRISE * math.sqrt(
+            variance + self.noise**2
+        )
+        if math.isfinite(miss):
+            sound, disturbed = _densities(miss, variance + _NOISES**2)
+            self._noise_log_odds += np.log(sound + disturbed + 1e-3)
+        noise = float(_NOISES[self._noise_log_odds.argmax()])
+        if len(self._trials) in _NOISE_REVIEWS and noise != self.noise:
+            self.noise, outdated = noise, True
+        if outdated:
             self.rebuild()
 
-    def _update(self, bundle: Bundle, latency_us: float) -> float:
-        """Returns the surprise, in standard deviations."""
+    def _update(self, bundle: Bundle, latency_us: float) -> tuple[float, float]:
+        """Returns by how much the prediction missed, and its variance without the noise."""
         n = self._count
         if n == 0 and math.isinf(latency_us):
-            return 0.0
+            return math.inf, _OFFSET_VARIANCE
         times_us = np.array([part.time_us[i] for part, i in zip(self._parts, bundle, strict=True)])
         places = self._starts + np.array([*bundle, 0])
         weights = np.append(times_us / times_us.sum(), 1)
@@ -71,12 +86,13 @@ class Surrogate:
         covariance = np.concatenate([*rows, [_OFFSET_VARIANCE]]) - combine(
             overlap, self._factor[:n]
         )
-        variance = max(covariance[places] @ weights, 0) + NOISE**2
-        miss = math.log(latency_us / times_us.sum()) - self.errors[places] @ weights
-        surprise = float(miss / math.sqrt(variance))
+        doubt = max(float(covariance[places] @ weights), 0)
+        missed = math.log(latency_us / times_us.sum()) - float(self.errors[places] @ weights)
+        miss, variance = missed, doubt + self.noise**2
         if n and miss > 0:
             miss = min(miss, _MAX_SURPRISE * math.sqrt(variance))
-            variance /= _trust(miss, variance)
+            sound, disturbed = _densities(miss, np.array(variance))
+            variance /= max(float(sound / (sound + disturbed)), _LEAST_TRUST)
         root = math.sqrt(variance)
         self._factor[n] = covariance / root
         self._inverse[n, :n] = -combine(overlap, self._inverse[:n, :n]) / root
@@ -85,7 +101,7 @@ class Surrogate:
         self.errors += covariance * (miss / variance)
         self.variance -= self._factor[n] ** 2
         self._count += 1
-        return surprise if n else 0.0
+        return missed, doubt
 
     def errors_given(self, hints: Floats) -> Floats:
         """The posterior means, had the prior means been `hints` rather than zero."""
@@ -103,8 +119,9 @@ class Surrogate:
         return spread
 
 
-def _trust(miss: float, variance: float) -> float:
-    """The probability that a trial slower than expected was not disturbed."""
-    sound = math.exp(-(miss**2) / (2 * variance)) / math.sqrt(2 * math.pi * variance)
-    disturbed = _OUTLIER_ODDS * math.exp(-miss / _OUTLIER_SIZE) / _OUTLIER_SIZE
-    return max(sound / (sound + disturbed), _LEAST_TRUST)
+def _densities(miss: float, variance: Floats) -> tuple[Floats, float]:
+    """How likely such a miss is from a sound trial, and from a disturbed one."""
+    sound = np.exp(-(miss**2) / (2 * variance)) / np.sqrt(2 * math.pi * variance)
+    if miss <= 0:
+        return sound, 0.0
+    return sound, _OUTLIER_ODDS * math.exp(-miss / _OUTLIER_SIZE) / _OUTLIER_SIZE
