@@ -15,6 +15,9 @@ from moetune.errors import InputError, MoetuneError
 # In the order of `moetune --help`.
 COMMAND_MODULES: list[str] = [
     "plan",
+    "tune",
+    "revalidate",
+    "sweep",
     "lookup",
     "listing",
     "export",

@@ -1,0 +1,69 @@
+"""`moetune revalidate`: re-time stale rows after a Triton, driver or kernel change."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moetune.cli.options import Db, Json, Target
+from moetune.cli.output import print_json, say
+from moetune.cli.shape import PartialShape, with_shape
+from moetune.cli.tuning import Gpus, parse_gpus, print_report, progress_bar, require_complete
+from moetune.spec import TARGETS, check_choice
+from moetune.tuner.request import TuneRequest, parse_numbers
+
+_LAYER_FIELDS = ("experts", "top_k", "hidden", "ffn", "dtype", "activation")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(revalidate)
+
+
+@with_shape
+def revalidate(
+    shape: PartialShape,
+    tokens: Annotated[
+        str | None, typer.Option(metavar="T,...", help="Only these token counts.")
+    ] = None,
+    target: Target = None,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Also re-time the rows that are not stale.")
+    ] = False,
+    gpus: Gpus = "0",
+    replay: Annotated[
+        Path | None, typer.Option(metavar="SWEEP", help="Re-time replayed rows from this sweep.")
+    ] = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Re-time this GPU's stale rows beside their old finalists. Shape flags narrow the rows."""
+    from moetune.db.store import Store
+    from moetune.tuner.revalidate import Revalidator
+
+    if target is not None:
+        check_choice("target", target, TARGETS)
+    counts = None if tokens is None else parse_numbers("token counts", tokens)
+    wanted = {name: getattr(shape, name) for name in _LAYER_FIELDS} | {"target": target}
+    with Store(db, create=False) as store, progress_bar() as progress:
+        entries = [
+            entry
+            for entry in store.table().entries
+            if all(value in (None, getattr(entry.key, name)) for name, value in wanted.items())
+            and (counts is None or entry.key.tokens in counts)
+        ]
+        revalidator = Revalidator(store, everything, parse_gpus(gpus), progress)
+        if replay is None:
+            outcome = revalidator.on_gpu(entries)
+        else:
+            outcome = revalidator.from_sweep(TuneRequest(replay=replay), entries)
+    for report in outcome.reports:
+        print_report(report, as_json)
+    document = outcome.to_dict()
+    if as_json:
+        print_json(document)
+    else:
+        say(f"Re-timed {document['revalidated']} rows; {outcome.fresh} were not stale.")
+        for reason, count in Counter(reason for _, reason in outcome.skipped).items():
+            say(f"Skipped {count}: {reason}")
+    require_complete(outcome.reports)

@@ -1,0 +1,227 @@
+"""`moetune tune`: find, verify and store the best config of each token count."""
+
+import re
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from moetune import settings
+from moetune.cli.options import Db, Json, Target
+from moetune.cli.output import print_json, say, warn
+from moetune.cli.shape import with_shape
+from moetune.cli.tuning import Gpus, parse_gpus, print_report, progress_bar, require_complete
+from moetune.errors import InputError, MoetuneError
+from moetune.spec import Shape
+from moetune.tuner.request import TuneRequest, parse_duration_s, parse_numbers, parse_shape
+
+if TYPE_CHECKING:
+    from moetune.db.store import Store
+    from moetune.tuner.report import TuneReport
+
+_TOKEN_FLAGS = ("--tokens", "--batch-size", "--batch-sizes")
+
+
+def register(app: typer.Typer) -> None:
+    app.command(cls=_SpacedTokensCommand)(tune)
+
+
+class _SpacedTokensCommand(TyperCommand):
+    """Reads `--batch-size 1 2 4`, as the engines' scripts do."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        joined: list[str] = []
+        for word in args:
+            if len(joined) > 1 and joined[-2] in _TOKEN_FLAGS and re.fullmatch(r"[0-9,]+", word):
+                joined[-1] += f",{word}"
+            else:
+                joined.append(word)
+        return super().parse_args(ctx, joined)
+
+
+def _option(*names: str, metavar: str, text: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, show_default=False)
+
+
+@with_shape
+def tune(
+    shape: Shape | None,
+    tokens: Annotated[
+        list[str] | None,
+        _option(*_TOKEN_FLAGS, metavar="T,...", text="Token counts. Default: 18, from 1 to 4096."),
+    ] = None,
+    target: Target = None,
+    budget: Annotated[
+        str | None,
+        _option(metavar="TIME", text="Wall clock for each shape. Default: 55s; 80s for an engine."),
+    ] = None,
+    trials: Annotated[
+        int | None, _option(metavar="N", text="The most configs to try at each token count.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Seeds the search, the data and the routing.")] = 0,
+    routing: Annotated[
+        str, _option(metavar="PROFILE", text="uniform, zipf[:EXPONENT] or a file of expert ids.")
+    ] = "uniform",
+    gpus: Gpus = "0",
+    replay: Annotated[
+        list[Path] | None,
+        _option(metavar="SWEEP", text="Measure from a recorded sweep, with no GPU. Repeatable."),
+    ] = None,
+    more_shapes: Annotated[
+        list[str] | None,
+        _option("--shape", metavar="E,TOP_K,H,F[,DTYPE[,ACT]]", text="Another layer. Repeatable."),
+    ] = None,
+    ray: Annotated[
+        str | None, _option(metavar="ADDRESS", text="Spread the shapes over this Ray cluster.")
+    ] = None,
+    accelerators: Annotated[
+        list[str] | None,
+        _option("--accelerator", metavar="TYPE", text="With --ray, a GPU type. Default: each one."),
+    ] = None,
+    push: Annotated[
+        str | None, _option(metavar="URL", text="Upload the run to this service (MOETUNE_TOKEN).")
+    ] = None,
+    save_dir: Annotated[
+        Path | None, _option(metavar="FOLDER", text="Also write the engine's table here.")
+    ] = None,
+    _tune: Annotated[bool, typer.Option("--tune", hidden=True)] = False,  # the scripts' own flag
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Tune a layer on this machine's GPU, on a Ray cluster, or from a recorded sweep."""
+    started_at = time.monotonic() - time.process_time()  # the interpreter's start counts too
+    shapes = [*filter(None, [shape]), *map(parse_shape, more_shapes or ())]
+    if replay and len(shapes) > 1:
+        raise InputError("a sweep names its own layer, so --replay takes no further --shape")
+    if accelerators and ray is None:
+        raise InputError("--accelerator chooses among a cluster's GPUs, so it needs --ray")
+    first = TuneRequest(
+        shape=shapes[0] if shapes else None,
+        tokens=parse_numbers("token counts", ",".join(tokens)) if tokens else None,
+        target=target,
+        budget_s=None if budget is None else parse_duration_s(budget),
+        trials=trials,
+        seed=seed,
+        routing=routing,
+        gpus=parse_gpus(gpus),
+        replay=replay[0] if replay else None,
+    )
+    requests = [replace(first, replay=path) for path in dict.fromkeys(replay or ())]
+    requests = requests or [replace(first, shape=layer) for layer in dict.fromkeys(shapes)]
+    if save_dir is not None:
+        _check_save_dir(save_dir, requests)
+    if push is not None:
+        _check_push(push)
+    with ExitStack() as stack:
+        if ray is None:
+            store, reports = _tune_here(requests, db, started_at, stack)
+        else:
+            store, reports = _tune_on_ray(requests, db, ray, accelerators or (), stack)
+        document = _document(reports)
+        try:
+            for report in reports:
+                print_report(report, as_json)
+            if save_dir is not None:
+                document["exported"] = _export(store, reports, save_dir, as_json)
+            if push is not None:
+                document["pushed"] = [_push(push, store, report, as_json) for report in reports]
+        finally:
+            if as_json:
+                print_json(document)
+    require_complete(reports)
+
+
+def _tune_here(
+    requests: Sequence[TuneRequest], db: str | None, started_at: float, stack: ExitStack
+) -> tuple["Store", list["TuneReport"]]:
+    from moetune.tuner.tune import open_benches
+
+    benches = stack.enter_context(open_benches(requests))
+    # These imports take seconds, in which the workers import torch.
+    from moetune.db.store import Store
+    from moetune.tuner.session import run_session
+
+    benches[0].start()  # without a GPU, not even an empty database is left behind
+    store, reports = stack.enter_context(Store(db)), []
+    for request, bench in zip(requests, benches, strict=True):
+        with progress_bar() as progress:
+            reports.append(run_session(bench, request, store, started_at, progress))
+        if bench is not benches[-1]:
+            bench.close()
+        started_at = time.monotonic()
+    return store, reports
+
+
+def _tune_on_ray(
+    requests: Sequence[TuneRequest],
+    db: str | None,
+    address: str,
+    accelerators: Sequence[str],
+    stack: ExitStack,
+) -> tuple["Store", list["TuneReport"]]:
+    from moetune.db.store import Store
+    from moetune.tuner.cluster import connect, place, run_tasks
+
+    tasks = place(requests, accelerators, stack.enter_context(connect(address)))
+    store = stack.enter_context(Store(db))
+    with progress_bar() as progress:
+        return store, run_tasks(tasks, store, progress)
+
+
+def _document(reports: Sequence["TuneReport"]) -> dict[str, Any]:
+    runs = [report.to_dict() for report in reports]
+    if len(runs) == 1:
+        return runs[0]
+    labels = ("run_id", "device", "target", "shape")
+    results = [{name: run[name] for name in labels} | r for run in runs for r in run["results"]]
+    return {"results": results, "runs": runs}
+
+
+def _check_save_dir(folder: Path, requests: Sequence[TuneRequest]) -> None:
+    from moetune.formats.sweep import read_sweep
+
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"--save-dir must be a folder, and {folder} is a file")
+    for request in requests:
+        target = read_sweep(request.replay).target if request.replay else request.target
+        if target in (None, "native"):
+            raise InputError("--save-dir writes an engine's table: add --target vllm or sglang")
+
+
+def _export(store: "Store", reports: Sequence["TuneReport"], folder: Path, quiet: bool) -> object:
+    from moetune.formats.engine_export import export_engine_tables
+
+    # The file holds all of a layer's token counts, also those that earlier runs tuned.
+    layers = {report.run.key(1).identity for report in reports}
+    table = store.table()
+    entries = [e for e in table.entries if e.key._replace(tokens=1).identity in layers]
+    devices = [report.run.device for report in reports]
+    exported = export_engine_tables(entries, reports[0].run.target, folder, devices=devices)
+    for line in () if quiet else exported.lines():
+        say(line)
+    return exported.to_dict()
+
+
+def _check_push(url: str) -> None:
+    from moetune.fleet.push import check_push
+
+    try:
+        check_push(url, settings.token())
+    except InputError:
+        raise
+    except MoetuneError as error:
+        warn(f"{error}; tuning goes ahead, and the push is tried at the end")
+
+
+def _push(url: str, store: "Store", report: "TuneReport", quiet: bool) -> dict[str, int]:
+    from moetune.fleet.push import push_run
+
+    counts = push_run(url, settings.token(), store, report.run.id)
+    if not quiet:
+        say("Pushed: " + ", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
+    return counts

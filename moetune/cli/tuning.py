@@ -1,0 +1,87 @@
+"""What `tune` and `revalidate` share: the GPU option, the progress bar and the final table."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from moetune.cli.output import print_table, progress_console, say, warn
+from moetune.errors import MoetuneError
+from moetune.spec import Origin, Status
+from moetune.tuner.request import parse_numbers
+
+if TYPE_CHECKING:
+    from moetune.tuner.report import OnProgress, Progress, TuneReport
+
+Gpus = Annotated[
+    str,
+    typer.Option("--gpus", metavar="I,...|all", help="Which of the visible GPUs, counted from 0."),
+]
+
+_COLUMNS = ("T", "default us", "tuned us", "floor us", "speedup", "verdict", "trials", "config")
+
+
+def parse_gpus(text: str) -> tuple[int, ...] | None:
+    return None if text.strip().lower() == "all" else parse_numbers("--gpus", text)
+
+
+@contextmanager
+def progress_bar() -> Iterator["OnProgress"]:
+    from rich import progress
+
+    columns = progress.BarColumn(), progress.TimeElapsedColumn(), "{task.description}"
+    with progress.Progress(
+        *columns, console=progress_console(), refresh_per_second=4, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task("starting", total=1.0)
+
+        def show(now: "Progress") -> None:
+            kernels = f", {now.kernels:,} kernels compiled" if now.kernels else ""
+            bar.update(task, completed=now.done, description=f"{now.trials:,} trials{kernels}")
+
+        yield show
+        bar.update(task, completed=1.0)
+
+
+def print_report(report: "TuneReport", warnings_only: bool) -> None:
+    for text in report.warnings:
+        warn(text)
+    if warnings_only:
+        return
+    run, shape, costs = report.run, report.run.shape, report.costs
+    how = (
+        "replayed from a sweep, not measured here" if run.origin == Origin.REPLAYED else "measured"
+    )
+    title = (
+        f"{run.device.name}, {run.target}: E={shape.experts} top-{shape.top_k} H={shape.hidden} "
+        f"F={shape.ffn} {shape.dtype} {shape.activation}, {run.routing} routing ({how})"
+    )
+    rows = [
+        (
+            r.entry.key.tokens, r.entry.default_us, r.entry.latency_us, r.entry.floor_us,
+            r.speedup and f"{r.speedup:.2f}x", r.verdict.value, r.trials, r.entry.config,
+        )
+        for r in report.results
+    ]  # fmt: skip
+    print_table(_COLUMNS, rows, title)
+    statuses: Counter[Status] = sum((Counter(r.statuses) for r in report.results), Counter())
+    counts = [f"{count:,} {status}" for status, count in statuses.most_common()]
+    resumed = sum(result.resumed for result in report.results)
+    say(f"Trials: {', '.join(counts) or 'none'}" + (f" ({resumed:,} resumed)" if resumed else ""))
+    if run.origin == Origin.MEASURED:
+        say(
+            f"Time: {costs.total_s:.1f} s (start-up {costs.startup_s:.1f}, search "
+            f"{costs.search_s:.1f}, finals {costs.finals_s:.1f}); {costs.measuring_s:.1f} s in "
+            f"trials; {costs.kernels_compiled} kernels compiled in {costs.compile_cpu_s:.0f} CPU "
+            f"seconds; {costs.cache_misses} cache misses; {costs.restarts} worker restarts"
+        )
+
+
+def require_complete(reports: Sequence["TuneReport"]) -> None:
+    """Fail the command if some token count got no result. The others' are stored."""
+    for report in reports:
+        if report.missing:
+            counts = ",".join(map(str, report.missing))
+            raise MoetuneError(f"no result for T={counts}: {next(iter(report.missing.values()))}")

@@ -1,0 +1,67 @@
+"""Files of recorded routing: one row of expert ids for each token."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moetune.errors import InputError
+from moetune.formats.text import MIB, parse_json, read_text
+from moetune.spec import Shape
+
+LIMIT_BYTES = 32 * MIB
+
+_SEPARATORS = re.compile(r"""[\s,;|"']+""")
+_ID = re.compile(r"-?[0-9]{1,9}")
+_MAX_HEADER_LINES = 8
+
+
+def read_expert_ids(path: Path, shape: Shape) -> NDArray[np.int32]:
+    """Ids [tokens, top_k] from .npy, a JSON list of rows, or CSV or plain text. -1 is padding."""
+    ids = _read_array(path) if path.suffix.lower() == ".npy" else _read_rows(path)
+    if not ids.size:
+        raise InputError(f"{path} holds no expert ids")
+    if ids.dtype.kind not in "iu" or not ids.ndim:
+        raise InputError(f"{path} must hold rows of whole numbers, one row for each token")
+    if ids.shape[-1] != shape.top_k and (ids.ndim > 1 or ids.size % shape.top_k):
+        raise InputError(f"{path} has {ids.shape[-1]} ids in a row, but top-k is {shape.top_k}")
+    for extreme in (int(ids.min()), int(ids.max())):
+        if not -1 <= extreme < shape.experts:
+            raise InputError(f"{path} names expert {extreme}, but there are {shape.experts}")
+    if ids.max() < 0:
+        raise InputError(f"{path} holds only padding")
+    return np.array(ids, dtype=np.int32).reshape(-1, shape.top_k)
+
+
+def _read_array(path: Path) -> NDArray[Any]:
+    try:
+        if path.stat().st_size <= LIMIT_BYTES:
+            # Mapped, so that a header which claims terabytes allocates nothing.
+            return np.lib.format.open_memmap(path, mode="r")
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"{path} is not a NumPy array of expert ids: {error}") from None
+    raise InputError(f"{path} is larger than the limit of {LIMIT_BYTES // MIB} MiB")
+
+
+def _read_rows(path: Path) -> NDArray[Any]:
+    text = read_text(path, LIMIT_BYTES).strip()
+    rows = parse_json(text, str(path)) if text.startswith(("[", "{")) else _split(text, path)
+    try:
+        return np.array(rows)
+    except ValueError:
+        raise InputError(f"{path} has rows of different lengths") from None
+
+
+def _split(text: str, path: Path) -> list[list[int]]:
+    rows: list[list[int]] = []
+    headers = 0
+    for number, line in enumerate(text.split("\n"), 1):
+        cells = [cell for cell in _SEPARATORS.split(line.partition("#")[0]) if cell]
+        if all(map(_ID.fullmatch, cells)):
+            if cells:
+                rows.append(list(map(int, cells)))
+        elif rows or (headers := headers + 1) > _MAX_HEADER_LINES or _ID.fullmatch(cells[0]):
+            raise InputError(f"{path}, line {number}: expert ids must be whole numbers")
+    return rows

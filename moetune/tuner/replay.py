@@ -1,0 +1,110 @@
+"""The bench that reads its measurements from a recorded sweep. It needs no GPU and no torch."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+
+from moetune.devices import cautious_device, find_device
+from moetune.errors import IllegalConfigError, InputError
+from moetune.floor import floor_us
+from moetune.formats.sweep import read_sweep
+from moetune.rules import rules_for
+from moetune.spec import Config, Origin, Toolchain
+from moetune.tuner.bench import Costs, Readiness
+from moetune.tuner.jobs import Fault, Job, Measure, Result, Rounds, Setup, Timing
+from moetune.tuner.request import TuneRequest
+from moetune.tuner.routing import Routing
+
+
+class ReplayBench:
+    """See Bench. A row's status and time are read only when its config is measured."""
+
+    origin = Origin.REPLAYED
+
+    def __init__(self, request: TuneRequest) -> None:
+        assert request.replay is not None
+        self._sweep = sweep = read_sweep(request.replay)
+        self.target, self.shape, self.routing = sweep.target, sweep.shape, Routing()
+        self.tokens = request.tokens or sweep.tokens
+        self.source: str | None = hashlib.sha256(repr(sweep).encode()).hexdigest()[:12]
+        self.costs = Costs()
+        self._device = cautious_device(sweep.device)
+        self._results: list[tuple[Job, Result]] = []
+        self._check(request)
+
+    def _check(self, request: TuneRequest) -> None:
+        given = {"target": request.target, "routing": request.routing.lower()}
+        recorded = {"target": self.target, "routing": self.routing.name} | asdict(self.shape)
+        for name, value in (given | (asdict(request.shape) if request.shape else {})).items():
+            if value is not None and value != recorded[name]:
+                raise InputError(
+                    f"the sweep was recorded with {name} {recorded[name]}, not {value}"
+                )
+        if missing := sorted(set(self.tokens) - set(self._sweep.tokens)):
+            counts = ", ".join(map(str, self._sweep.tokens))
+            raise InputError(f"the sweep has no T={missing[0]}; it has {counts}")
+
+    def start(self) -> Setup:
+        defaults = {t: config for t in self.tokens if (config := self._default(t)) is not None}
+        return Setup(self._device, Toolchain(triton=self._sweep.triton), defaults)
+
+    def _default(self, tokens: int) -> Config | None:
+        """The target's default in the sweep's columns, if the sweep has it."""
+        default = rules_for(self.target).default_config(self._device, self.shape, tokens)
+        config = Config({name: default[name] for name in self._sweep.columns if name in default})
+        return config if self.accepts(tokens, config) else None
+
+    def space(self, tokens: int) -> Mapping[str, Sequence[Config]]:
+        recorded, legal = list(self._sweep.measurements[tokens]), []
+        # The limits that are assumed of an unknown device would rule out configs that ran on it.
+        if find_device(self._device.name):
+            check_config = rules_for(self.target).check_config
+            for config in recorded:
+                with suppress(IllegalConfigError):
+                    check_config(config, self._device, self.shape)
+                    legal.append(config)
+        return {"config": legal or recorded}
+
+    def base(self, tokens: int) -> Config:
+        return self._default(tokens) or next(iter(self._sweep.measurements[tokens]))
+
+    def accepts(self, tokens: int, config: Config) -> bool:
+        return config in self._sweep.measurements[tokens]
+
+    def lanes(self) -> Sequence[bool]:
+        return [not self._results]
+
+    def readiness(self, tokens: int, config: Config) -> Readiness:
+        return Readiness.READY
+
+    def build(self, wanted: Iterable[tuple[int, Config]]) -> bool:
+        return False
+
+    def submit(self, lane: int, job: Job) -> None:
+        rows, device = self._sweep.measurements[job.tokens], self._device
+        floor = None
+        if device.tflops and device.bandwidth_gbs:
+            floor = floor_us(self.shape, job.tokens, device.tflops, device.bandwidth_gbs)
+        result: Result
+        if not isinstance(job, Measure):
+            times = {c: [time] for c in job.configs if (time := rows[c].latency_us) is not None}
+            result = Rounds(times, floor)
+        elif (latency_us := rows[job.config].latency_us) is not None:
+            result = Timing(latency_us, floor)
+        else:
+            result = Fault(rows[job.config].status, "as recorded", job.config)
+        self._results.append((job, result))
+
+    def abandon(self) -> None:
+        self._results = []
+
+    def busy(self) -> bool:
+        return bool(self._results)
+
+    def wait(self, seconds: float) -> list[tuple[Job, Result]]:
+        results, self._results = self._results, []
+        return results
+
+    def close(self) -> None:
+        self.abandon()

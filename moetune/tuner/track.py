@@ -1,0 +1,86 @@
+"""One token count of a run: what was tried, and what to try next."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from moetune.spec import Config, Entry, Status
+from moetune.tuner.search import Search
+
+_FINALISTS = 5
+_STALE_SHARE = 6  # proposals are renewed once this share of them has been tried
+
+
+@dataclass(eq=False)
+class Track:
+    tokens: int
+    stored: Entry | None  # the best config when the run began
+    incumbent: Config | None
+    default: Config | None
+    required: list[Config]  # tried whatever the search says, and contenders in the finals
+    cap: float = math.inf  # on distinct configs
+    deferred: Config | None = None  # a required config that waits until the search is over
+    search: Search | None = None
+    parts: Sequence[Sequence[str]] = ()  # the fields of each part of a config
+
+    # Times are on the anchor's scale: each is the anchor's first time, times a fresh ratio.
+    latencies_us: dict[Config, float | None] = field(default_factory=dict)
+    statuses: Counter[Status] = field(default_factory=Counter)
+    resumed: int = 0
+    anchor: Config | None = None
+    best_us: float = math.inf
+    proposals: list[Config] = field(default_factory=list)
+    window: int = 0  # how many proposals were last asked for
+    renewed_at: int = 0  # the run's trial count then
+    outdated: bool = True
+    mishaps: list[Config | None] = field(default_factory=list)  # unblamed faults in a row
+    last_fault: str = ""
+
+    def note(self, config: Config, status: Status, latency_us: float | None) -> None:
+        """Take in a config's first trial."""
+        self.latencies_us[config] = latency_us
+        self.statuses[status] += 1
+        if latency_us is not None:
+            self.mishaps.clear()
+            self.anchor = self.anchor or config
+            self.outdated |= latency_us < self.best_us
+            self.best_us = min(self.best_us, latency_us)
+        self.dismiss(config, latency_us)
+
+    def dismiss(self, config: Config, latency_us: float | None = None) -> None:
+        """Have the search propose this config no more."""
+        if self.search:
+            self.search.tell(config, latency_us)
+        if config in self.proposals:
+            self.proposals.remove(config)
+        self.outdated |= (self.window - len(self.proposals)) * _STALE_SHARE >= self.window
+
+    @property
+    def room(self) -> float:
+        """How many more configs the search may choose."""
+        owed = sum(config not in self.latencies_us for config in self.required)
+        return self.cap - len(self.latencies_us) - owed
+
+    def renew(self, window: int, trial_count: int) -> None:
+        self.window, self.renewed_at = int(min(window, self.room)), trial_count
+        self.proposals = self.search.propose(self.window) if self.search else []
+        self.outdated = False
+
+    def close_search(self) -> None:
+        """Make the finalists required."""
+        self.proposals, self.deferred = [], None
+        for config in self.search.finalists(_FINALISTS) if self.search else ():
+            if config not in self.required and (config in self.latencies_us or self.room > 0):
+                self.required.append(config)
+        self.search = None
+
+    @property
+    def contenders(self) -> list[Config]:
+        return [config for config in self.required if self.latencies_us.get(config) is not None]
+
+    def disqualify(self, config: Config, status: Status) -> None:
+        """A config that passed its trial has failed in the finals."""
+        self.latencies_us[config] = None
+        self.statuses -= Counter([Status.OK])
+        self.statuses[status] += 1

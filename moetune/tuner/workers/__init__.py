@@ -1,0 +1,1 @@
+"""The child processes that compile and measure, and the code that runs only inside them."""

@@ -1,0 +1,47 @@
+"""Runs the tuner on the fake GPU. As a script: `python -m tests.tuner.rig DB OPTIONS` tunes into DB."""
+
+import json
+import sys
+import time
+from contextlib import closing
+from unittest import mock
+
+from moetune.db.store import Store
+from moetune.tuner.live import LiveBench
+from moetune.tuner.request import TuneRequest
+from moetune.tuner.session import run_session
+from moetune.tuner.workers.messages import Limits
+from moetune.tuner.workers.processes import Zygote
+from tests.tuner.common import RULES, SHAPE
+
+FAKE = "tests.tuner.fake_gpu"
+
+
+class Rig:
+    """One zygote for many runs. `options` reach the workers that are forked from then on."""
+
+    def __init__(self, target=FAKE, card=FAKE, rules=RULES):
+        self.zygote, self.rules, self.options = Zygote(target, card), rules, {}
+        fork = self.zygote.fork
+        self.zygote.fork = lambda role, env: fork(
+            role, env | {"FAKE_GPU": json.dumps(self.options)}
+        )
+
+    def patched_rules(self):
+        return mock.patch("moetune.tuner.live.rules_for", lambda _: self.rules)
+
+    def tune(self, store, limits=None, progress=None, **request):
+        request = TuneRequest(**{"shape": SHAPE, "tokens": (4,), "trials": 100} | request)
+        self.zygote.ready(300)
+        bench = LiveBench(request, self.zygote, limits or Limits())
+        with self.patched_rules(), closing(bench):
+            return run_session(bench, request, store, time.monotonic(), progress)
+
+    def close(self):
+        self.zygote.close()
+
+
+if __name__ == "__main__":
+    with closing(Rig()) as rig, Store(sys.argv[1]) as store:
+        rig.options = json.loads(sys.argv[2])
+        rig.tune(store, tokens=(4, 8))
