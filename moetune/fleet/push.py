@@ -37,7 +37,9 @@ def upload_run(service: Service, store: Store, run_id: str) -> dict[str, int]:
     # Where the incumbent held its place, the best config comes from an earlier run.
     entries = [
         entry
-        for entry in store.table(run.device.name, run.shape.experts, run.shape.ffn).entries
+        for entry in store.table(
+            run.device.name, experts=run.shape.experts, ffn=run.shape.ffn
+        ).entries
         if entry.key.identity == run.key(entry.key.tokens).identity
         and (entry.run_id == run_id or entry.key.tokens in tried)
     ]
