@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from moetune.errors import AmbiguousKeyError
 from moetune.promotion import release
 from moetune.query import Query
-from moetune.spec import Entry, Key
+from moetune.spec import Device, Entry, Key
 
 # A config tuned at T serves token counts from T / 2 to 2 T. Further off, the best tile differs.
 MAX_TOKEN_RATIO = 2
@@ -26,16 +26,18 @@ _DEFAULTS = {
 class Series:
     """The rows of one device, layer and set of qualifiers, by ascending token count."""
 
-    __slots__ = ("entries", "key", "tokens")
+    __slots__ = ("checked_on", "entries", "key", "tokens")
 
     def __init__(self, entries: Iterable[Entry]) -> None:
         by_tokens = {entry.key.tokens: entry for entry in entries}
         self.tokens = sorted(by_tokens)
         self.entries = [by_tokens[tokens] for tokens in self.tokens]
         self.key = self.entries[0].key
+        # For each row, the last device found able to run it, to spare the lookup that check.
+        self.checked_on: list[Device | None] = [None] * len(self.tokens)
 
-    def near(self, tokens: int) -> Iterable[Entry]:
-        """The rows within the ratio, closest first; of two equally close, the larger."""
+    def near(self, tokens: int) -> Iterable[int]:
+        """Indices of the rows within the ratio, closest first; of two equally close, the larger."""
         first = bisect_left(self.tokens, tokens / MAX_TOKEN_RATIO)
         last = bisect_right(self.tokens, tokens * MAX_TOKEN_RATIO)
         above = bisect_left(self.tokens, tokens)
@@ -44,10 +46,10 @@ class Series:
             if below < first or (
                 above < last and self.tokens[above] * self.tokens[below] <= tokens * tokens
             ):
-                yield self.entries[above]
+                yield above
                 above += 1
             else:
-                yield self.entries[below]
+                yield below
                 below -= 1
 
 

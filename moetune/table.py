@@ -6,6 +6,7 @@ from dataclasses import replace
 from difflib import get_close_matches
 from functools import cached_property, lru_cache
 
+from moetune.bulk import collector_paused
 from moetune.devices import CATALOGUE, cautious_device, find_device
 from moetune.errors import IllegalConfigError, UnknownDeviceError
 from moetune.query import Answer, Match, Query, installed_toolchain
@@ -39,6 +40,7 @@ class Table:
         self._names: dict[str, str] = {}
         self._add(entries, devices)
 
+    @collector_paused()
     def _add(self, entries: Iterable[Entry], devices: Iterable[Device]) -> None:
         self._devices.update({device_id(device.name): device for device in devices})
         grouped: dict[tuple[object, ...], list[Entry]] = defaultdict(list)
@@ -165,11 +167,15 @@ def _from_series(
 ) -> Answer | str:
     """The closest row that the device can run, or why there is none."""
     refusal = ""
-    for entry in series.near(key.tokens):
+    for index in series.near(key.tokens):
+        entry = series.entries[index]
         tuned_at = entry.key.tokens
-        if device and (why := misfit(entry.config, device, key)):
-            refusal = refusal or f"the config stored at T={tuned_at} is not usable ({why})"
-            continue
+        if device and series.checked_on[index] is not device:
+            if why := misfit(entry.config, device, key):
+                refusal = refusal or f"the config stored at T={tuned_at} is not usable ({why})"
+                continue
+            if entry.key.hidden is not None:  # else the verdict depends on the caller's layer
+                series.checked_on[index] = device
         match: Match = "exact" if tuned_at == key.tokens else "nearest"
         reasons = [_provenance(entry)]
         if match == "nearest":
@@ -203,11 +209,6 @@ def misfit(config: Config, device: Device, key: Key) -> str | None:
     """Why the device cannot run a config. The rules know only expert layers in their own dtypes."""
     if key.op != "experts" or key.dtype not in DTYPES:
         return None
-    return _check(config, device, Key("", key.experts, 1, *key[3:9]))
-
-
-@lru_cache(maxsize=16384)
-def _check(config: Config, device: Device, key: Key) -> str | None:
     try:
         rules_for(key.target).check_config(config, device, _layer(key))
     except IllegalConfigError as error:

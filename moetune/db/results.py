@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import Connection, Select, func, insert, select, update
 
+from moetune.bulk import collector_paused
 from moetune.db import rows
 from moetune.db.schema import devices, results
 from moetune.spec import Device, Entry, Key, device_id
@@ -42,6 +43,7 @@ def revision(connection: Connection) -> int:
     return max(stamp or 0 for stamp in connection.execute(select(*stamps)).one())
 
 
+@collector_paused()
 def put(
     connection: Connection,
     entries: Iterable[Entry],

@@ -9,6 +9,7 @@ from functools import lru_cache
 from sys import intern
 from typing import Any
 
+from moetune.bulk import once_per_config
 from moetune.db import schema
 from moetune.errors import InputError
 from moetune.formats.records import MAX_NOTE_LENGTH, TIME_FIELDS, device_from_record
@@ -73,18 +74,21 @@ def entry_row(entry: Entry) -> Row:
 
 def read_entry(row: Sequence[Any]) -> Entry:
     """From a row that begins with ENTRY_COLUMNS."""
-    config, origin, latency_us, incumbent, *times_us, toolchain, at, run_id, source = row[12:24]
+    values = row[:24]  # a plain tuple, which is quicker to index
     return Entry(
-        Key(intern(row[0]), *row[1:6], *_qualifiers(row[6:12])),
-        _config(config),
-        _ORIGINS[origin],
-        latency_us,
-        incumbent and _config(incumbent),
-        *times_us,
-        toolchain=_toolchain(toolchain),  # type: ignore[misc]
-        created_at=at,
-        run_id=run_id and intern(run_id),
-        source=source and _source(source),
+        Key._make((intern(values[0]), *values[1:6], *_qualifiers(values[6:12]))),
+        _config(values[12]),
+        _ORIGINS[values[13]],
+        values[14],
+        values[15] and _config(values[15]),
+        values[16],
+        values[17],
+        values[18],
+        values[19],
+        _toolchain(values[20]),
+        values[21],
+        values[22] and intern(values[22]),
+        values[23] and _source(values[23]),
     )
 
 
@@ -144,12 +148,13 @@ def _float(value: float | None) -> float | None:
     return None if value is None else float(value)
 
 
+@once_per_config
 def _config_text(config: Config) -> str:
     # In the config's own order, which is the order in which people read its fields.
     return json.dumps(dict(config.items()), separators=(",", ":"))
 
 
-_canonical = lru_cache(maxsize=16384)(Config.to_json)
+_canonical = once_per_config(Config.to_json)
 
 
 @lru_cache(maxsize=65536)

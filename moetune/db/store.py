@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Select, select, update
 
+from moetune.bulk import collector_paused
 from moetune.db import results, rows, schema
 from moetune.db.database import Database
 from moetune.db.results import Outcome, Rollback
@@ -182,6 +183,7 @@ class Store(Database):
         with self.read() as connection:
             return results.revision(connection)
 
+    @collector_paused()
     def changes_since(self, revision: int) -> Changes:
         """The best configs and devices that changed after `revision`; 0 gives them all."""
         query = _BEST.where(schema.results.c.revision > revision)

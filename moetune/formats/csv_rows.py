@@ -56,9 +56,11 @@ def parse_csv(text: str, name: str, required: Collection[str]) -> CsvFile:
 
 
 def _rows(
-    lines: Iterator[str], name: str, delimiter: str, ids: list[str], header_line: int
+    lines: io.StringIO, name: str, delimiter: str, ids: list[str], header_line: int
 ) -> Iterator[tuple[int, dict[str, str]]]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    # Some tools drop a row's trailing empty cells, but only a broken file also stops mid-line.
+    open_end = None if (text := lines.getvalue()).endswith("\n") else len(text)
     first = next(index for index, id_ in enumerate(ids) if id_)
     try:
         for row in reader:
@@ -68,6 +70,8 @@ def _rows(
                 continue
             if any(cells[len(ids) :]):
                 raise InputError(f"{name}, line {line}: more cells than the header has columns")
+            if len(cells) < len(ids) and lines.tell() == open_end:
+                raise InputError(f"{name}, line {line}: the file is cut short in this row")
             cells += [""] * (len(ids) - len(cells))
             may_be_header = cells[first][:1].casefold() == ids[first][0]
             if not (may_be_header and list(map(column_id, cells[: len(ids)])) == ids):

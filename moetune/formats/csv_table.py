@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
+from moetune.bulk import once_per_config
 from moetune.errors import InputError
 from moetune.formats import records
 from moetune.formats.csv_rows import decimal, guard, parse_csv, unguard, whole_number
@@ -22,6 +23,7 @@ COLUMNS = (
 _REQUIRED = ("format_version", "device", "experts", "tokens", "ffn", "target", "config", "origin")
 _WHOLE = {"format_version", "experts", "tokens", "hidden", "ffn", "top_k"}
 _DECIMAL = {*records.TIME_FIELDS, "created_at"}
+_WORDS = {"dtype", "activation", "target", "op", "origin"}
 _PAIRS = {"config", "incumbent", "device_limits"}
 
 
@@ -29,8 +31,9 @@ def to_lines(table: Table) -> Iterator[str]:
     limits = {}
     for device in table.devices:
         record = records.device_to_record(device)
-        limits[device_id(record.pop("name"))] = _write_pairs(record)
-    write_config = lru_cache(maxsize=16384)(_write_pairs)
+        del record["name"]
+        limits[device_id(device.name)] = _write_pairs(record)
+    write_config = once_per_config(_write_pairs)
     buffer = io.StringIO()
     writer = csv.writer(buffer, lineterminator="\n")
     yield ",".join(COLUMNS) + "\n"
@@ -77,6 +80,8 @@ def _read_cell(column: str, cell: str, delimiter: str) -> Any:
         return whole_number(unguard(cell), column)
     if column in _DECIMAL:
         return decimal(cell, column, delimiter)
+    if column in _WORDS:
+        return unguard(cell).lower()
     if column in _PAIRS:
         return _read_pairs(cell)
     return parse_json(cell, column) if column == "source" else unguard(cell)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from moetune.bulk import collector_paused
 from moetune.errors import InputError
 from moetune.formats import records
 from moetune.table import Table
@@ -24,6 +25,7 @@ def to_lines(table: Table) -> Iterator[str]:
     yield "\n]}\n"
 
 
+@collector_paused()
 def from_document(document: object) -> Table:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise InputError(

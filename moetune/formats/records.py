@@ -13,6 +13,7 @@ from enum import StrEnum
 from functools import lru_cache
 from typing import Any, TypeVar
 
+from moetune.bulk import once_per_config
 from moetune.errors import InputError
 from moetune.query import check_name
 from moetune.spec import (
@@ -45,15 +46,16 @@ _MAX_FLOAT = 1e11  # a day in microseconds; the year 5138 in seconds
 
 _T = TypeVar("_T")
 _Member = TypeVar("_Member", bound=StrEnum)
+_fields = once_per_config(lambda config: dict(config.items()))
 
 
 def entry_to_record(entry: Entry) -> Record:
     return {
         **entry.key._asdict(),
-        "config": dict(entry.config.items()),
+        "config": _fields(entry.config).copy(),
         "origin": entry.origin.value,
         **{name: getattr(entry, name) for name in TIME_FIELDS},
-        "incumbent": None if entry.incumbent is None else dict(entry.incumbent.items()),
+        "incumbent": None if entry.incumbent is None else _fields(entry.incumbent).copy(),
         "toolchain": {name: getattr(entry.toolchain, name) for name in TOOLCHAIN_FIELDS},
         "created_at": entry.created_at,
         "run_id": entry.run_id,
@@ -112,7 +114,7 @@ def run_from_record(value: object) -> Run:
 
 def trial_to_record(trial: Trial) -> Record:
     record = {field.name: getattr(trial, field.name) for field in fields(Trial)}
-    return record | {"config": dict(trial.config.items()), "status": trial.status.value}
+    return record | {"config": _fields(trial.config).copy(), "status": trial.status.value}
 
 
 def trial_from_record(value: object) -> Trial:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from moetune.bulk import collector_paused
 from moetune.errors import InputError
 from moetune.formats import csv_table, json_table
 from moetune.formats.text import MIB, parse_json, read_text, write_atomic
@@ -11,6 +12,7 @@ MAX_TABLE_BYTES = 256 * MIB
 WRITERS = {"json": json_table.to_lines, "csv": csv_table.to_lines}
 
 
+@collector_paused()
 def read_table(path: str | Path) -> Table:
     """Read a JSON or CSV table. The content says which it is, not the file's name."""
     text = read_text(path, MAX_TABLE_BYTES)
