@@ -1,6 +1,6 @@
 """The native config: a bundle for the scheduler and the two GEMMs, stored as flat fields."""
 
-from dataclasses import MISSING, asdict, dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from functools import lru_cache
 from typing import Any
 
@@ -51,9 +51,10 @@ class LayerConfig:
         return flatten("sched", self.sched) | flatten("up", self.up) | flatten("down", self.down)
 
 
+@lru_cache(maxsize=8192)
 def flatten(part: str, config: SchedConfig | GemmConfig) -> Config:
     """One part's fields under their stored names, such as `up_block_m`."""
-    return Config({f"{part}_{name}": value for name, value in asdict(config).items()})
+    return Config({f"{part}_{name}": value for name, value in vars(config).items()})
 
 
 @lru_cache(maxsize=4096)

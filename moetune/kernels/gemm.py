@@ -85,8 +85,10 @@ def _launch_specialized(gemm: Gemm, config: GemmConfig, device: Device, programs
     specialized_gemm[(programs,)](
         a, weights, gemm.c, gemm.tiles, gemm.order, gemm.a.stride(0), expert_rows,
         N=gemm.c.shape[1], K=depth, TOP_K=gemm.top_k, ACTIVATION=gemm.activation, GATED=gemm.gated,
-        BLOCK_M=config.block_m, BLOCK_N=config.block_n, STAGES=config.stages, SWAP=bool(config.swap),
-        num_warps=config.warps, maxnreg=168 if config.warps == 8 else 128,
+        BLOCK_M=config.block_m, BLOCK_N=config.block_n, STAGES=config.stages,
+        SWAP=bool(config.swap), num_warps=config.warps,
+        # The register file, shared by one program of 12 warps or two of 8.
+        maxnreg=168 if config.warps == 8 else 128,
         **checks.dependent_launch(device),
     )  # fmt: skip
 
@@ -101,7 +103,9 @@ def launch_gemm(gemm: Gemm, config: GemmConfig, device: Device) -> None:
     programs = tiles_m * cdiv(width, config.width(gemm.gated))
     persistent = bool(config.persistent) and not inline
     if persistent:
-        programs = min(programs, device.sm_count * programs_per_sm(config, device, b.element_size()))
+        programs = min(
+            programs, device.sm_count * programs_per_sm(config, device, b.element_size())
+        )
     if config.specialized:
         _launch_specialized(gemm, config, device, programs)
         return
@@ -111,7 +115,11 @@ def launch_gemm(gemm: Gemm, config: GemmConfig, device: Device) -> None:
     a_described = None
     if use_tma and not gemm.top_k and _describable(a):
         a_described = TensorDescriptor(a, a.shape, a.stride(), [config.block_m, config.block_k])
-    schedule = (None, None, *tiles.arguments) if isinstance(tiles, Routes) else (tiles, gemm.order, None, None, 0)
+    schedule = (
+        (None, None, *tiles.arguments)
+        if isinstance(tiles, Routes)
+        else (tiles, gemm.order, None, None, 0)
+    )
     grouped_gemm[(programs,)](
         a_described or a, b_described or b, c, gemm.a_scale, gemm.b_scale,
         *schedule, rows, gemm.position, a.stride(0), *b.stride(),

@@ -7,7 +7,7 @@ from moetune.kernels import checks
 from moetune.kernels.config import GemmConfig
 from moetune.kernels.gemm import Gemm, launch_gemm, runnable
 from moetune.kernels.jit.schedule import tile_groups
-from moetune.kernels.rules import check_gemm
+from moetune.kernels.limits import check_gemm
 from moetune.kernels.schedule import bins, new_tile_table
 from moetune.kernels.sizes import cdiv
 from moetune.spec import MAX_EXPERTS, check_size

@@ -6,9 +6,9 @@ from torch import Tensor
 from moetune.errors import InputError
 from moetune.kernels import checks
 from moetune.kernels.gemm import Gemm, launch_gemm, runnable
+from moetune.kernels.limits import INLINE_ROUTES, checked_layer_config
 from moetune.kernels.permute import combine
 from moetune.kernels.quantize import FP8, check_scales, quantize
-from moetune.kernels.rules import INLINE_ROUTES, checked_layer_config
 from moetune.kernels.schedule import Routes, new_tile_table, sort_routes
 from moetune.spec import ACTIVATIONS, Config, check_choice
 
@@ -44,7 +44,7 @@ def fused_experts(
     gated = not activation.endswith("_no_mul")
     checks.check_tensor("hidden", hidden, (None, None), checks.FLOATS)
     device = checks.tensor_device(hidden)
-    tokens, width = hidden.shape
+    width = hidden.shape[1]
     checks.check_tensor("w_down", w_down, (None, width, None), (hidden.dtype, FP8), hidden)
     experts, _, ffn = w_down.shape
     up_shape = (experts, 2 * ffn if gated else ffn, width)
@@ -88,6 +88,10 @@ def fused_experts(
         # Buffers are dropped as soon as they are spent, so that the next one can take their place.
         del gemm, activated
         results = hidden.new_empty((rows, width))
-        launch_gemm(Gemm(a, w_down, results, down_tiles, a_scale=a_scale, b_scale=w_down_scale), down, device)
+        launch_gemm(
+            Gemm(a, w_down, results, down_tiles, a_scale=a_scale, b_scale=w_down_scale),
+            down,
+            device,
+        )
         del a, a_scale
         return combine(results, position, topk_weights, 1.0, device)

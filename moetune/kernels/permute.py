@@ -12,7 +12,7 @@ from moetune.kernels.sizes import cdiv
 from moetune.spec import Device
 
 _BLOCK = 1024
-_SORT = SchedConfig(block=128, threads=256)
+_SORT = SchedConfig(block=64, threads=128)
 
 
 def permute(
@@ -74,7 +74,9 @@ def unpermute(rows: Tensor, fwd_idx: Tensor, weights: Tensor, scale: float = 1.0
         return combine(checks.with_dense_rows(rows), fwd_idx.contiguous(), weights, scale, device)
 
 
-def combine(rows: Tensor, position: Tensor, weights: Tensor, scale: float, device: Device) -> Tensor:
+def combine(
+    rows: Tensor, position: Tensor, weights: Tensor, scale: float, device: Device
+) -> Tensor:
     """`unpermute` on checked, non-empty input."""
     (tokens, top_k), (count, width) = weights.shape, rows.shape
     out = rows.new_empty((tokens, width))

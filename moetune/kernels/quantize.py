@@ -14,7 +14,9 @@ _LARGEST = torch.finfo(FP8).max
 _GROUPS_PER_PROGRAM = 16
 
 
-def check_scales(name: str, scales: Tensor | None, weights: Tensor, device: Device) -> Tensor | None:
+def check_scales(
+    name: str, scales: Tensor | None, weights: Tensor, device: Device
+) -> Tensor | None:
     """The scales, contiguous, if the weights are FP8 and need them."""
     if weights.dtype != FP8:
         if scales is not None:

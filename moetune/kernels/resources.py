@@ -16,7 +16,7 @@ def smem_bytes(config: GemmConfig, device: Device, itemsize: int = 2) -> int:
     buffers = config.stages if device.capability >= 90 else max(config.stages - 1, 1)
     result = config.block_m * config.block_n * max(itemsize, 2)
     if config.specialized:
-        return buffers * stage + 64 * config.block_n + 512
+        return buffers * stage + 16 * config.block_n + 512
     if config.persistent:
         # The next tile's loads are in flight while the result passes through shared memory.
         return buffers * stage + min(result, 32768) + 512

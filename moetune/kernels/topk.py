@@ -46,7 +46,9 @@ def fused_topk(
     if experts % groups:
         raise InputError(f"{groups} groups do not divide {experts} experts")
     if top_k > (choices := experts // groups * top_groups):
-        raise InputError(f"top_k ({top_k}) is above the number of experts to choose from ({choices})")
+        raise InputError(
+            f"top_k ({top_k}) is above the number of experts to choose from ({choices})"
+        )
     if bias is not None:
         checks.check_tensor("bias", bias, (experts,), checks.FLOATS, gating)
         bias = bias.contiguous()

@@ -50,7 +50,9 @@ def call_layer(shape, tokens, config):
         (shape.experts, shape.up_width, shape.hidden),
         (shape.experts, shape.hidden, shape.ffn),
     ]
-    scales = [empty(e, n // 128, k // 128, dtype=torch.float32) if fp8 else None for e, n, k in sizes]
+    scales = [
+        empty(e, n // 128, k // 128, dtype=torch.float32) if fp8 else None for e, n, k in sizes
+    ]
     layer.fused_experts(
         empty(tokens, shape.hidden, dtype=dtype),
         *(empty(*size, dtype=FP8 if fp8 else dtype) for size in sizes),

@@ -141,7 +141,9 @@ def test_block_fp8(tokens):
     inputs = [hidden, w_up, w_down, weights, ids]
     scales = {"w_up_scale": up_scale, "w_down_scale": down_scale}
     shape = Shape(3, 2, 256, 384, "fp8_block")
-    out = fused_experts(*inputs, rules.default_config(checks.current_device(), shape, tokens), **scales)
+    out = fused_experts(
+        *inputs, rules.default_config(checks.current_device(), shape, tokens), **scales
+    )
     # The interpreter rounds to FP8 less well than a GPU does.
     limit = reference.tolerance("fp8_block") * (1 if GPU else 3)
     assert reference.output_error(out, reference.fused_experts(*inputs, **scales)) < limit

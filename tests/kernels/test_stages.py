@@ -29,7 +29,9 @@ def assert_equal(outputs, expected):
     torch.testing.assert_close(outputs, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("scoring", "renormalize"), [("softmax", 0), ("softmax", 1), ("sigmoid", 1)])
+@pytest.mark.parametrize(
+    ("scoring", "renormalize"), [("softmax", 0), ("softmax", 1), ("sigmoid", 1)]
+)
 @pytest.mark.parametrize(("experts", "top_k"), [(1, 1), (7, 7), (160, 6)])
 def test_topk(scoring, renormalize, experts, top_k):
     gating = among_nans(randn(13, experts))
@@ -66,7 +68,11 @@ def test_permute_by_hand():
     hidden = tensor([[1.0], [2.0], [3.0]], torch.float32)
     rows, starts, sizes, offsets, position = permute(hidden, tensor([[2, 0], [-1, 2], [0, 0]]), 3)
     assert rows.flatten().tolist() == [1, 3, 3, 1, 2, 0]
-    assert (starts.tolist(), sizes.tolist(), offsets.tolist()) == ([0, 3, 3], [3, 0, 2], [0, 3, 3, 5])
+    assert (starts.tolist(), sizes.tolist(), offsets.tolist()) == (
+        [0, 3, 3],
+        [3, 0, 2],
+        [0, 3, 3, 5],
+    )
     assert position.tolist() == [3, 0, -1, 4, 1, 2]
 
 
@@ -96,13 +102,17 @@ def test_unpermute_never_reads_a_missing_row():
     rows, weights = among_nans(randn(20, 1100)), torch.rand(7, 3, device=DEVICE)
     index = torch.randint(1, 20, (21,), device=DEVICE)
     rows[0], index[4], index[8], weights[1, 1] = torch.nan, -1, 20, torch.nan
-    assert_close(unpermute(rows, index, weights, 2.5), reference.unpermute(rows, index, weights, 2.5))
+    assert_close(
+        unpermute(rows, index, weights, 2.5), reference.unpermute(rows, index, weights, 2.5)
+    )
 
 
 @pytest.mark.parametrize("block_m", [1, 16, 48])
 def test_schedule_tiles(block_m):
     offsets = tensor([0, 0, 16, 33, 33, 130, 131], torch.int64)
-    assert_equal(schedule_tiles(offsets, 140, block_m), reference.schedule_tiles(offsets, 140, block_m))
+    assert_equal(
+        schedule_tiles(offsets, 140, block_m), reference.schedule_tiles(offsets, 140, block_m)
+    )
 
 
 @pytest.mark.parametrize("shape", [(5, 66), (2, 3, 2100)])

@@ -46,7 +46,7 @@ def load_tile(tiles, tile_m):
 @triton.jit
 def _sigmoid(x, PTX: tl.constexpr):
     if PTX:
-        # Half the instructions, and as exact as the portable form except that denormals become zero.
+        # Half the instructions of the portable form, and as exact but for denormals.
         return tl.inline_asm_elementwise(
             "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;",
             "=f,f", [x * -1.4426950408889634], tl.float32, is_pure=True, pack=1,

@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
+from moetune.kernels import limits
 from moetune.kernels.jit.common import activate, await_inputs, load_experts, load_tile, split_tile
 
-INLINE_ROUTES = tl.constexpr(64)
+INLINE_ROUTES = tl.constexpr(limits.INLINE_ROUTES)
 
 
 @triton.jit

@@ -35,6 +35,19 @@ def _fetch_tile(tiles, tile, tiles_m, TILES_N: gl.constexpr):
 
 
 @gluon.jit
+def _advance(stage, phase, STAGES: gl.constexpr):
+    wraps = stage == STAGES - 1
+    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def _release(empty, stage, pred):
+    """Hand the stage before `stage` back to the producer, once all consumer warps are past it."""
+    sync_warps()
+    mbarrier.arrive(empty.index(gl.where(stage == 0, empty.shape[0], stage) - 1), pred=pred)
+
+
+@gluon.jit
 def _regroup(ring, ROWS: gl.constexpr):
     """The same memory as blocks of ROWS rows."""
     BLOCKS: gl.constexpr = ring.shape[0] * ring.shape[1] // ROWS
@@ -105,8 +118,7 @@ def _produce(
                     block = _rows(head, tail, stage, unit * UNIT, UNIT)
                     corner = [start + unit * UNIT, k]
                     tma.async_copy_global_to_shared(a, corner, ready, block, unit < units)
-            phase ^= (stage == STAGES - 1).to(gl.int32)
-            stage = gl.where(stage == STAGES - 1, 0, stage + 1)
+            stage, phase = _advance(stage, phase, STAGES)
 
 
 @gluon.jit
@@ -189,7 +201,6 @@ def _consume_tile(
     acc = _accumulator(MAIN, BLOCK_N, SWAP_MAIN)
     if EXTRA:
         extra = _accumulator(UNIT, BLOCK_N, True)
-    previous = stage
     for k in range(0, K, BLOCK_K):
         mbarrier.wait(full.index(stage), phase)
         if TOP_K > 0:
@@ -203,17 +214,13 @@ def _consume_tile(
             acc, extra = warpgroup_mma_wait(2, deps=[issued, also])
         else:
             acc = warpgroup_mma_wait(1, deps=[issued])
-        sync_warps()
-        mbarrier.arrive(empty.index(previous), pred=k > 0)
-        previous = stage
-        phase ^= (stage == STAGES - 1).to(gl.int32)
-        stage = gl.where(stage == STAGES - 1, 0, stage + 1)
+        _release(empty, stage, k > 0)
+        stage, phase = _advance(stage, phase, STAGES)
     if EXTRA:
         acc, extra = warpgroup_mma_wait(0, deps=[acc, extra])
     else:
         acc = warpgroup_mma_wait(0, deps=[acc])
-    sync_warps()
-    mbarrier.arrive(empty.index(previous))
+    _release(empty, stage, True)
     if EXTRA:
         _store(extra, c, start + MAIN, end, tile_n, N, ACTIVATION, GATED, True)
     _store(acc, c, start, end, tile_n, N, ACTIVATION, GATED, SWAP_MAIN)

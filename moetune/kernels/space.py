@@ -1,0 +1,113 @@
+"""The native configs that are worth compiling, out of all the legal ones."""
+
+from collections.abc import Iterator
+from functools import cache
+from itertools import product
+
+from moetune.kernels.config import GemmConfig, SchedConfig
+from moetune.kernels.limits import INLINE_ROUTES, SPECIALIZED_ROWS, objection
+from moetune.kernels.resources import accumulator_registers, programs_per_sm
+from moetune.kernels.sizes import cdiv, power_of_two
+from moetune.spec import Device
+
+_KIB = 1024
+
+
+def _portable(device: Device, itemsize: int) -> Iterator[GemmConfig]:
+    has_tma = device.capability >= 90
+    for sizes, tma, swap, persistent in product(
+        product((16, 32, 64, 128), (32, 64, 128, 256), (32, 64, 128, 256), range(2, 7), (2, 4, 8)),
+        (0, 1) if has_tma else (0,),
+        (0, 1),
+        (0, 1),
+    ):
+        gemm = GemmConfig(*sizes, tma, swap, persistent)
+        if _sensible(gemm, device, itemsize) and (
+            device.capability != 90 or _sensible_on_hopper(gemm, itemsize)
+        ):
+            yield gemm
+
+
+def _sensible(gemm: GemmConfig, device: Device, itemsize: int) -> bool:
+    stage_bytes = (gemm.block_m + gemm.block_n) * gemm.block_k * itemsize
+    return (
+        # Fewer leave warps idle; more spill, and FP8 holds a second, unscaled product.
+        4 <= accumulator_registers(gemm, device) <= 64 * itemsize
+        # Tall, narrow tiles read the rows again and again.
+        and gemm.block_n >= gemm.block_m
+        # Smaller steps spend their time on barriers.
+        and stage_bytes >= 8 * _KIB
+        # Swapping pays only while the rows do not fill a matrix instruction.
+        and not (gemm.swap and gemm.block_m > 64)
+        # Small tiles already overlap, because several programs share a multiprocessor.
+        and not (gemm.persistent and gemm.block_m < 64)
+        and (gemm.warps > 2 or gemm.block_n == 32)
+    )
+
+
+def _sensible_on_hopper(gemm: GemmConfig, itemsize: int) -> bool:
+    """What recorded H100 sweeps show to be within reach of the best."""
+    row_bytes = gemm.block_k * itemsize
+    ring_bytes = (gemm.block_m + gemm.block_n) * row_bytes * gemm.stages
+    return (
+        gemm.stages >= 3
+        # Less in flight does not cover the latency of memory.
+        and ring_bytes >= 28 * _KIB * itemsize
+        and (gemm.swap or gemm.block_m >= 64)
+        and (gemm.tma or (gemm.block_m <= 32 and gemm.block_k == 128) or gemm.block_n == 32)
+        and (gemm.warps < 8 or gemm.block_m * gemm.block_n >= 128 * 128)
+        and (gemm.block_n >= 128 or gemm.block_m == 16 or gemm.block_k == 128)
+        # Large tiles run out of shared memory with long steps; small ones need them.
+        and (row_bytes <= 256 if gemm.block_m > 16 else row_bytes >= 128 * itemsize)
+        and row_bytes >= 128
+        and not (gemm.persistent and gemm.swap)
+    )
+
+
+def specialized_gemm(
+    device: Device, block_m: int, block_n: int, swap: int, programs: int = 1
+) -> GemmConfig | None:
+    """The deepest ring that lets this many programs share a multiprocessor."""
+    for stages in range(8, 2, -1):
+        gemm = GemmConfig(block_m, block_n, 64, stages, block_n // 32, 1, swap, 1, 1)
+        if not objection(gemm, device, 2) and programs_per_sm(gemm, device) >= programs:
+            return gemm
+    return None
+
+
+def _specialized(device: Device) -> Iterator[GemmConfig | None]:
+    for block_m, (block_n, programs) in product(SPECIALIZED_ROWS, ((256, 1), (128, 1), (128, 2))):
+        for swap in (0, 1) if block_m >= 128 else (1,):
+            yield specialized_gemm(device, block_m, block_n, swap, programs)
+
+
+@cache
+def _gemms(device: Device, itemsize: int) -> list[GemmConfig]:
+    found = [gemm for gemm in _portable(device, itemsize) if not objection(gemm, device, itemsize)]
+    if device.capability == 90 and itemsize == 2:
+        found += filter(None, dict.fromkeys(_specialized(device)))
+    return found
+
+
+def gemm_space(
+    device: Device, groups: int, rows: int, n: int, k: int, itemsize: int = 2
+) -> list[GemmConfig]:
+    """The choices for `rows` rows in all, times one [n, k] matrix for each group."""
+    per_group = rows / groups
+    # Room above the mean for skewed routing; far below it, weights are read many times.
+    tallest = max(32 if rows > INLINE_ROUTES else 16, power_of_two(min(int(5 * per_group), rows)))
+    shortest = min(per_group / 2, 64)
+    few_tiles = min(groups, rows) * cdiv(n, 128) < 8 * device.sm_count
+    return [
+        gemm
+        for gemm in _gemms(device, itemsize)
+        if shortest <= gemm.block_m <= tallest
+        and (gemm.block_n > 32 or few_tiles)
+        and gemm.block_k <= max(power_of_two(k), 128)
+        and not (gemm.specialized and rows <= INLINE_ROUTES)
+    ]
+
+
+def sched_space(routes: int) -> list[SchedConfig]:
+    found = [SchedConfig(*sizes) for sizes in product((32, 64, 128), (128, 256))]
+    return [SchedConfig(64, 128, inline=1), *found] if routes <= INLINE_ROUTES else found

@@ -1,0 +1,52 @@
+"""Builds every kernel for one architecture and prints what came out, as JSON.
+
+A script, because a process that has the interpreter switched on cannot compile.
+"""
+
+import json
+import random
+import sys
+
+import torch
+
+from moetune.devices import CATALOGUE
+from moetune.kernels import activation, grouped_mm, permute, rules, schedule, topk
+from moetune.spec import Shape
+from tests.kernels.offline import call_layer, compiling_for, empty
+
+INSTRUCTIONS = ("mma.sync", "wgmma", "tcgen05", "v_mfma", "cp.async.bulk.tensor", "setmaxnreg")
+
+
+def build(device):
+    shape, rng = Shape(128, 8, 2048, 768), random.Random(0)
+    for tokens in (1, 512, 4096):
+        default = rules.default_config(device, shape, tokens)
+        space = rules.search_space(device, shape, tokens)
+        call_layer(shape, tokens, default)
+        call_layer(shape, tokens, default | rng.choice(space["up"]) | rng.choice(space["down"]))
+    others = [Shape(5, 3, 63, 33, "fp16", "relu2_no_mul")]
+    if device.capability >= 89:
+        others.append(Shape(128, 8, 2048, 768, "fp8_block"))
+    for other in others:
+        call_layer(other, 64, rules.default_config(device, other, 64))
+    ids = empty(500, 8, dtype=torch.int64)
+    topk.fused_topk(empty(5, 160), 6)
+    topk.fused_topk(empty(5, 48), 5, "sigmoid", True, bias=empty(48), groups=6, top_groups=2)
+    permute.permute(empty(500, 7168), ids, 48, expert_map=empty(384, dtype=torch.int32))
+    schedule.schedule_tiles(empty(7, dtype=torch.int64), 140, 16)
+    activation.silu_and_mul(empty(4, 66))
+    gemm = rules.default_gemm(device, 6, 400, 352, 96)
+    grouped_mm.grouped_mm(empty(400, 96), empty(6, 96, 352), empty(6, dtype=torch.int32), gemm)
+
+
+if __name__ == "__main__":
+    device = next(device for device in CATALOGUE if device.arch == sys.argv[1])
+    with compiling_for(device) as kernels:
+        build(device)
+    code = "".join(kernel.asm["ptx" if device.capability else "amdgcn"] for kernel in kernels)
+    found = {
+        "kernels": sorted({kernel.name for kernel in kernels}),
+        "instructions": [name for name in INSTRUCTIONS if name in code],
+        "spare_smem_bytes": device.smem_bytes - max(kernel.metadata.shared for kernel in kernels),
+    }
+    print(json.dumps(found))
