@@ -81,12 +81,10 @@ def smem_bytes(tile: Tile, device: Device, shape: Shape) -> int:
     """The least shared memory that Triton gives the operands. The epilogue may need more."""
     # Hopper's and Blackwell's asynchronous products read their operands from shared memory, so
     # every stage has a buffer. Elsewhere the last stage lies in registers.
-    in_place = (
-        device.capability in range(90, 120)
-        and tile.block_m >= _WGMMA_ROWS
-        and tile.warps >= 4
-        and shape.dtype != "fp8_block"  # scaling each block's product makes it synchronous
-    )
+    rows = tile.block_m
+    if shape.dtype == "fp8_block" and device.capability == 90:
+        rows = max(rows, tile.block_n)  # both engines swap a short tile's operands there
+    in_place = device.capability in range(90, 120) and rows >= _WGMMA_ROWS and tile.warps >= 4
     buffers = tile.stages if in_place else max(tile.stages - 1, 1)
     return buffers * (tile.block_m + tile.block_n) * tile.block_k * shape.weight_itemsize
 

@@ -142,3 +142,16 @@ def test_sglangs_down_row_survives_in_one_config_with_the_up_rows_block_m():
     assert sglang_rules.to_rows(config) == (up, down)
     assert sglang_rules.from_rows(ROW, ROW, H100) == up
     assert sglang_rules.to_rows(up) == (up, up)
+
+
+@pytest.mark.parametrize(
+    ("tile", "shape", "compiled_bytes"),
+    [
+        ((64, 64, 64, 1, 4, 3), BF16, 49152),
+        ((16, 128, 128, 1, 4, 4), FP8, 73728),
+        ((64, 128, 128, 1, 4, 4), FP8, 98304),
+        ((16, 32, 128, 1, 4, 4), FP8, 18432),
+    ],
+)
+def test_shared_memory_is_what_triton_gave_vllms_kernel_less_barriers(tile, shape, compiled_bytes):
+    assert rows.smem_bytes(rows.Tile(*tile), H100, shape) == compiled_bytes

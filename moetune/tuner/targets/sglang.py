@@ -16,6 +16,7 @@ from torch import Tensor
 
 from moetune.devices import local_device
 from moetune.engines import installed, sglang_rules
+from moetune.engines.binaries import share_across_token_counts
 from moetune.errors import InputError, MoetuneError
 from moetune.spec import FP8_BLOCK, Config, Shape
 from moetune.tuner.targets.base import LayerInputs
@@ -44,6 +45,7 @@ with installed.importing("sglang"):
 def _moe() -> Any:
     """SGLang's Triton MoE package, in a process that is set up as a server's only rank."""
     with installed.importing("sglang"):
+        from sglang.kernels.ops.moe.fused_moe_triton_kernels import fused_moe_kernel
         from sglang.srt import runtime_context, server_args
         from sglang.srt.layers.moe.moe_runner import triton_utils
 
@@ -52,6 +54,7 @@ def _moe() -> Any:
         # Serving writes the output over the input. Asking for a new tensor instead makes SGLang
         # read this group, which it needs only for symmetric memory.
         runtime_context.get_parallel().override_permanently(tp_group=None)
+    share_across_token_counts(fused_moe_kernel)
     return triton_utils
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moetune.devices import local_device
 from moetune.engines import installed, vllm_rules
+from moetune.engines.binaries import share_across_token_counts
 from moetune.engines.names import fp8_block_size
 from moetune.errors import InputError
 from moetune.spec import FP8_BLOCK, Config, Shape
@@ -23,10 +24,13 @@ with installed.importing("vllm"):
         apply_moe_activation_supported,
     )
     from vllm.model_executor.layers.fused_moe.experts import triton_moe
+    from vllm.model_executor.layers.fused_moe.fused_moe import fused_moe_kernel
     from vllm.model_executor.layers.fused_moe.utils import moe_kernel_quantize_input
     from vllm.platforms import current_platform
 
     _look_up = triton_moe.try_get_optimal_moe_config
+
+share_across_token_counts(fused_moe_kernel)
 
 _MAX_EXPERTS = 992  # the sort pads them to a multiple of 32, which must stay below 1,024
 
