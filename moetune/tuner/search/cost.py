@@ -121,7 +121,9 @@ class _Gemm:
         self.column_tiles = np.ceil(self.width / self.n)
         self.per_sm = self.row_tiles * self.column_tiles / device.sm_count
         # Warp-group instructions need 64 on their first side, and read shared memory directly.
-        first_side = np.where(tiles["swap"] > 0, self.n, self.m)
+        # A gated GEMM of our own multiplies by the gate and the up half of its tile in turn.
+        halves = 2 if tiles.gemms == ("up",) and shape.gated else 1
+        first_side = np.where(tiles["swap"] > 0, self.n / halves, self.m)
         self.wide = (first_side >= 64) & (device.capability // 10 in (9, 10))
 
     def cost(self) -> Cost:
@@ -162,15 +164,16 @@ class _Gemm:
             file // (np.minimum(registers, limit) * threads),
             _THREADS_PER_SM // threads,
         ])  # fmt: skip
-        slots = np.where(tiles["specialized"] > 0, 1, np.maximum(slots, 1))
-        return slots, np.maximum(registers / limit - 1, 0)
+        slots = np.where(tiles["specialized"] > 0, np.minimum(slots, 8 // tiles["warps"]), slots)
+        return np.maximum(slots, 1), np.maximum(registers / limit - 1, 0)
 
     def _tile_us(self, slowdown: Floats) -> tuple[Floats, Floats]:
         """How long a tile keeps its SM busy, and how long it would take with the SM to itself."""
         tiles, c, n, k = self.tiles, self.c, self.n, self.k
         warps, specialized = tiles["warps"], tiles["specialized"] > 0
         real_m = self.rows / self.row_tiles
-        m = np.where(specialized, np.minimum(self.m, real_m + 8), self.m)
+        # The specialized kernel pads rows to the next multiple of 32, not to the whole tile.
+        m = np.where(specialized, np.minimum(self.m, np.maximum(real_m + 16, 32)), self.m)
         kib_per_row = k * self.itemsize / 1024
         issue = np.where(tiles["tma"] > 0, c.tma_issue, 1)
         scale = np.where(self.wide, c.wide_mma_scale, c.narrow_mma_scale)

@@ -1,6 +1,7 @@
 """Fit a prior to recorded sweeps."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
 from itertools import combinations_with_replacement
 
@@ -11,13 +12,15 @@ from moetune.formats.sweep import Sweep
 from moetune.spec import Device, Shape
 from moetune.tuner.search.cost import Constants, predict
 from moetune.tuner.search.priors import REGIMES, Prior, family, platform, regimes, settings
-from moetune.tuner.search.tiles import Floats, Tiles
+from moetune.tuner.search.tiles import Floats, Tiles, kernel_fields
 
 # A search needs the fast configs in order, and of the slow ones only that they are slow.
 _NEAR_BEST = 0.15
 _SLOW = 0.5
 _FAST_KEPT = 400
 _SLOW_STRIDE = 3
+_FEWEST_CONFIGS = 4
+_LEAST_SHARE = 0.1  # of the layer's time; dividing by less would magnify the noise
 _OUTLIER = 0.1
 # Chosen by leaving shapes out: with few sweeps, a close fit carries over badly.
 _CONSTANT_STIFFNESS = 0.02
@@ -29,17 +32,26 @@ _SMALLEST_EFFECT = 5e-4
 
 @dataclass(frozen=True)
 class _Problem:
-    """One sweep at one token count."""
+    """A layer's times at one token count, as one kernel's config varies."""
 
     tiles: Tiles
+    fixed: Sequence[Tiles]  # the other kernels' configs
     device: Device
     shape: Shape
     tokens: int
     log_us: Floats
 
     def errors(self, constants: Constants) -> Floats:
-        cost = predict(self.tiles, self.device, self.shape, self.tokens, constants)
-        return self.log_us - np.log(cost.time_us)
+        return np.asarray(self.log_us - np.log(sum(self._times_us(constants))))
+
+    def share(self, constants: Constants) -> float:
+        """The varied kernel's share of the layer's time."""
+        times_us = [time_us.min() for time_us in self._times_us(constants)]
+        return max(float(times_us[0] / sum(times_us)), _LEAST_SHARE)
+
+    def _times_us(self, constants: Constants) -> list[Floats]:
+        layer = (self.device, self.shape, self.tokens, constants)
+        return [predict(tiles, *layer).time_us for tiles in (self.tiles, *self.fixed)]
 
     def weights(self, errors: Floats) -> Floats:
         """Large for configs that are fast, or that the model wrongly takes to be. They sum to 1."""
@@ -62,7 +74,7 @@ def fit_priors(sweeps: Sequence[Sweep]) -> dict[str, Prior]:
 
 def fit_prior(sweeps: Sequence[Sweep]) -> Prior:
     """A prior from sweeps of one family of kernels. The same sweeps give the same prior."""
-    problems = list(_problems(sweeps))
+    problems = [found for s in sweeps for tokens in s.tokens for found in _problems(s, tokens)]
     if not problems:
         return Prior()
     constants = _fit_constants([problem for problem in problems if problem.tiles.gemms])
@@ -70,14 +82,20 @@ def fit_prior(sweeps: Sequence[Sweep]) -> Prior:
     return Prior(constants, _fit_effects(problems, constants), tuple(platforms))
 
 
-def _problems(sweeps: Sequence[Sweep]) -> Iterable[_Problem]:
-    for sweep in sweeps:
-        for tokens in sweep.tokens:
-            if ran := sweep.latencies_us(tokens):
-                ranked = sorted(ran, key=ran.__getitem__)
+def _problems(sweep: Sweep, tokens: int) -> Iterator[_Problem]:
+    ran, device = sweep.latencies_us(tokens), cautious_device(sweep.device)
+    kernels = kernel_fields(sweep.columns)
+    for fields in kernels:
+        others = [name for name in sweep.columns if name not in fields]
+        series = defaultdict(list)
+        for config in sorted(ran, key=ran.__getitem__):
+            series[tuple(map(config.get, others))].append(config)
+        for ranked in series.values():
+            if len(ranked) >= _FEWEST_CONFIGS:
                 kept = ranked[:_FAST_KEPT] + ranked[_FAST_KEPT::_SLOW_STRIDE]
-                tiles, log_us = Tiles(kept, sweep.columns), np.log([ran[c] for c in kept])
-                yield _Problem(tiles, cautious_device(sweep.device), sweep.shape, tokens, log_us)
+                fixed = [Tiles(kept[:1], other) for other in kernels if other != fields]
+                log_us = np.log([ran[config] for config in kept])
+                yield _Problem(Tiles(kept, fields), fixed, device, sweep.shape, tokens, log_us)
 
 
 def _centred(values: Floats, weights: Floats, level: float = 0.0) -> Floats:
@@ -122,7 +140,7 @@ def _fit_effects(
         rows = _centred(rows, weights)
         gates = regimes(problem.tiles, problem.device, problem.shape, problem.tokens)
         curvature += np.kron(rows @ rows.T, np.outer(gates, gates))
-        slope += np.kron(rows @ _centred(errors, weights), gates)
+        slope += np.kron(rows @ _centred(errors / problem.share(constants), weights), gates)
     solved = np.linalg.solve(curvature, slope).reshape(len(index), len(REGIMES))
     return {
         pair: tuple(round(float(weight), 4) + 0.0 for weight in weights)

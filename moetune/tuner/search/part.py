@@ -6,7 +6,7 @@ import numpy as np
 
 from moetune.spec import Config, Device, Shape
 from moetune.tuner.search.priors import Prior, regimes
-from moetune.tuner.search.tiles import Floats, Tiles, combine
+from moetune.tuner.search.tiles import Floats, Tiles, combine, kernel_fields
 
 # How far the prior's errors decorrelate when a field doubles, or a switch flips.
 _DISTANCES = {
@@ -16,6 +16,9 @@ _DISTANCES = {
     "stages": 0.6,
     "warps": 0.25,
     "group": 0.03,
+    "tma": 0.3,
+    "swap": 0.3,
+    "specialized": 1.5,
 }
 _OTHER_DISTANCE = 0.5
 _RESIDENT_DISTANCE = 0.3
@@ -25,7 +28,7 @@ _FOREIGN_DOUBT = 2.0  # on a platform that no sweep covers
 _ERROR_PER_EXCESS = 0.25
 _MAX_EXCESS = 0.5
 _ERROR_WITHOUT_MODEL = 0.4
-_LIMIT_ERROR = 0.07  # of the time that each of the cost model's three limits stands for
+_LIMIT_ERROR = 0.1  # of the time that each of the cost model's three limits stands for
 _OWN_SHARE = 0.035  # of the variance: what a choice shares with no other
 
 
@@ -49,7 +52,8 @@ class Part:
 
     def find(self, config: Config) -> int | None:
         """The choice with this config's settings, whatever else the config holds or omits."""
-        return self._tiles.find(config)
+        found = np.flatnonzero(np.all([tiles.matches(config) for tiles in self._kernels], axis=0))
+        return int(found[0]) if found.size else None
 
     def add(self, choice: Config) -> None:
         self.choices.append(choice)
@@ -57,22 +61,28 @@ class Part:
 
     def _describe(self) -> None:
         self.index = {choice: i for i, choice in enumerate(self.choices)}
-        tiles = self._tiles = Tiles(self.choices, self.fields)
-        # An engine's row sets both GEMMs, and leaves nothing to another part.
-        self.whole = len(tiles.gemms) > 1
-        cost = self._prior.predict(tiles, *self._problem)
-        self.time_us = cost.time_us
-        self.log_us = np.log(cost.time_us)
+        # A replayed sweep's one part holds every kernel's fields.
+        self._kernels = [Tiles(self.choices, fields) for fields in kernel_fields(self.fields)]
+        # A choice that sets both GEMMs leaves nothing to another part.
+        self.whole = sum(len(tiles.gemms) for tiles in self._kernels) > 1
+        costs = [self._prior.predict(tiles, *self._problem) for tiles in self._kernels]
+        self.time_us: Floats = np.sum([cost.time_us for cost in costs], axis=0)
+        self.log_us = np.log(self.time_us)
         excess = np.minimum(self.log_us - self.log_us.min(), _MAX_EXCESS)
-        error = regimes(tiles, *self._problem) @ _ERROR if tiles.gemms else _ERROR_WITHOUT_MODEL
+        self.error: Floats = _ERROR_PER_EXCESS * excess
         doubt = 1 if self._prior.covers(*self._problem[:2]) else _FOREIGN_DOUBT
-        self.error: Floats = error * doubt + _ERROR_PER_EXCESS * excess
-        self._limits = _LIMIT_ERROR * cost.shares
-        axes = [_RESIDENT_DISTANCE * np.log2(cost.resident)]
-        for name, column in tiles.columns.items():
-            position = np.where(column > 0, np.log2(np.maximum(column, 1)), -1)
-            axes.append(_DISTANCES.get(name, _OTHER_DISTANCE) * position)
-        self._axes = np.array(axes, dtype=np.float32)
+        axes: list[Floats] = []
+        limits: list[Floats] = []
+        for tiles, cost in zip(self._kernels, costs, strict=True):
+            share = cost.time_us / self.time_us
+            error = regimes(tiles, *self._problem) @ _ERROR if tiles.gemms else _ERROR_WITHOUT_MODEL
+            self.error += share * error * doubt
+            limits.extend(_LIMIT_ERROR * share * cost.shares)
+            axes.append(_RESIDENT_DISTANCE * np.log2(cost.resident))
+            for name, column in tiles.columns.items():
+                position = np.where(column > 0, np.log2(np.maximum(column, 1)), -1)
+                axes.append(_DISTANCES.get(name, _OTHER_DISTANCE) * position)
+        self._axes, self._limits = np.array(axes, dtype=np.float32), np.array(limits)
         self.variance: Floats = self.error**2 + (self._limits**2).sum(axis=0)
 
     def likeness(self, i: int) -> Floats:

@@ -53,6 +53,8 @@ def settings(tiles: Tiles, shape: Shape) -> dict[str, Floats]:
     columns = dict(tiles.columns)
     if "block_k" in columns:
         columns["k_bytes"] = columns.pop("block_k") * shape.weight_itemsize
+    if len(tiles.gemms) == 1:  # the up GEMM gathers its rows, so a setting may serve it less well
+        columns["gathers"] = np.full(tiles.size, float(tiles.gemms == ("up",)))
     return {
         f"{name}={value:.0f}": (column == value).astype(float)
         for name, column in sorted(columns.items())

@@ -37,23 +37,32 @@ def _split(field: str) -> tuple[str | None, str]:
     return (gemm, _ALIASES.get(rest, rest)) if gemm in GEMMS else (None, _ALIASES.get(field, field))
 
 
+def kernel_fields(fields: Sequence[str]) -> list[tuple[str, ...]]:
+    """Fields grouped by the kernel that they configure: a GEMM of their own, or the rest."""
+    owners = [_split(field)[0] for field in fields]
+    return [
+        tuple(field for field, owner in zip(fields, owners, strict=True) if owner == kernel)
+        for kernel in dict.fromkeys(owners)
+    ]
+
+
 class Tiles:
-    """The choices for one part of a config, as columns of numbers."""
+    """Choices for one group of `kernel_fields`, as columns of numbers."""
 
     def __init__(self, choices: Sequence[Config], fields: Sequence[str]) -> None:
         self.size = len(choices)
         self.columns: dict[str, Floats] = {}
         self._fields = tuple(fields)
-        self._rows = [_row(choice, self._fields) for choice in choices]
-        for field, column in zip(fields, np.array(self._rows, dtype=float).T.copy(), strict=True):
+        self._rows = np.array([_row(choice, self._fields) for choice in choices], dtype=float)
+        for field, column in zip(fields, self._rows.T.copy(), strict=True):
             self.columns[_split(field)[1]] = column
         owners = {_split(field)[0] for field in fields if _split(field)[1] == "block_n"}
         # The GEMMs that these choices configure: none for a scheduler, both for an engine.
         self.gemms = tuple(gemm for gemm in GEMMS if gemm in owners or None in owners)
 
-    def find(self, config: Config) -> int | None:
-        row = _row(config, self._fields)
-        return self._rows.index(row) if row in self._rows else None
+    def matches(self, config: Config) -> NDArray[np.bool_]:
+        """Which choices have this config's settings."""
+        return np.asarray((self._rows == _row(config, self._fields)).all(axis=1))
 
     def __getitem__(self, name: str) -> Floats:
         found = self.columns.get(name)
