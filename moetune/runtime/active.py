@@ -1,0 +1,115 @@
+"""This process's resolver, behind a memo that makes a warm call one dictionary lookup."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from moetune import settings
+from moetune.errors import IllegalConfigError, InputError
+from moetune.kernels import checks, limits, rules
+from moetune.kernels.config import flatten
+from moetune.kernels.quantize import FP8
+from moetune.runtime.resolver import DEFAULT_RULE, Resolution, Resolver
+from moetune.runtime.sources import is_service, log
+from moetune.spec import MAX_TOKENS, Config, Device, Shape
+
+_MEMO_LIMIT = 2**16
+_DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp16", FP8: "fp8_block"}
+
+# A config, and the call that counts it as a miss if a service wants to know.
+_Memo = dict[tuple[object, ...], tuple[Config, Callable[[], None] | None]]
+
+
+class Active:
+    """Configs for tensors, from one source."""
+
+    def __init__(self, location: str | None, routing: str | None = None) -> None:
+        self._memo: _Memo = {}
+        self._compiled: _Memo = {}  # the latest answer to each call, even if the table has changed
+        self._reports = location is not None and is_service(location)
+        self.resolver = Resolver(location, routing, self._forget)
+
+    def config_for(self, w_down: Tensor, routes: tuple[int, ...], activation: str) -> Config:
+        """`routes` is the shape of the expert ids, [T, top_k]."""
+        call = (w_down.get_device(), w_down.dtype, w_down.shape, routes, activation)
+        config, count_miss = self._memo.get(call) or self._choose(call, w_down, routes, activation)
+        if count_miss is not None:
+            count_miss()
+        return config
+
+    def explain(self, w_down: Tensor, routes: tuple[int, ...], activation: str) -> Resolution:
+        checks.check_tensor("w_down", w_down, (None, None, None), tuple(_DTYPES))
+        device = checks.tensor_device(w_down)
+        if len(routes) != 2:
+            raise InputError(f"topk_ids must have shape [T, top_k], not {list(routes)}")
+        if not _capturing(w_down):
+            self.resolver.open(device, strict=False)
+        experts, hidden, ffn = w_down.shape
+        # A rank can hold fewer experts than top-k, and an empty batch still needs a config.
+        top_k, tokens = min(max(routes[1], 1), experts), min(max(routes[0], 1), MAX_TOKENS)
+        shape = Shape(experts, top_k, hidden, ffn, _DTYPES[w_down.dtype], activation)
+        found = self.resolver.resolve(device, shape, tokens)
+        return _for_fp32(found, device, shape, tokens) if w_down.dtype == torch.float32 else found
+
+    def _choose(
+        self, call: tuple[object, ...], w_down: Tensor, routes: tuple[int, ...], activation: str
+    ) -> tuple[Config, Callable[[], None] | None]:
+        # A table that changed since the warm-up must not bring a compile into the capture.
+        if call in self._compiled and _capturing(w_down):
+            return self._compiled[call]
+        memo = self._memo  # if the table changes meanwhile, the answer goes into a discarded memo
+        found = self.explain(w_down, routes, activation)
+        device = checks.tensor_device(w_down)
+        if not self.resolver.is_open(device):
+            log.warning(
+                "moetune: %s is not read during graph capture; call moetune.warmup before it",
+                self.resolver.name,
+            )
+            return found.config, None
+        count_miss = None
+        if self._reports and found.miss is not None and 0 not in routes:
+            count_miss = partial(self.resolver.open(device).report_miss, found.miss)
+        if len(self._compiled) >= _MEMO_LIMIT:
+            self._compiled.clear()
+            memo.clear()
+        memo[call] = self._compiled[call] = chosen = (found.config, count_miss)
+        return chosen
+
+    def _forget(self) -> None:
+        self._memo = {}
+
+
+def _for_fp32(found: Resolution, device: Device, shape: Shape, tokens: int) -> Resolution:
+    """fp32 is never tuned. It takes fp16's config if that still fits with twice the bytes."""
+    with suppress(IllegalConfigError):
+        limits.checked_layer_config(found.config, device, 4)
+        return found
+    gemm = partial(rules.default_gemm, device, shape.experts, tokens * shape.top_k, itemsize=4)
+    up, down = gemm(shape.up_width, shape.hidden), gemm(shape.hidden, shape.ffn)
+    config = found.config | flatten("up", up) | flatten("down", down)
+    return Resolution(config, "default", DEFAULT_RULE, False, "fp16's tiles do not fit fp32", None)
+
+
+def _capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+_active: Active | None = None
+
+
+def current() -> Active:
+    global _active
+    if _active is None:
+        _active = Active(settings.source())
+    return _active
+
+
+def replace(active: Active | None) -> None:
+    """Make `active` answer from now on. With None, the environment is read again when needed."""
+    global _active
+    previous, _active = _active, active
+    if previous is not None:
+        previous.resolver.close()

@@ -1,0 +1,165 @@
+"""`torch.ops.moetune`: each kernel behind a schema, with its config chosen when it runs.
+
+Choosing inside the operator is what lets one compiled graph serve every token count.
+"""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moetune.errors import IllegalConfigError, InputError
+from moetune.kernels import activation as activation_kernel
+from moetune.kernels import grouped_mm as grouped_mm_kernel
+from moetune.kernels import layer, rules, schedule, topk
+from moetune.kernels import permute as permute_kernel
+from moetune.kernels.checks import FLOATS, check_tensor, tensor_device
+from moetune.kernels.config import GemmConfig
+from moetune.runtime import active
+from moetune.runtime.library import forward_only
+from moetune.spec import Config, Value
+
+_default_gemm = lru_cache(maxsize=4096)(rules.default_gemm)
+
+
+def config_text(config: Mapping[str, Value] | None) -> str | None:
+    """A config as an operator's argument. torch.compile cannot trace a JSON encoder."""
+    if config is None:
+        return None
+    return ",".join([f"{name}={config[name]}" for name in config])
+
+
+@lru_cache(maxsize=4096)
+def _parse_config(text: str) -> Config:
+    values = {}
+    for name, _, value in (field.partition("=") for field in text.split(",") if field):
+        if not value.isdecimal() and value not in ("False", "True"):
+            raise IllegalConfigError(f"{name} must be a whole number, not {value!r}")
+        values[name] = int(value) if value.isdecimal() else int(value == "True")
+    return Config(values)
+
+
+@lru_cache(maxsize=4096)
+def _parse_gemm(text: str) -> GemmConfig:
+    fields: dict[str, Any] = dict(_parse_config(text))
+    try:
+        return GemmConfig(**fields)
+    except TypeError as error:
+        raise IllegalConfigError(f"this is not a GEMM's config: {error}") from None
+
+
+def _like_hidden(hidden: Tensor, *_: object) -> Tensor:
+    return hidden.new_empty(hidden.shape)
+
+
+def _experts(
+    hidden: Tensor, w_gate_up: Tensor, w_down: Tensor, topk_weights: Tensor, topk_ids: Tensor,
+    activation: str, expert_map: Tensor | None, w_gate_up_scale: Tensor | None,
+    w_down_scale: Tensor | None, config: str | None,
+) -> Tensor:  # fmt: skip
+    if config is not None:
+        chosen = _parse_config(config)
+    elif isinstance(w_down, Tensor) and isinstance(topk_ids, Tensor):
+        chosen = active.current().config_for(w_down, topk_ids.shape, activation)
+    else:
+        raise InputError("w_down and topk_ids must be tensors")
+    return layer.fused_experts(
+        hidden, w_gate_up, w_down, topk_weights, topk_ids, chosen, activation=activation,
+        expert_map=expert_map, w_up_scale=w_gate_up_scale, w_down_scale=w_down_scale,
+    )  # fmt: skip
+
+
+fused_experts = forward_only("fused_experts", _like_hidden)(_experts)
+
+
+@forward_only("fused_moe", _like_hidden)
+def fused_moe(
+    hidden: Tensor, gating: Tensor, w_gate_up: Tensor, w_down: Tensor, top_k: int, scoring: str,
+    renormalize: bool, bias: Tensor | None, groups: int, top_groups: int, activation: str,
+    expert_map: Tensor | None, w_gate_up_scale: Tensor | None, w_down_scale: Tensor | None,
+    config: str | None,
+) -> Tensor:  # fmt: skip
+    # Otherwise the routes to the surplus experts would contribute zero without a word.
+    experts = (w_down if expert_map is None else expert_map).shape[:1]
+    check_tensor("gating", gating, (*hidden.shape[:1], *experts), FLOATS, hidden)
+    weights, ids = topk.fused_topk(
+        gating, top_k, scoring, renormalize, bias=bias, groups=groups, top_groups=top_groups
+    )
+    return _experts(
+        hidden, w_gate_up, w_down, weights, ids,
+        activation, expert_map, w_gate_up_scale, w_down_scale, config,
+    )  # fmt: skip
+
+
+def _fake_grouped_mm(a: Tensor, b: Tensor, *_: object) -> Tensor:
+    return a.new_empty((*a.shape[:-1], b.shape[-1]))
+
+
+@forward_only("grouped_mm", _fake_grouped_mm)
+def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None, config: str | None) -> Tensor:
+    if config is not None:
+        return grouped_mm_kernel.grouped_mm(a, b, offs, _parse_gemm(config))
+    if b.ndim != 3 or len(b) == 0:
+        raise InputError(f"b must have shape [G, K, N] with G above 0, not {list(b.shape)}")
+    groups, k, n = b.shape
+    gemm = _default_gemm(tensor_device(b), groups, a.shape[:-1].numel(), n, k, b.element_size())
+    return grouped_mm_kernel.grouped_mm(a, b, offs, gemm)
+
+
+def _fake_topk(gating: Tensor, top_k: int, *_: object) -> tuple[Tensor, Tensor]:
+    size = (gating.shape[0], top_k)
+    return gating.new_empty(size, dtype=torch.float32), gating.new_empty(size, dtype=torch.int32)
+
+
+@forward_only("fused_topk", _fake_topk)
+def fused_topk(
+    gating: Tensor, top_k: int, scoring: str, renormalize: bool, bias: Tensor | None, groups: int,
+    top_groups: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    return topk.fused_topk(
+        gating, top_k, scoring, renormalize, bias=bias, groups=groups, top_groups=top_groups
+    )
+
+
+def _fake_permute(hidden: Tensor, topk_ids: Tensor, experts: int, *_: object) -> tuple[Tensor, ...]:
+    routes = topk_ids.numel()
+    return (
+        hidden.new_empty((routes, hidden.shape[1])),
+        hidden.new_empty(experts, dtype=torch.int32),
+        hidden.new_empty(experts, dtype=torch.int32),
+        hidden.new_empty(experts + 1, dtype=torch.int64),
+        hidden.new_empty(routes, dtype=torch.int32),
+    )
+
+
+@forward_only("permute", _fake_permute)
+def permute(
+    hidden: Tensor, topk_ids: Tensor, experts: int, expert_map: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    return permute_kernel.permute(hidden, topk_ids, experts, expert_map=expert_map)
+
+
+def _fake_unpermute(rows: Tensor, fwd_idx: Tensor, weights: Tensor, scale: float) -> Tensor:
+    return rows.new_empty((weights.shape[0], rows.shape[1]))
+
+
+@forward_only("unpermute", _fake_unpermute)
+def unpermute(rows: Tensor, fwd_idx: Tensor, weights: Tensor, scale: float) -> Tensor:
+    return permute_kernel.unpermute(rows, fwd_idx, weights, scale)
+
+
+@forward_only("silu_and_mul", lambda x: x.new_empty((*x.shape[:-1], x.shape[-1] // 2)))
+def silu_and_mul(x: Tensor) -> Tensor:
+    return activation_kernel.silu_and_mul(x)
+
+
+def _fake_schedule(offsets: Tensor, rows: int, block_m: int) -> tuple[Tensor, ...]:
+    tiles = rows // block_m + offsets.shape[0] - 1
+    return tuple(offsets.new_empty(size, dtype=torch.int32) for size in (tiles, tiles, 1))
+
+
+@forward_only("schedule_tiles", _fake_schedule)
+def schedule_tiles(offsets: Tensor, rows: int, block_m: int) -> tuple[Tensor, Tensor, Tensor]:
+    return schedule.schedule_tiles(offsets, rows, block_m)

@@ -1,0 +1,126 @@
+"""Where stored configs come from: a service, a database, a table file, or this package."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Protocol
+
+from moetune import settings
+from moetune.errors import InputError, MoetuneError
+from moetune.formats.tables import read_table, write_table
+from moetune.spec import Device, Key, device_id
+from moetune.table import Table
+
+SHIPPED_TABLES = Path(__file__).parents[1] / "data" / "tables"
+_SQLITE_MAGIC = b"SQLite format 3\0"
+
+log = logging.getLogger("moetune")
+
+
+class Source(Protocol):
+    """One device's table, in memory."""
+
+    table: Table
+    error: str | None  # why `table` may be out of date
+
+    def report_miss(self, key: Key) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class FixedSource:
+    """A table that was read once, from a place where nobody listens for misses."""
+
+    table: Table
+    error: str | None = None
+
+    def report_miss(self, key: Key) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+def is_service(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
+
+
+def printable(location: str | None) -> str:
+    """A location without the password that a URL may hold. None is the local database."""
+    location = location or settings.database_location()
+    scheme, is_url, rest = location.partition("://")
+    if not is_url:
+        return location
+    address, _, query = rest.rpartition("@")[2].partition("?")
+    return f"{scheme}://{address}" + (f"?{query}" if query.startswith("snapshot=") else "")
+
+
+def open_source(location: str | None, device: Device, on_change: Callable[[], None]) -> Source:
+    """Read a source, or failing that its last snapshot. None is the local database, if any."""
+    if location is not None and is_service(location):
+        from moetune.runtime.client import Client
+
+        return Client(location, device, on_change=on_change)
+    snapshot = _snapshot_path(settings.database_location(location), device)
+    try:
+        table = _read(location, device)
+    except MoetuneError as error:
+        if not snapshot.is_file():
+            raise
+        source = FixedSource(read_table(snapshot), f"{error}; using its last snapshot")
+        log.warning("moetune: %s", source.error)
+        return source
+    # A read-only home must not keep a model from running.
+    with suppress(OSError, MoetuneError):
+        if table.entries or snapshot.exists():
+            snapshot.parent.mkdir(parents=True, exist_ok=True)
+            write_table(table, snapshot)
+    return FixedSource(table)
+
+
+@cache
+def shipped_table(device_name: str) -> Table:
+    """The rows that were measured for this release on one GPU model, if any."""
+    path = shipped_path(device_name)
+    return read_table(path) if path.is_file() else Table()
+
+
+def shipped_path(device_name: str) -> Path:
+    return SHIPPED_TABLES / f"{''.join(filter(str.isalnum, device_id(device_name)))}.json"
+
+
+def _snapshot_path(location: str, device: Device) -> Path:
+    if "://" not in location:
+        location = str(Path(location).absolute())
+    digest = hashlib.sha256(f"{location} {device_id(device.name)}".encode()).hexdigest()
+    return settings.cache_dir() / f"snapshot-{digest[:16]}.json"
+
+
+def _read(location: str | None, device: Device) -> Table:
+    local, location = location is None, settings.database_location(location)
+    if "://" not in location:
+        path = Path(location).expanduser()
+        # Most users of the ops have no database, and should not wait for SQLAlchemy to load.
+        if local and not path.exists():
+            return Table()
+        if not local and not _is_database(path):
+            return read_table(path).for_device(device.name)
+    from moetune.db.store import Store
+
+    with Store(location, create=False) as store:
+        if not store.exists and not local:
+            raise InputError(f"there is no database at {store.name}")
+        return store.table(device.name)
+
+
+def _is_database(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(_SQLITE_MAGIC)) == _SQLITE_MAGIC
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
