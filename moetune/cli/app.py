@@ -25,6 +25,7 @@ COMMAND_MODULES: list[str] = [
     "upkeep",
     "serve",
     "worker",
+    "bench",
     "priors",
 ]
 

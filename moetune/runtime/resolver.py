@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 from moetune.errors import AmbiguousKeyError, MoetuneError
 from moetune.query import Answer, Match, Query
@@ -41,6 +42,13 @@ class Resolver:
         self._on_change = on_change
         self._sources: dict[Device, Source] = {}
         self._opening = threading.Lock()
+
+    @classmethod
+    def read_once(cls, location: str | None, device: Device, routing: str | None = None) -> Self:
+        """A resolver on the device's table as it is now. A service is not followed."""
+        resolver = cls(location, routing)
+        resolver.open(device).close()
+        return resolver
 
     def is_open(self, device: Device) -> bool:
         return device in self._sources

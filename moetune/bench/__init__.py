@@ -1,0 +1,1 @@
+"""Benchmarks of the native kernels beside their peers."""

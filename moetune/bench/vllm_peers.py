@@ -1,0 +1,46 @@
+"""vLLM's own functions as contenders. Importing this needs vLLM."""
+
+from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
+
+from moetune.bench.contest import Call
+from moetune.engines import installed
+from moetune.spec import Config, Shape
+from moetune.tuner.targets import vllm as target
+from moetune.tuner.targets.base import LayerInputs
+
+with installed.importing("vllm"):
+    from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+    from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
+    from vllm.model_executor.layers.fused_moe.moe_permute_unpermute import moe_permute
+    from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
+
+
+def experts_function(shape: Shape, inputs: LayerInputs) -> Call:
+    """`fused_experts`, with the table that vLLM ships."""
+    target.check_shape(shape)
+    return partial(
+        fused_experts, inputs.hidden, inputs.w_up, inputs.w_down, inputs.topk_weights,
+        inputs.topk_ids, activation=MoEActivation(shape.activation),
+        quant_config=target._quantization(shape, inputs),
+    )  # fmt: skip
+
+
+def experts_class(shape: Shape, config: Config | None, inputs: LayerInputs) -> Call:
+    """`TritonExperts`, which vLLM serves with: as shipped, or with a row of ours."""
+    target.check_shape(shape)
+    return target.bind(shape, inputs, config)
+
+
+def routed_layer(shape: Shape, inputs: LayerInputs, gating: Tensor) -> Tensor:
+    weights, ids, _ = fused_topk(inputs.hidden, gating, shape.top_k, True)
+    out: Tensor = experts_function(shape, replace(inputs, topk_weights=weights, topk_ids=ids))()
+    return out
+
+
+def permute(hidden: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows, the experts' offsets and each route's row."""
+    rows, _, offsets, position, _ = moe_permute(hidden, None, ids, experts)
+    return rows, offsets, position

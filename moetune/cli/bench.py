@@ -1,0 +1,195 @@
+"""`moetune bench`: the native kernels beside their peers and the floor."""
+
+import io
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from importlib import util
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from moetune import settings
+from moetune.bench import cases
+from moetune.cli.options import Db, Json
+from moetune.cli.output import note, print_json, print_table, say
+from moetune.cli.shape import with_shape
+from moetune.errors import InputError, MoetuneError
+from moetune.spec import MAX_TOKENS, Shape, check_choice, check_size
+from moetune.tuner.request import parse_numbers, parse_shape
+
+if TYPE_CHECKING:
+    from moetune.bench.report import Report, Row
+
+Tokens = Annotated[str | None, typer.Option(metavar="T,...", help="Token counts.")]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="E,TOP_K,H,F[,DTYPE[,ACT]]", help="Another layer. Repeatable."),
+]
+Peers = Annotated[
+    str | None, typer.Option(metavar="NAME,...", help="The peers to run, or none. Default: all.")
+]
+Out = Annotated[Path, typer.Option(metavar="FOLDER", help="Where the table, JSON and plot go.")]
+_OUT = Path("moetune-bench")
+
+
+def register(app: typer.Typer) -> None:
+    bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
+    for command in (layer, breakdown, permute, block_m, grouped_mm):
+        bench.command(command.__name__.replace("_", "-"))(command)
+    app.add_typer(bench, name="bench", help="Time the native kernels beside their peers.")
+
+
+@with_shape
+def layer(
+    shape: Shape | None,
+    shapes: Shapes = None,
+    tokens: Tokens = None,
+    routing: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PROFILE", help="uniform, zipf[:EXPONENT] or a file. Repeatable."),
+    ] = None,
+    peers: Peers = None,
+    db: Db = None,
+    out: Out = _OUT,
+    as_json: Json = False,
+) -> None:
+    """The expert layer, routing given. Peers: vllm, vllm-serving, vllm-tuned, torch, flashinfer."""
+    from moetune.tuner.routing import parse_routing
+
+    chosen, counts = _layers(shape, shapes, tokens)
+    layers = [(one, parse_routing(text, one)) for one in chosen for text in routing or ["uniform"]]
+    with _measuring("layer", out) as report:
+        from moetune.bench.layer import run
+
+        run(report, layers, counts, db or settings.source(), _names(peers))
+    _publish(report, out, as_json)
+
+
+@with_shape
+def breakdown(
+    shape: Shape | None,
+    shapes: Shapes = None,
+    tokens: Tokens = None,
+    peers: Peers = None,
+    db: Db = None,
+    out: Out = _OUT,
+    as_json: Json = False,
+) -> None:
+    """Each stage of the staged and of the fused layer, top-k included. Peer: vllm."""
+    chosen, counts = _layers(shape, shapes, tokens)
+    with _measuring("breakdown", out) as report:
+        from moetune.bench.breakdown import run, stage_table
+
+        run(report, chosen, counts, db or settings.source(), _names(peers))
+    _publish(report, out, as_json, stage_table(report))
+
+
+def permute(peers: Peers = None, out: Out = _OUT, as_json: Json = False) -> None:
+    """Grouping tokens by expert, on 16 cases. Peers: vllm, torch."""
+    with _measuring("permute", out) as report:
+        from moetune.bench.permute import run
+
+        run(report, cases.PERMUTES, _names(peers), cases.DTYPE)
+    _publish(report, out, as_json)
+
+
+def block_m(db: Db = None, out: Out = _OUT, as_json: Json = False) -> None:
+    """The grouped GEMM with its groups padded to four tile heights, and with no padding."""
+    with _measuring("block-m", out) as report:
+        from moetune.bench.block_m import padding_table, run
+
+        run(report, cases.PADDED_GEMMS, db or settings.source())
+    _publish(report, out, as_json, padding_table(report))
+
+
+def grouped_mm(
+    layout: Annotated[
+        str | None, typer.Option(metavar="GNK|GKN", help="How B is stored. Default: both.")
+    ] = None,
+    peers: Peers = None,
+    out: Out = _OUT,
+    as_json: Json = False,
+) -> None:
+    """The bare grouped GEMM, on seven shapes. Peers: torch, deepgemm, inductor (minutes)."""
+    if layout is not None:
+        check_choice("layout", layout.upper(), cases.LAYOUTS)
+    layouts = [layout.upper()] if layout else cases.LAYOUTS
+    with _measuring("grouped-mm", out) as report:
+        from moetune.bench.grouped_mm import run
+
+        run(report, cases.GROUPED_GEMMS, layouts, _names(peers), cases.DTYPE)
+    _publish(report, out, as_json)
+
+
+def _layers(
+    shape: Shape | None, shapes: Sequence[str] | None, tokens: str | None
+) -> tuple[Sequence[Shape], Sequence[int]]:
+    named = [*filter(None, [shape]), *map(parse_shape, shapes or ())]
+    counts: Sequence[int] = cases.OTHER_TOKENS if named else cases.REFERENCE_TOKENS
+    if tokens is not None:
+        counts = parse_numbers("token counts", tokens)
+    for count in counts:
+        check_size("a token count", count, MAX_TOKENS)
+    return named or cases.REFERENCE_LAYERS, counts
+
+
+def _names(peers: str | None) -> list[str] | None:
+    if peers is None:
+        return None
+    return [name for name in peers.lower().replace(",", " ").split() if name != "none"]
+
+
+@contextmanager
+def _measuring(benchmark: str, out: Path) -> Iterator["Report"]:
+    from moetune.devices import local_device
+
+    if any(path.exists() and not path.is_dir() for path in (out, *out.parents)):
+        raise InputError(f"--out must be a folder, and {out} cannot be one")
+    local_device()  # says so if torch or a GPU is missing
+    import torch
+
+    from moetune.bench.report import Report
+    from moetune.tuner.workers.cuda import Card
+
+    try:
+        with redirect_stdout(sys.stderr), torch.no_grad():  # peers log to stdout
+            yield Report(benchmark, Card(), _show_progress)
+    except torch.OutOfMemoryError:
+        raise MoetuneError("this benchmark's tensors do not fit in the GPU's memory") from None
+
+
+def _show_progress(row: "Row") -> None:
+    times = ", ".join(f"{name} {us:.1f} us" for name, us in row.outcome.latency_us.items())
+    note(f"{row.label}: {times}")
+
+
+def _publish(
+    report: "Report", out: Path, as_json: bool, *more: tuple[list[str], list[list[object]]]
+) -> None:
+    from moetune.formats.text import write_atomic
+
+    with redirect_stdout(io.StringIO()) as text:
+        for columns, rows in (*more, report.table()):
+            print_table(columns, rows)
+            say()
+        for line in report.notes():
+            say(line)
+    document = report.to_dict()
+    if as_json:
+        print_json(document)
+    else:
+        print(text.getvalue(), end="")
+    out.mkdir(parents=True, exist_ok=True)
+    stem = out / report.benchmark
+    write_atomic(stem.with_suffix(".txt"), text.getvalue())
+    write_atomic(stem.with_suffix(".json"), json.dumps(document, indent=1))
+    if util.find_spec("matplotlib") is None:
+        note(f"Wrote {stem}.txt and .json; install matplotlib for the plot.")
+        return
+    from moetune.bench.plot import save_plot
+
+    save_plot(report, stem.with_suffix(".png"))
+    note(f"Wrote {stem}.txt, .json and .png.")
