@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -194,14 +194,21 @@ def _check_save_dir(folder: Path, requests: Sequence[TuneRequest]) -> None:
 
 
 def _export(store: "Store", reports: Sequence["TuneReport"], folder: Path, quiet: bool) -> object:
-    from moetune.formats.engine_export import export_engine_tables
+    from moetune.formats.engine_export import choose, export_engine_tables
 
     # The file holds all of a layer's token counts, also those that earlier runs tuned.
-    layers = {report.run.key(1).identity for report in reports}
-    table = store.table()
-    entries = [e for e in table.entries if e.key._replace(tokens=1).identity in layers]
+    stored = store.table().entries
+    entries = [
+        entry
+        for run in (report.run for report in reports)
+        for entry in choose(
+            stored, device=run.device.name, routing=run.routing, **asdict(run.shape)
+        )
+    ]
     devices = [report.run.device for report in reports]
-    exported = export_engine_tables(entries, reports[0].run.target, folder, devices=devices)
+    exported = export_engine_tables(
+        dict.fromkeys(entries), reports[0].run.target, folder, devices=devices
+    )
     for line in () if quiet else exported.lines():
         say(line)
     return exported.to_dict()

@@ -81,13 +81,13 @@ class Driver:
         bench = self._bench
         try:
             while (left_s := deadline() - time.monotonic()) > 0:
-                compile_s = bench.costs.compile_cpu_s / max(1, bench.costs.kernels_compiled)
-                self._hungry = bench.build(self._wanted(search=left_s > compile_s))
-                self._hungry &= left_s > compile_s
-                for lane, idle in enumerate(bench.lanes()):
-                    if idle:
-                        self._dispatch(lane, next_job)
+                self._dispatch(next_job)
                 # The rest happens while the GPUs work.
+                compile_s = bench.costs.compile_cpu_s / max(1, bench.costs.kernels_compiled)
+                in_time, was_hungry = left_s > compile_s, self._hungry
+                self._hungry = bench.build(self._wanted(search=in_time)) and in_time
+                if self._hungry and not was_hungry:
+                    self._dispatch(next_job)
                 self._ledger.commit()
                 self._tick()
                 if not bench.busy() or (next_job != self._search_job and self._settled()):
@@ -107,14 +107,15 @@ class Driver:
             for tokens, config in self._wanted(search=False)
         )
 
-    def _dispatch(self, lane: int, next_job: Callable[[Track], Job | None]) -> None:
-        queue = self._queues[lane]
-        for _ in range(len(queue)):
-            track = queue[0]
-            queue.rotate(-1)
-            if track.tokens in self._tracks and (job := next_job(track)):
-                self._bench.submit(lane, job)
-                return
+    def _dispatch(self, next_job: Callable[[Track], Job | None]) -> None:
+        for lane, idle in enumerate(self._bench.lanes()):
+            queue = self._queues[lane]
+            for _ in range(len(queue) if idle else 0):
+                track = queue[0]
+                queue.rotate(-1)
+                if track.tokens in self._tracks and (job := next_job(track)):
+                    self._bench.submit(lane, job)
+                    break
 
     def _wanted(self, search: bool) -> Iterator[tuple[int, Config]]:
         """Configs in the order that their kernels should be compiled."""

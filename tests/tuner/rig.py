@@ -1,4 +1,4 @@
-"""Runs the tuner on the fake GPU. As a script: `python -m tests.tuner.rig DB OPTIONS` tunes into DB."""
+"""Runs the tuner on the fake GPU; also as a script: `python -m tests.tuner.rig DB OPTIONS`."""
 
 import json
 import sys

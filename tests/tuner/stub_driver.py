@@ -1,6 +1,5 @@
 """A fake card on which Triton really compiles for an H100, and launches do nothing."""
 
-import os
 from types import SimpleNamespace
 
 import triton
@@ -30,5 +29,4 @@ class Card(fake_gpu.Card):
 
     def __init__(self):
         super().__init__()
-        os.environ["MEASURER"] = "1"
         triton.runtime.driver.set_active(StubDriver(GPUTarget("cuda", 90, 32)))

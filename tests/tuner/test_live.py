@@ -4,6 +4,7 @@ import json
 import time
 from contextlib import closing
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -87,8 +88,7 @@ def test_a_fault_costs_its_own_trial_only(rig, store, tmp_path, fault, status):
     assert len({t.config for t in failed}) == len(failed) == report.results[0].statuses[status]
     assert report.entries[0].config == BEST
     if fault not in ("too_fast", "refusal"):
-        ran = launches(log)
-        for launch, following in zip(ran, ran[1:], strict=False):
+        for launch, following in pairwise(launches(log)):
             assert launch["config"]["up_block_n"] != 128 or following["pid"] != launch["pid"]
 
 
