@@ -22,11 +22,13 @@ from moetune.spec import (
 )
 
 Match = Literal["exact", "nearest", "default"]
+NO_BREAK_SPACE = "\u00a0"  # in names that were copied from a web page
 
 
 def check_name(name: str, value: object) -> None:
     """Refuse text that cannot serve as a label: too long, or with control characters."""
-    if not isinstance(value, str) or len(value) > MAX_NAME_LENGTH or not value.isprintable():
+    short = isinstance(value, str) and len(value) <= MAX_NAME_LENGTH
+    if not (short and str(value).replace(NO_BREAK_SPACE, " ").isprintable()):
         raise InputError(
             f"{name} must be printable text of at most {MAX_NAME_LENGTH} characters, "
             f"not {value!r:.80}"

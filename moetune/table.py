@@ -28,6 +28,7 @@ from moetune.spec import (
 __all__ = ["MAX_TOKEN_RATIO", "Answer", "Query", "Table", "misfit", "unknown_device"]
 
 _ASSUMED_TOP_K = 8
+_QUALIFIERS = ("top_k", "dtype", "activation", "target", "op", "routing")
 _Layer = tuple[str, int, int | None, int]  # device id, E, H, F
 
 
@@ -121,7 +122,9 @@ class Table:
             found = _from_series(tuned, key, toolchain, device)
             if isinstance(found, Answer):
                 return found
-            why, query = found, Query(*key[:3], query.hidden, *key[4:-1])
+            # The layer's own rows have settled the qualifiers for the other sources too.
+            settled = {name: getattr(key, name) for name in _QUALIFIERS}
+            why, query = found, replace(query, **settled)
         elif stored:
             why = "this layer is stored only with other qualifiers"
 

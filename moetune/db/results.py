@@ -127,7 +127,9 @@ def add_history(connection: Connection, past: Iterable[tuple[Entry, bool]]) -> i
     """
     added = 0
     for batch in batches(past):
-        offered = [rows.entry_row(entry) | {"rolled_back": undone} for entry, undone in batch]
+        offered: list[rows.Row] = [
+            rows.entry_row(entry) | {"rolled_back": undone} for entry, undone in batch
+        ]
         new = {row["digest"]: row | {"revision": 0, "until": 0} for row in offered}
         query = _of_keys(row["key_id"] for row in offered).with_only_columns(results.c.digest)
         for digest in connection.scalars(query):

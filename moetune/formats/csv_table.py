@@ -23,7 +23,6 @@ COLUMNS = (
 _REQUIRED = ("format_version", "device", "experts", "tokens", "ffn", "target", "config", "origin")
 _WHOLE = {"format_version", "experts", "tokens", "hidden", "ffn", "top_k"}
 _DECIMAL = {*records.TIME_FIELDS, "created_at"}
-_WORDS = {"dtype", "activation", "target", "op", "origin"}
 _PAIRS = {"config", "incumbent", "device_limits"}
 
 
@@ -80,8 +79,6 @@ def _read_cell(column: str, cell: str, delimiter: str) -> Any:
         return whole_number(unguard(cell), column)
     if column in _DECIMAL:
         return decimal(cell, column, delimiter)
-    if column in _WORDS:
-        return unguard(cell).lower()
     if column in _PAIRS:
         return _read_pairs(cell)
     return parse_json(cell, column) if column == "source" else unguard(cell)

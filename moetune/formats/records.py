@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from moetune.bulk import once_per_config
 from moetune.errors import InputError
-from moetune.query import check_name
+from moetune.query import NO_BREAK_SPACE, check_name
 from moetune.spec import (
     ACTIVATIONS,
     MAX_EXPERTS,
@@ -66,7 +66,7 @@ def entry_to_record(entry: Entry) -> Record:
 def entry_from_record(value: object) -> Entry:
     record = _object(value, "an entry")
     get = record.get
-    key, origin = _key(record), _member(Origin, "origin", get("origin"))
+    key, origin = _key(record), _member(Origin, "origin", _word(record, "origin"))
     if key.hidden is None or key.top_k is None:
         if origin is not Origin.IMPORTED:
             raise InputError("hidden and top_k may be missing only where origin is imported")
@@ -197,7 +197,7 @@ def _shared_config(names: tuple[str, ...], *values: Any) -> Config:
 
 def _key(record: Mapping[str, Any]) -> Key:
     get = record.get
-    activation, target = get("activation", "silu"), get("target", "native")
+    activation, target = _word(record, "activation", "silu"), _word(record, "target", "native")
     check_choice("activation", activation, ACTIVATIONS)
     check_choice("target", target, TARGETS)
     hidden = None if get("hidden") is None else _size(record, "hidden", MAX_WIDTH)
@@ -209,10 +209,10 @@ def _key(record: Mapping[str, Any]) -> Key:
         hidden,
         _size(record, "ffn", MAX_WIDTH),
         None if get("top_k") is None else _size(record, "top_k", MAX_EXPERTS),
-        _name(record, "dtype", "bf16"),
-        sys.intern(activation),
-        sys.intern(target),
-        _name(record, "op", "experts"),
+        _word(record, "dtype", "bf16"),
+        activation,
+        target,
+        _word(record, "op", "experts"),
         _name(record, "routing", "uniform"),
         _name(record, "variant", ""),
     )
@@ -235,12 +235,16 @@ def _name(record: Mapping[str, Any], name: str, default: str | None = None) -> s
     value = record.get(name)
     if value is not None:
         check_name(name, value)
-        value = value.strip()
+        value = value.replace(NO_BREAK_SPACE, " ").strip()
     if value:
         return sys.intern(value)
     if default is None:
         raise InputError(f"{name} is missing")
     return default
+
+
+def _word(record: Mapping[str, Any], name: str, default: str | None = None) -> str:
+    return sys.intern(_name(record, name, default).lower())
 
 
 def _number(record: Mapping[str, Any], name: str, positive: bool = False) -> float | None:

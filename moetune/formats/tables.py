@@ -1,5 +1,6 @@
 """Files that hold one of moetune's own tables, in either format."""
 
+import re
 from pathlib import Path
 
 from moetune.bulk import collector_paused
@@ -9,6 +10,7 @@ from moetune.formats.text import MIB, parse_json, read_text, write_atomic
 from moetune.table import Table
 
 MAX_TABLE_BYTES = 256 * MIB
+_LOOKS_LIKE_JSON = re.compile(r'\A\s*(\Z|\{|\[\s*[][{"])|"format"\s*:')
 WRITERS = {"json": json_table.to_lines, "csv": csv_table.to_lines}
 
 
@@ -16,9 +18,7 @@ WRITERS = {"json": json_table.to_lines, "csv": csv_table.to_lines}
 def read_table(path: str | Path) -> Table:
     """Read a JSON or CSV table. The content says which it is, not the file's name."""
     text = read_text(path, MAX_TABLE_BYTES)
-    start = text[:4096].lstrip()[:1]
-    titled_csv = start == "[" and ".csv" in Path(path).name.lower()
-    if start not in ("{", "[", "") or titled_csv:
+    if not _LOOKS_LIKE_JSON.search(text[:4096]):
         return csv_table.from_text(text, str(path))
     document = parse_json(text, str(path))
     try:

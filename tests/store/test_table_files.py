@@ -77,9 +77,10 @@ def test_runs_and_trials_round_trip():
         saved([["Our H100 tables"], [], ROWS[0], [""] * 29, *ROWS[1:], []]),
         saved([["", *row, "note"] for row in ROWS]),
         CSV + CSV,
+        "[draft]\n" + CSV.replace(",vllm,", ",VLLM,").replace("NVIDIA ", "NVIDIA\u00a0"),
         gzip.compress(CSV.encode(), mtime=0),
     ],
-    ids=["tabs", "German", "grouped", "reversed", "titles", "title", "extra", "joined", "gzip"],
+    ids=["tabs", "German", "commas", "order", "case", "title", "extra", "twice", "pasted", "gzip"],
 )
 def test_csv_as_people_save_it(tmp_path, data):
     assert same(read(tmp_path, data), TABLE)
