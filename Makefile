@@ -20,6 +20,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/hadolint docker/*.Dockerfile
 
 # The pins of torch and Triton are the oldest supported, so that the tests cover them.
 lock: $(BIN)/uv
