@@ -49,6 +49,10 @@ PARTS = {
 BUNDLE = PARTS["sched"][0] | PARTS["up"][0] | PARTS["down"][0]
 
 
+def bundle_search():
+    return Search("native", H100, SHAPE, 256, BUNDLE, PARTS, prior=Prior())
+
+
 def has(config, choice):
     return config | choice == config
 
@@ -107,7 +111,7 @@ def test_a_trial_without_a_real_time_is_no_finalist(latency_us):
 
 def test_parts_are_varied_one_at_a_time_and_combined_under_noise():
     rng = random.Random(1)
-    search = Search("native", H100, SHAPE, 256, BUNDLE, PARTS)
+    search = bundle_search()
     search.tell(BUNDLE, layer_us(BUNDLE))
     for config in search.propose(40):
         assert sum(not has(config, choices[0]) for choices in PARTS.values()) == 1
@@ -117,7 +121,7 @@ def test_parts_are_varied_one_at_a_time_and_combined_under_noise():
 
 
 def test_the_best_of_each_part_is_a_finalist_though_never_measured_together():
-    search = Search("native", H100, SHAPE, 256, BUNDLE, PARTS)
+    search = bundle_search()
     up, down = PARTS["up"][9], PARTS["down"][20]
     for config, latency_us in ((BUNDLE, 600.0), (BUNDLE | up, 560.0), (BUNDLE | down, 570.0)):
         search.tell(config, latency_us)
@@ -125,7 +129,7 @@ def test_the_best_of_each_part_is_a_finalist_though_never_measured_together():
 
 
 def test_a_failure_bars_only_the_part_that_had_never_run():
-    search = Search("native", H100, SHAPE, 256, BUNDLE, PARTS)
+    search = bundle_search()
     search.tell(BUNDLE, layer_us(BUNDLE))
     broken = PARTS["up"][21]
     search.tell(BUNDLE | broken, None)
@@ -138,7 +142,7 @@ def test_the_search_goes_on_when_its_base_fails():
     def measure(config):
         return None if has(config, PARTS["down"][0]) else layer_us(config)
 
-    search = Search("native", H100, SHAPE, 256, BUNDLE, PARTS)
+    search = bundle_search()
     search.tell(BUNDLE, None)
     drive(search, measure, 4)
     assert measure(search.finalists(1)[0]) is not None

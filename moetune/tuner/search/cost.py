@@ -20,19 +20,20 @@ _BANDWIDTH_GBS_PER_SM = 20.0
 _REGISTERS_PER_LANE = 2048
 _REGISTERS_PER_THREAD = 255
 _THREADS_PER_SM = 2048
+_ROUTES_PER_LAUNCH = 8192  # that a scheduler sorts in the time of a launch
 
 
 @dataclass(frozen=True)
 class Constants:
     """What a fit may adjust. All are positive; the defaults are estimates from the hardware."""
 
-    dram_scale: float = 1.06  # time over that at the datasheet's bandwidth
+    dram_excess: float = 0.08  # share of time beyond that at the datasheet's bandwidth
     burst_bytes: float = 4.0  # lost for each contiguous run of weights that a tile reads
     write_scale: float = 1.0  # cost of a byte written over that of one read
     cache_share: float = 0.4  # of the L2 that holds what tiles share
     miss_scale: float = 0.7  # of the re-reads beyond that which cost memory time
-    wide_mma_scale: float = 1.3  # time over that at the datasheet's FLOPs: warp-group instructions
-    narrow_mma_scale: float = 2.2  # the same for per-warp instructions
+    wide_mma_excess: float = 0.25  # likewise for its FLOPs, with warp-group instructions
+    narrow_mma_excess: float = 1.2  # and with per-warp instructions
     load_ns_per_kib: float = 18.0  # from the L2 into one SM
     padding_load: float = 0.4  # cost of a masked row over that of a real one
     operand_ns_per_kib: float = 4.0  # from shared memory into registers
@@ -40,6 +41,8 @@ class Constants:
     store_ns_per_kib: float = 25.0
     tile_ns_per_warp: float = 15.0
     latency_ns: float = 550.0  # of a load that nothing hides
+    serial_step_ns: float = 40.0  # a step's barriers, which only other tiles can hide
+    serial_mma_ns: float = 10.0  # likewise, each per-warp instruction in a chain along K
     wide_depth: float = 0.6  # loads in flight with two stages
     narrow_depth: float = 1.0
     start_ns: float = 1500.0  # from a program's start to its first operands
@@ -52,7 +55,9 @@ class Constants:
     sharpness: float = 4.0
     tma_issue: float = 0.6  # load and step costs with descriptors, over those with pointers
     persistent_start: float = 0.4  # start cost in a persistent loop, over that of a new program
-    specialized_gaps: float = 0.4  # start and store costs with producer and consumer warps
+    persistent_gather: float = 1.2  # step cost when that loop also gathers its rows
+    specialized_step: float = 0.9  # step cost with producer and consumer warps
+    specialized_gaps: float = 0.4  # and their start and store costs
 
 
 class Cost(NamedTuple):
@@ -85,11 +90,12 @@ def row_tiles(experts: int, top_k: int, tokens: int, block_m: float) -> float:
 
 
 def predict(tiles: Tiles, device: Device, shape: Shape, tokens: int, c: Constants) -> Cost:
-    """The time of the GEMMs that these choices configure; one launch's if there are none."""
+    """The time of the GEMMs that these choices configure; the scheduler's if there are none."""
     costs = [_Gemm(name, tiles, device, shape, tokens, c).cost() for name in tiles.gemms]
     if not costs:
         ones = np.ones(tiles.size)
-        return Cost(c.launch_us * ones, np.zeros((3, tiles.size)), ones)
+        sort_us = c.launch_us * (1 + tokens * shape.top_k / _ROUTES_PER_LAUNCH)
+        return Cost(sort_us * ones, np.zeros((3, tiles.size)), ones)
     time_us = np.sum([cost.time_us for cost in costs], axis=0)
     shares = np.sum([cost.shares * cost.time_us for cost in costs], axis=0) / time_us
     return Cost(time_us, shares, costs[0].resident)
@@ -111,7 +117,7 @@ class _Gemm:
         self.itemsize = shape.weight_itemsize
         self.m, self.n, self.k = tiles["block_m"], tiles["block_n"], tiles["block_k"]
         self.rows = tokens * shape.top_k
-        up = name == "up"
+        up = self.gathers = name == "up"
         self.width, self.depth = (shape.up_width, shape.hidden) if up else (shape.hidden, shape.ffn)
         self.input_rows = tokens if up else self.rows
         sizes, which = np.unique(self.m, return_inverse=True)
@@ -122,8 +128,10 @@ class _Gemm:
         self.per_sm = self.row_tiles * self.column_tiles / device.sm_count
         # Warp-group instructions need 64 on their first side, and read shared memory directly.
         # A gated GEMM of our own multiplies by the gate and the up half of its tile in turn.
-        halves = 2 if tiles.gemms == ("up",) and shape.gated else 1
-        first_side = np.where(tiles["swap"] > 0, self.n / halves, self.m)
+        self.halves = 2 if tiles.gemms == ("up",) and shape.gated else 1
+        first_side = np.where(tiles["swap"] > 0, self.n / self.halves, self.m)
+        self.specialized = tiles["specialized"] > 0
+        self.looping = (tiles["persistent"] > 0) & ~self.specialized
         self.wide = (first_side >= 64) & (device.capability // 10 in (9, 10))
 
     def cost(self) -> Cost:
@@ -159,24 +167,26 @@ class _Gemm:
         registers = 40 + accumulator + pointers + np.where(self.wide, 0, 16)
         file = _REGISTERS_PER_LANE * self.device.warp_size
         limit = np.minimum(_REGISTERS_PER_THREAD, file / threads)
+        # In a persistent loop, the result passes through shared memory beside the next operands.
+        smem_bytes = buffers * stage_bytes + self.looping * np.minimum(2 * m * n, 32768)
         slots = np.minimum.reduce([
-            (self.device.smem_bytes + 1024) // (buffers * stage_bytes + 1024),
+            (self.device.smem_bytes + 1024) // (smem_bytes + 1024),
             file // (np.minimum(registers, limit) * threads),
             _THREADS_PER_SM // threads,
         ])  # fmt: skip
-        slots = np.where(tiles["specialized"] > 0, np.minimum(slots, 8 // tiles["warps"]), slots)
+        slots = np.where(self.specialized, np.minimum(slots, 8 // tiles["warps"]), slots)
         return np.maximum(slots, 1), np.maximum(registers / limit - 1, 0)
 
     def _tile_us(self, slowdown: Floats) -> tuple[Floats, Floats]:
         """How long a tile keeps its SM busy, and how long it would take with the SM to itself."""
         tiles, c, n, k = self.tiles, self.c, self.n, self.k
-        warps, specialized = tiles["warps"], tiles["specialized"] > 0
+        warps, specialized = tiles["warps"], self.specialized
         real_m = self.rows / self.row_tiles
         # The specialized kernel pads rows to the next multiple of 32, not to the whole tile.
         m = np.where(specialized, np.minimum(self.m, np.maximum(real_m + 16, 32)), self.m)
         kib_per_row = k * self.itemsize / 1024
         issue = np.where(tiles["tma"] > 0, c.tma_issue, 1)
-        scale = np.where(self.wide, c.wide_mma_scale, c.narrow_mma_scale)
+        scale = 1 + np.where(self.wide, c.wide_mma_excess, c.narrow_mma_excess)
         mma_ns = 2e3 * m * n * k * scale * self.device.sm_count / self.flops_per_us
         load_ns = c.load_ns_per_kib * kib_per_row * (n + real_m + c.padding_load * (m - real_m))
         # Without warp-group instructions, each warp reads its own operands from shared memory.
@@ -184,13 +194,16 @@ class _Gemm:
         issue_ns = c.operand_ns_per_kib * kib_per_row * operand_rows
         issue_ns = issue_ns + c.step_ns_per_warp * warps * issue
         step_ns = _soft_max(c.sm_sharpness, mma_ns, load_ns, issue_ns) * slowdown
+        step_ns *= np.where(specialized, c.specialized_step, 1)
+        step_ns *= np.where(self.looping & self.gathers, c.persistent_gather, 1)
+        serial_ns = c.serial_step_ns + ~self.wide * c.serial_mma_ns * self.halves * k / 16
         in_flight = tiles["stages"] - 2 + np.where(self.wide, c.wide_depth, c.narrow_depth)
         wait_ns = c.latency_ns / np.maximum(in_flight, 0.5)
         steps = np.ceil(self.depth / k)
         store_ns = c.store_ns_per_kib * m * n / 512 + c.tile_ns_per_warp * warps
         gaps = np.where(specialized, c.specialized_gaps, 1)
-        start_ns = c.start_ns * np.where(tiles["persistent"] > 0, c.persistent_start, 1)
-        chain_ns = steps * _soft_max(c.step_sharpness, step_ns, wait_ns)
+        start_ns = c.start_ns * np.where(self.looping, c.persistent_start, 1)
+        chain_ns = steps * _soft_max(c.step_sharpness, step_ns + ~specialized * serial_ns, wait_ns)
         chain_ns = chain_ns + gaps * (start_ns + c.serial_store * store_ns)
         return (steps * step_ns + gaps * store_ns) / 1e3, chain_ns / 1e3
 
@@ -215,7 +228,7 @@ class _Gemm:
             + row_bytes * (self.input_rows + self.rows * c.miss_scale * input_reads)
             + self.rows * self.width * 2 * c.write_scale
         )
-        memory_us: Floats = c.dram_scale * moved / self.bytes_per_us
+        memory_us: Floats = (1 + c.dram_excess) * moved / self.bytes_per_us
         return memory_us
 
 

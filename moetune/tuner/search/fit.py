@@ -23,8 +23,8 @@ _FEWEST_CONFIGS = 4
 _LEAST_SHARE = 0.1  # of the layer's time; dividing by less would magnify the noise
 _OUTLIER = 0.1
 # Chosen by leaving shapes out: with few sweeps, a close fit carries over badly.
-_CONSTANT_STIFFNESS = 0.02
-_EFFECT_STIFFNESS = 0.3
+_CONSTANT_STIFFNESS = 0.03
+_EFFECT_STIFFNESS = 0.5
 _LEVEL_WEIGHT = 0.2
 _ITERATIONS = 10
 _SMALLEST_EFFECT = 5e-4

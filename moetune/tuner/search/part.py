@@ -27,7 +27,7 @@ _ERROR = (0.02, 0.04, 0.01, 0.08)  # in each regime
 _FOREIGN_DOUBT = 2.0  # on a platform that no sweep covers
 _ERROR_PER_EXCESS = 0.25
 _MAX_EXCESS = 0.5
-_ERROR_WITHOUT_MODEL = 0.4
+_ERROR_WITHOUT_MODEL = 0.6
 _LIMIT_ERROR = 0.1  # of the time that each of the cost model's three limits stands for
 _OWN_SHARE = 0.035  # of the variance: what a choice shares with no other
 
