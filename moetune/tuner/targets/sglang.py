@@ -27,6 +27,7 @@ _SORTED_IN_ONE_BLOCK = 256  # a number of assignments for which SGLang picks its
 _LIBRARIES = (
     "torch._inductor.compile_fx",
     "transformers.image_processing_utils",
+    "transformers.generation.utils",
     "transformers.processing_utils",
     "tvm_ffi",
 )
