@@ -8,8 +8,8 @@ Every method measures the engine's default first, and only distinct configs coun
 import argparse
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -35,10 +35,10 @@ def candidates(sweep: Sweep, tokens: int) -> list[Config]:
 
 
 def default(sweep: Sweep, tokens: int) -> Config:
-    config = rules_for(sweep.target).default_config(
-        cautious_device(sweep.device), sweep.shape, tokens
-    )
-    return Config({name: config[name] for name in sweep.columns})
+    """The target's default, or the first config of a sweep that lacks it."""
+    device, recorded = cautious_device(sweep.device), sweep.measurements[tokens]
+    config = rules_for(sweep.target).default_config(device, sweep.shape, tokens)
+    return config if config in recorded else next(iter(recorded))
 
 
 def random_search(sweep: Sweep, trials: int, seed: int) -> Tried:
@@ -62,7 +62,9 @@ def _tpe_at(sweep: Sweep, tokens: int, trials: int, seed: int) -> list[Config]:
     first = default(sweep, tokens)
     study.enqueue_trial({name: levels[name].index(first[name]) for name in levels})
     tried: dict[Config, None] = {}
-    while len(tried) < trials and len(study.get_trials(deepcopy=False)) < 20 * trials:
+    while (
+        len(tried) < min(trials, len(legal)) and len(study.get_trials(deepcopy=False)) < 20 * trials
+    ):
         trial = study.ask()
         config = Config({n: v[trial.suggest_int(n, 0, len(v) - 1)] for n, v in levels.items()})
         study.tell(trial, latencies_us.get(config, math.inf))
@@ -71,15 +73,14 @@ def _tpe_at(sweep: Sweep, tokens: int, trials: int, seed: int) -> list[Config]:
     return list(tried)
 
 
-def guided(priors: Mapping[int, Prior], sweep: Sweep, trials: int, seed: int) -> Tried:
-    """moetune's search, with the prior that `priors` holds for this sweep's id."""
+def guided(prior_for: Callable[[Sweep], Prior], sweep: Sweep, trials: int, seed: int) -> Tried:
     device = cautious_device(sweep.device)
     tried = {tokens: [default(sweep, tokens)] for tokens in sweep.tokens}
     latencies_us = {tokens: sweep.latencies_us(tokens) for tokens in sweep.tokens}
     searches = [
         Search(
             sweep.target, device, sweep.shape, tokens, tried[tokens][0],
-            {"config": candidates(sweep, tokens)}, seed, prior=priors[id(sweep)],
+            {"config": candidates(sweep, tokens)}, seed, prior=prior_for(sweep),
         )
         for tokens in sweep.tokens
     ]  # fmt: skip
@@ -100,16 +101,19 @@ def ratios(sweep: Sweep, tried: Tried) -> Iterator[float]:
 
 
 def methods(sweeps: Sequence[Sweep]) -> dict[str, Method]:
-    by_sweep = {id(s): fit_prior([o for o in sweeps if o is not s]) for s in sweeps}
-    shapes = {s.shape for s in sweeps}
-    by_shape = {shape: fit_prior([o for o in sweeps if o.shape != shape]) for shape in shapes}
+    @cache
+    def without(*ids: int) -> Prior:
+        return fit_prior([sweep for sweep in sweeps if id(sweep) not in ids])
+
     return {
         "default alone": lambda sweep, _, seed: random_search(sweep, 1, seed),
         "random search": random_search,
         "plain TPE": plain_tpe,
-        "moetune, cost model unfitted": partial(guided, {id(s): Prior() for s in sweeps}),
-        "moetune, sweep left out": partial(guided, by_sweep),
-        "moetune, shape left out": partial(guided, {id(s): by_shape[s.shape] for s in sweeps}),
+        "moetune, cost model unfitted": partial(guided, lambda _: Prior()),
+        "moetune, sweep left out": partial(guided, lambda sweep: without(id(sweep))),
+        "moetune, shape left out": partial(
+            guided, lambda sweep: without(*(id(s) for s in sweeps if s.shape == sweep.shape))
+        ),
     }
 
 

@@ -47,6 +47,7 @@ _STATUSES = {
     "shared_memory": Status.OUT_OF_RESOURCES,
     "not_tried": Status.OUT_OF_RESOURCES,
 }
+_KERNEL_PREFIXES = ("sched_", "up_", "down_")
 _SWITCHES = {"true": True, "false": False}
 
 
@@ -88,7 +89,7 @@ class _Layer(NamedTuple):
 
 
 def read_sweep(path: str | Path) -> Sweep:
-    """Read a sweep, gzipped or not. Every column that the format does not name is the config's."""
+    """Read a sweep, gzipped or not. Other columns than the format's are the config's."""
     file = parse_csv(read_text(path, LIMIT_BYTES), str(path), _REQUIRED)
     columns = {
         id_: _ENGINE_SPELLINGS.get(id_, id_) for id_ in file.titles if id_ not in _NOT_CONFIG
@@ -106,8 +107,7 @@ def read_sweep(path: str | Path) -> Sweep:
             if (cells := layer_cells(row)) not in layers:
                 layers[cells] = _layer(row, next(iter(layers.values()), None))
             if (cells := config_cells(row)) not in configs:
-                values = {name: _value(row[id_], name) for id_, name in columns.items() if row[id_]}
-                configs[cells] = Config(values)
+                configs[cells] = _config(row, columns)
             check_size("T", tokens := whole_number(row["t"], "T"), MAX_TOKENS)
             found = _measurement(row, file)
             if measurements.setdefault(tokens, {}).setdefault(configs[cells], found) != found:
@@ -118,11 +118,13 @@ def read_sweep(path: str | Path) -> Sweep:
             raise InputError(f"{path}, line {line}: {error}") from None
     if not layers:
         raise InputError(f"{path} has no rows")
-    return Sweep(*next(iter(layers.values())), tuple(columns.values()), measurements)
+    used = {name for config in configs.values() for name in config}
+    fields = tuple(name for name in columns.values() if name in used)
+    return Sweep(*next(iter(layers.values())), fields, measurements)
 
 
 def _layer(row: Mapping[str, str], first: _Layer | None) -> _Layer:
-    device, target = unguard(row["device"]), row["target"].casefold()
+    device, target = " ".join(unguard(row["device"]).split()), row["target"].casefold()
     if not device_id(device) or len(device) > MAX_NAME_LENGTH or not device.isprintable():
         raise InputError(f"device must be a name of 1 to {MAX_NAME_LENGTH} printable characters")
     check_choice("target", target, TARGETS)
@@ -135,9 +137,19 @@ def _layer(row: Mapping[str, str], first: _Layer | None) -> _Layer:
     return layer
 
 
-def _value(cell: str, name: str) -> Value:
-    switch = _SWITCHES.get(cell.casefold())
-    return whole_number(cell, f"config column {name}") if switch is None else switch
+def _config(row: Mapping[str, str], columns: Mapping[str, str]) -> Config:
+    values: dict[str, Value] = {}
+    for id_, name in columns.items():
+        switch = _SWITCHES.get(row[id_].casefold())
+        try:
+            values[name] = whole_number(row[id_], name) if switch is None else switch
+        except InputError:
+            # An empty cell omits a field, and text under a title that no kernel has is a remark.
+            if row[id_] and (id_ in _ENGINE_SPELLINGS or id_.startswith(_KERNEL_PREFIXES)):
+                raise
+    if not values:
+        raise InputError("the row has no config")
+    return Config(values)
 
 
 def _measurement(row: Mapping[str, str], file: CsvFile) -> Measurement:

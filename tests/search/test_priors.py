@@ -9,7 +9,7 @@ from benchmarks.search_quality import guided, random_search, ratios
 from moetune.devices import find_device
 from moetune.formats.sweep import read_sweep, write_sweep
 from moetune.spec import Config, Shape
-from moetune.tuner.search import priors
+from moetune.tuner.search import Search, priors
 from moetune.tuner.search.cost import row_tiles
 from moetune.tuner.search.fit import fit_prior
 from moetune.tuner.search.priors import SWEEPS_DIR, shipped_prior
@@ -32,7 +32,7 @@ def test_twenty_trials_reach_the_optimum_on_a_shape_left_out(sweeps):
     for shape in {sweep.shape for sweep in sweeps}:
         prior = fit_prior([sweep for sweep in sweeps if sweep.shape != shape])
         for sweep in (sweep for sweep in sweeps if sweep.shape == shape):
-            tried = guided({id(sweep): prior}, sweep, 20, 0)
+            tried = guided(lambda _, prior=prior: prior, sweep, 20, 0)
             found = list(ratios(sweep, tried))
             assert {len(set(configs)) for configs in tried.values()} == {20}
             assert geometric_mean(found) < 1.007 and max(found) < 1.04
@@ -91,3 +91,16 @@ def test_the_command_refuses_what_is_no_sweep_and_writes_nothing(cli, tmp_path, 
     monkeypatch.setattr(priors, "SWEEPS_DIR", tmp_path)
     assert "no header" in cli.refused("priors", bad, "--out", out := tmp_path / "priors.json")
     assert not out.exists()
+
+
+def test_a_native_sweep_is_searched_as_whole_configs():
+    for file in SWEEPS_DIR.glob("native/*-e8-*"):
+        sweep = read_sweep(file)
+        for tokens in sweep.tokens:
+            latencies_us = sweep.latencies_us(tokens)
+            configs = list(latencies_us)
+            search = Search("native", H100, sweep.shape, tokens, configs[0], {"config": configs})
+            for _ in range(min(8, len(configs))):
+                [config] = search.propose(1)
+                search.tell(config, latencies_us[config])
+            assert latencies_us[search.finalists(1)[0]] < 1.03 * min(latencies_us.values())

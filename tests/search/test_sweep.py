@@ -42,8 +42,9 @@ def saved(tmp_path, data):
         "My sweep\n\n" + CLEAN.replace("\n", "\n\n"),
         CLEAN.replace("BLOCK_SIZE_M,num_warps,status", "block size m,NUM_WARPS,Status"),
         CLEAN + CLEAN,
+        CLEAN.replace("latency_us\n", "latency_us,notes\n").replace("250.5", "250.5,checked"),
     ],
-    ids=["clean", "gzip", "windows", "utf-16", "semicolons", "title", "case", "appended"],
+    ids=["clean", "gzip", "windows", "utf-16", "semicolons", "title", "case", "twice", "notes"],
 )
 def test_files_as_people_save_them_read_alike(tmp_path, data):
     assert read_sweep(saved(tmp_path, data)) == EXPECTED
@@ -60,7 +61,7 @@ def test_files_as_people_save_them_read_alike(tmp_path, data):
         ("3584,2048", "1792,2048", "line 4: a sweep holds one device"),
         ("3584,2048", "3584,0", "line 4: T must be"),
         (",256,", ",16,", "line 3: an earlier line has another result"),
-        (",256,", ",large,", "line 3: config column BLOCK_SIZE_M must be a whole number"),
+        (",256,", ",large,", "line 3: BLOCK_SIZE_M must be a whole number"),
         ("vllm", "cutlass", "line 2: target must be one of"),
         ("bf16,8,2", "bf16,8,9", "line 2: top-k"),
         ("NVIDIA H200", "", "line 2: device must be a name"),
