@@ -59,9 +59,8 @@ def run(report: Report, cases: Sequence[tuple[Shape, int, str]], location: str |
         }
         case = {"E": shape.experts, "T": tokens, "sizes": distribution}
         floor_us = roofline_us(device, flops, moved_bytes)
-        report.add(
-            Row(case, floor_us, outcome, shown, {"padded": padded, "config": asdict(chosen)})
-        )
+        details = {"padded": padded, "config": asdict(chosen)}
+        report.add(Row(case, floor_us, outcome, shown, details))
 
 
 def padding_table(report: Report) -> tuple[list[str], list[list[object]]]:

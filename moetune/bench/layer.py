@@ -66,6 +66,8 @@ def run(
             )
             case = case_of(shape, count) | {"routing": routing.name}
             shown = _rates(shape, work, outcome.latency_us[OURS]) | {"match": match_of(found)}
+            if shape.dtype == "fp8_block":
+                shown |= {f"{name} error": f"{e:.4f}" for name, e in outcome.error.items()}
             details = {"config": dict(found.config), "source": found.source}
             report.add(Row(case, work.floor_us, outcome, shown, details))
         del workloads, work  # before the next layer's weights are drawn

@@ -25,7 +25,9 @@ COMMAND_MODULES: list[str] = [
     "upkeep",
     "serve",
     "worker",
+    "doctor",
     "bench",
+    "ship",
     "priors",
 ]
 

@@ -187,7 +187,7 @@ def _publish(
     write_atomic(stem.with_suffix(".txt"), text.getvalue())
     write_atomic(stem.with_suffix(".json"), json.dumps(document, indent=1))
     if util.find_spec("matplotlib") is None:
-        note(f"Wrote {stem}.txt and .json; install matplotlib for the plot.")
+        note(f"Wrote {stem}.txt and .json; the plot needs moetune's bench extra.")
         return
     from moetune.bench.plot import save_plot
 

@@ -7,7 +7,8 @@ from typing import Self
 
 from moetune.errors import AmbiguousKeyError, MoetuneError
 from moetune.query import Answer, Match, Query
-from moetune.runtime.sources import FixedSource, Source, log, open_source, printable, shipped_table
+from moetune.runtime.shipped import shipped_table
+from moetune.runtime.sources import FixedSource, Source, log, open_source, printable
 from moetune.spec import Config, Device, Key, Shape
 from moetune.table import Table
 

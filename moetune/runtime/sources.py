@@ -1,11 +1,10 @@
-"""Where stored configs come from: a service, a database, a table file, or this package."""
+"""Where stored configs come from: a service, a database or a table file."""
 
 import hashlib
 import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Protocol
 
@@ -15,7 +14,6 @@ from moetune.formats.tables import read_table, write_table
 from moetune.spec import Device, Key, device_id
 from moetune.table import Table
 
-SHIPPED_TABLES = Path(__file__).parents[1] / "data" / "tables"
 _SQLITE_MAGIC = b"SQLite format 3\0"
 
 log = logging.getLogger("moetune")
@@ -68,7 +66,7 @@ def open_source(location: str | None, device: Device, on_change: Callable[[], No
         return Client(location, device, on_change=on_change)
     snapshot = _snapshot_path(settings.database_location(location), device)
     try:
-        table = _read(location, device)
+        table = read_source(location, device.name)
     except MoetuneError as error:
         if not snapshot.is_file():
             raise
@@ -83,17 +81,6 @@ def open_source(location: str | None, device: Device, on_change: Callable[[], No
     return FixedSource(table)
 
 
-@cache
-def shipped_table(device_name: str) -> Table:
-    """The rows that were measured for this release on one GPU model, if any."""
-    path = shipped_path(device_name)
-    return read_table(path) if path.is_file() else Table()
-
-
-def shipped_path(device_name: str) -> Path:
-    return SHIPPED_TABLES / f"{''.join(filter(str.isalnum, device_id(device_name)))}.json"
-
-
 def _snapshot_path(location: str, device: Device) -> Path:
     if "://" not in location:
         location = str(Path(location).absolute())
@@ -101,26 +88,27 @@ def _snapshot_path(location: str, device: Device) -> Path:
     return settings.cache_dir() / f"snapshot-{digest[:16]}.json"
 
 
-def _read(location: str | None, device: Device) -> Table:
+def read_source(location: str | None, device_name: str | None) -> Table:
+    """One device's rows, or all, of a database or a table file."""
     local, location = location is None, settings.database_location(location)
     if "://" not in location:
         path = Path(location).expanduser()
         # Most users of the ops have no database, and should not wait for SQLAlchemy to load.
         if local and not path.exists():
             return Table()
-        if not local and not _is_database(path):
-            return read_table(path).for_device(device.name)
+        if not local and not is_database(location):
+            table = read_table(path)
+            return table if device_name is None else table.for_device(device_name)
     from moetune.db.store import Store
 
     with Store(location, create=False) as store:
         if not store.exists and not local:
             raise InputError(f"there is no database at {store.name}")
-        return store.table(device.name)
+        return store.table(device_name)
 
 
-def _is_database(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(len(_SQLITE_MAGIC)) == _SQLITE_MAGIC
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+def is_database(path: str) -> bool:
+    """By its content, whatever the file is called."""
+    with suppress(OSError), Path(path).expanduser().open("rb") as file:
+        return file.read(len(_SQLITE_MAGIC)) == _SQLITE_MAGIC
+    return False

@@ -1,0 +1,56 @@
+"""The tables that ship in the package: one file per GPU model, of measured rows only."""
+
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+from moetune.formats.tables import read_table, write_table
+from moetune.spec import Origin, Shape, device_id
+from moetune.table import Table
+
+FOLDER = Path(__file__).parents[1] / "data" / "tables"
+
+# One rank's layer, by model and tensor-parallel size.
+LAYERS = {
+    "reference-128": Shape(128, 8, 2048, 1024),
+    "reference-256": Shape(256, 8, 2048, 1024),
+    "qwen3-30b-tp1": Shape(128, 8, 2048, 768),
+    "qwen3-30b-tp2": Shape(128, 8, 2048, 384),
+    "qwen3-30b-fp8-tp1": Shape(128, 8, 2048, 768, "fp8_block"),
+    "qwen3-235b-tp8": Shape(128, 8, 4096, 192),
+    "qwen3-235b-fp8-tp4": Shape(128, 8, 4096, 384, "fp8_block"),
+    "mixtral-8x7b-tp1": Shape(8, 2, 4096, 14336),
+    "mixtral-8x7b-tp2": Shape(8, 2, 4096, 7168),
+    "mixtral-8x7b-tp4": Shape(8, 2, 4096, 3584),
+    "deepseek-v3-tp8": Shape(256, 8, 7168, 256),
+    "deepseek-v3-fp8-tp8": Shape(256, 8, 7168, 256, "fp8_block"),
+}
+
+
+@cache
+def shipped_table(device_name: str) -> Table:
+    path = _path(FOLDER, device_name)
+    return read_table(path) if path.is_file() else Table()
+
+
+def write_shipped(table: Table, folder: Path) -> Iterator[tuple[Path, Table]]:
+    """Put the measured rows of `LAYERS` into each device's file, whose other rows stay."""
+    for name in table.device_names:
+        own = table.for_device(name)
+        rows = [
+            entry
+            for entry in own.entries
+            if entry.origin is Origin.MEASURED
+            and (entry.key.target, entry.key.routing) == ("native", "uniform")
+            and entry.key.shape in LAYERS.values()
+        ]
+        if rows:
+            path = _path(folder, name)
+            merged = (read_table(path) if path.is_file() else Table()).updated(rows, own.devices)
+            folder.mkdir(parents=True, exist_ok=True)
+            write_table(merged, path)
+            yield path, merged
+
+
+def _path(folder: Path, device_name: str) -> Path:
+    return folder / f"{''.join(filter(str.isalnum, device_id(device_name)))}.json"
