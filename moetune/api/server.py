@@ -2,8 +2,10 @@
 
 import gc
 import logging
+import signal
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 
 import uvicorn
 
@@ -42,8 +44,12 @@ def serve(
         writes = "need the token" if token else "refused: MOETUNE_TOKEN is not set"
         fields = {"url": url, "database": store.name, "writes": writes}
         _log.info("serving", extra={"fields": fields})
-        announce(url)
-        uvicorn.Server(config).run([listener])
+        # uvicorn raises the signal again once it has drained, and SIGTERM would skip closing.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with suppress(KeyboardInterrupt):
+            announce(url)
+            uvicorn.Server(config).run([listener])
+        _log.info("stopped")
 
 
 def _bind(host: str, port: int) -> socket.socket:

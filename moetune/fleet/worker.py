@@ -97,7 +97,7 @@ class Worker:
             "worker": f"{socket.gethostname()}:{os.getpid()}",
             "targets": list(ability.targets),
             "ttl_s": self.lease_s,
-            "only": ability.only and [key._asdict() for key in ability.only],
+            "only": None if ability.only is None else [key._asdict() for key in ability.only],
         }
         answer = self.service.post("/v1/leases", asked, retry=False)
         try:

@@ -1,5 +1,6 @@
 """A process's view of the service: one device's table, kept fresh away from the forward pass."""
 
+import atexit
 import contextlib
 import hashlib
 import json
@@ -27,6 +28,7 @@ MAX_TABLE_BYTES = 128 * MIB
 MAX_PENDING_MISSES = 1000
 MAX_BACKOFF_S = 120.0
 EXCHANGE_TIMEOUT_S = 30.0
+_EXIT_TIMEOUT_S = 1.0
 
 _log = logging.getLogger("moetune")
 # Not the shared generator: a job's seeded draws must not depend on this thread.
@@ -35,7 +37,9 @@ _jitter = random.SystemRandom()
 
 def split_url(url: str) -> tuple[str, int | None]:
     """A service's address, and the snapshot that `?snapshot=N` pins."""
-    found = re.fullmatch(r"(https?://[^\s/?#@]+[^\s?#]*)(?:\?snapshot=([0-9]{1,18}))?", url.strip())
+    found = re.fullmatch(
+        r"((?i:https?)://[^\s/?#@]+[^\s?#]*)(?:\?snapshot=([0-9]{1,18}))?", url.strip()
+    )
     with contextlib.suppress(httpx.InvalidURL, UnicodeError):
         if found and (parsed := httpx.URL(found[1])).host and not parsed.userinfo:
             return found[1].rstrip("/"), int(found[2]) if found[2] else None
@@ -95,14 +99,15 @@ class Client:
             misses[key] = misses.get(key, 0) + 1
 
     def close(self) -> None:
-        """Stop refreshing and reporting. `table` stays usable."""
+        """Stop refreshing, and report the last misses without waiting. `table` stays usable."""
         _open_clients.discard(self)
         self._closed.set()
 
     def _start(self) -> None:
         self._misses: dict[Key, int] = {}
         self._closed, self._attempted = threading.Event(), threading.Event()
-        threading.Thread(target=self._follow, name="moetune-client", daemon=True).start()
+        self._thread = threading.Thread(target=self._follow, name="moetune-client", daemon=True)
+        self._thread.start()
 
     def _follow(self) -> None:
         http, delay_s = None, self._refresh_s
@@ -119,7 +124,8 @@ class Client:
             self._attempted.set()
             self._closed.wait(delay_s * _jitter.uniform(0.75, 1.0))
         if http:
-            http.close()
+            with contextlib.suppress(Exception), contextlib.closing(http):
+                self._send_misses(http)
 
     def _fail(self, why: str) -> None:
         if self.error is None:
@@ -208,6 +214,15 @@ def _parse(text: str) -> Any:
 def _restart_after_fork() -> None:
     for client in list(_open_clients):
         client._start()
+
+
+@atexit.register
+def _report_at_exit() -> None:
+    """A job shorter than one refresh would otherwise never tell what it missed."""
+    for client in list(_open_clients):
+        client.close()
+        if client._misses and client._token and client.error is None:
+            client._thread.join(_EXIT_TIMEOUT_S)
 
 
 _open_clients: weakref.WeakSet[Client] = weakref.WeakSet()

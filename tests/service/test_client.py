@@ -165,7 +165,7 @@ def test_an_unwritable_cache_costs_only_the_copy(impostor, connect, tmp_path):
     assert (match(client), client.error) == ("exact", None)
 
 
-def test_a_forked_child_goes_on_reporting_and_refreshing(url, http):
+def test_a_forked_child_goes_on_and_a_short_job_reports_as_it_exits(url, http):
     script = """
 import os, sys
 from moetune.runtime.client import Client
@@ -175,8 +175,10 @@ if os.fork() == 0:
     client.report_miss(key())
     eventually(lambda: client.table.entries)
     sys.exit(7)
-client.close()
-sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+code = os.waitstatus_to_exitcode(os.wait()[1])
+idle = Client(sys.argv[1], H100, refresh_s=3600, start_timeout_s=30)
+idle.report_miss(key(512))
+sys.exit(code)
 """
     environment = os.environ | {"MOETUNE_TOKEN": TOKEN, "PYTHONPATH": os.pathsep.join(sys.path)}
     with subprocess.Popen([sys.executable, "-c", script, url], env=environment) as process:
@@ -184,6 +186,7 @@ sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
         assert miss.items() >= report(key())["misses"][0].items()
         http.post("/v1/results", json=document(entry()))
     assert process.returncode == 7
+    eventually(lambda: [m["tokens"] for m in http.get("/v1/misses").json()["misses"]] == [512])
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -50,6 +51,7 @@ def test_the_loop_with_real_processes_and_a_dead_workers_lease(tmp_path):
 @pytest.mark.gpu
 def test_the_loop_on_the_gpu_with_the_real_op(tmp_path, monkeypatch):
     monkeypatch.setenv("MOETUNE_TOKEN", TOKEN)
+    monkeypatch.setattr("moetune.runtime.client.Client", partial(Client, refresh_s=0.1))
     log, options = tmp_path / "worker.log", ["--target", "native", "--trials", 2, "--poll", "0.1s"]
     with (
         serving(tmp_path / "service.db", tmp_path) as service,
@@ -70,7 +72,7 @@ def test_the_loop_on_the_gpu_with_the_real_op(tmp_path, monkeypatch):
         layer = hidden, w_up, w_down, weights, ids
 
         def match():
-            return active.current().explain(w_down, tuple(ids.shape), "silu").match
+            return moetune.explain(w_down, top_k=2, tokens=32).match
 
         def is_settled():
             misses = service.http.get("/v1/misses").json()["misses"]

@@ -87,6 +87,7 @@ def test_schemathesis_finds_no_server_error_and_the_log_is_json_without_the_toke
             cwd=tmp_path, capture_output=True, text=True,
         )  # fmt: skip
     assert done.returncode == 0, done.stdout + done.stderr
+    assert service.process.returncode == 0  # after SIGTERM
     log = service.log.read_text()
     requests = [line for line in map(json.loads, log.splitlines()) if line["event"] == "request"]
     assert TOKEN not in log
