@@ -10,7 +10,7 @@ from moetune.db.store import Store
 from moetune.errors import InputError
 from moetune.formats.tables import write_table
 from moetune.kernels import checks, rules
-from moetune.runtime import active, sources
+from moetune.runtime import active, shipped, sources
 from moetune.spec import Toolchain
 from moetune.table import Table
 from tests.runtime.layers import SHAPE, Layer, config, entry
@@ -27,10 +27,11 @@ def write(path, *entries):
 
 @pytest.fixture
 def ship(tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "SHIPPED_TABLES", tmp_path)
-    sources.shipped_table.cache_clear()
-    yield lambda *entries: write(sources.shipped_path(checks.current_device().name), *entries)
-    sources.shipped_table.cache_clear()
+    monkeypatch.setattr(shipped, "FOLDER", tmp_path)
+    monkeypatch.setattr(shipped, "LAYERS", {"tiny": SHAPE})
+    shipped.shipped_table.cache_clear()
+    yield lambda *entries: list(shipped.write_shipped(Table(entries), tmp_path))
+    shipped.shipped_table.cache_clear()
 
 
 def test_default_rule_needs_nothing_and_creates_nothing(tmp_path, monkeypatch, launched):

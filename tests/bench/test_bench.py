@@ -1,0 +1,167 @@
+"""The benchmarks on tiny cases. Without a GPU, a stand-in card runs the calls and invents times."""
+
+import itertools
+import json
+import sys
+import types
+
+import pytest
+import torch
+
+from moetune import devices
+from moetune.bench import cases, contest, torch_peers
+from moetune.db.store import Store
+from moetune.errors import MoetuneError
+from moetune.kernels import checks, reference
+from moetune.spec import Config, Shape
+from moetune.tuner.workers import cuda
+from tests.runtime.layers import SHAPE, config, entry
+
+LAYER = ("--shape", "4,2,64,32,fp16", "--tokens", "8")
+
+
+class StandInCard:
+    """The n-th graph that it captured takes 100 n microseconds."""
+
+    device, place, driver = checks.INTERPRETER, torch.device("cpu"), None
+
+    def __init__(self):
+        self._numbers, self.turns = itertools.count(1), []
+
+    def capture(self, calls):
+        number, outputs = next(self._numbers), [call() for call in calls]
+        return cuda.Graph(lambda: number, outputs[-1])
+
+    def time_us(self, graphs):
+        self.turns.append([graph.replay() for graph in graphs])
+        return [100.0 * number for number in self.turns[-1]]
+
+    def warnings(self):
+        return []
+
+
+@pytest.fixture
+def bench(cli, monkeypatch, tmp_path):
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(cuda, "Card", StandInCard)
+        monkeypatch.setattr(devices, "local_device", lambda: checks.INTERPRETER)
+    monkeypatch.setattr("moetune.tuner.workers.workload._MAX_CALLS", 1)
+    monkeypatch.setattr(contest, "_MAX_CALLS", 2)
+    monkeypatch.setattr(cases, "DTYPE", "bf16" if torch.cuda.is_available() else "fp16")
+
+    def run(name, *args):
+        document = cli.json("bench", name, *args, "--out", tmp_path / "out")
+        assert json.loads((tmp_path / "out" / f"{name}.json").read_text()) == document
+        assert (tmp_path / "out" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+        return document, (tmp_path / "out" / f"{name}.txt").read_text()
+
+    yield run
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+        torch.cuda.set_stream(torch.cuda.default_stream())
+
+
+@pytest.fixture
+def vllm_rows(monkeypatch):
+    """Stands in for vLLM with torch, and lists the table rows that it was given."""
+    if torch.cuda.is_available():
+        pytest.skip("the stand-in for vLLM does not capture into graphs")
+    rows, module = [], types.ModuleType("vllm_peers")
+
+    def experts(shape, row, inputs):
+        rows.append(row)
+        return lambda: torch_peers.layer(shape, inputs)
+
+    module.experts_class = experts
+    module.experts_function = lambda shape, inputs: lambda: torch_peers.layer(shape, inputs)
+    monkeypatch.setitem(sys.modules, "moetune.bench.vllm_peers", module)
+    return rows
+
+
+def test_layer_uses_stored_rows_and_reports_ratios(bench, vllm_rows, tmp_path):
+    names = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps")
+    row = Config(dict(zip((*names, "num_stages"), (16, 32, 64, 1, 4, 2), strict=True)))
+    with Store(tmp_path / "t.db") as store:
+        store.offer([entry(8, config()), entry(8, row, target="vllm")], force=True)
+    peers = "vllm,vllm-serving,vllm-tuned,torch"
+    found, text = bench("layer", *LAYER[:3], "8,40", "--db", tmp_path / "t.db", "--peers", peers)
+    tuned, untuned = found["results"]
+    assert (tuned["match"], tuned["config"], untuned["match"]) == ("exact", config(), "default")
+    assert vllm_rows == [None, row, None]
+    assert tuned["speedup"] == {"vllm": 2, "vllm-serving": 3, "vllm-tuned": 4, "torch": 5}
+    assert "--target vllm" in untuned["skipped"]["vllm-tuned"]
+    expected = {"geomean": (2 * 7 / 6) ** 0.5, "worst": 7 / 6, "rows": 2}
+    assert found["speedup"]["vllm"] == pytest.approx(expected)
+    assert tuned["TFLOPS"] == pytest.approx(2 * 16 * 64 * 96 / 100e6)
+    assert "vllm-tuned was not timed on 1 rows" in text
+    assert "flashinfer was not run" in text
+
+
+def test_breakdown_has_every_stage(bench):
+    found, text = bench("breakdown", *LAYER, "--peers", "none")
+    fused, staged = found["results"][0]["stages"].values()
+    assert list(fused) == ["FusedTopK", "Sched", "GEMM up", "GEMM down", "Unpermute"]
+    assert list(staged) == [
+        "FusedTopK", "Permute", "Sched", "GEMM up", "SiluAndMul", "GEMM down", "Unpermute",
+    ]  # fmt: skip
+    assert sum(stage["percent"] for stage in staged.values()) == pytest.approx(100)
+    assert "SiluAndMul" in text
+
+
+def test_permute(bench, monkeypatch):
+    monkeypatch.setattr(cases, "PERMUTES", [(1, 64, 4, 2), (9, 64, 4, 2)])
+    found, _ = bench("permute", "--peers", "torch")
+    assert [row["error"] for row in found["results"]] == [{"moetune": 0, "torch": 0}] * 2
+
+
+def test_block_m_counts_the_padding(bench, monkeypatch):
+    every_expert = Shape(2, 2, 64, 64, "fp16")
+    monkeypatch.setattr(cases, "PADDED_GEMMS", [(every_expert, 20, "uniform")])
+    found, text = bench("block-m")
+    assert [one["padding_percent"] for one in found["results"][0]["padded"]] == [60, 60, 220, 540]
+    assert "useful TFLOPS" in text
+    monkeypatch.setattr(cases, "PADDED_GEMMS", [(SHAPE, 20, "exponential")])
+    assert max(bench("block-m")[0]["results"][0]["error"].values()) < reference.tolerance("fp16")
+
+
+def test_grouped_mm_in_both_layouts(bench, monkeypatch):
+    monkeypatch.setattr(cases, "GROUPED_GEMMS", [(2, 16, 32, 64)])
+    found, _ = bench("grouped-mm", "--peers", "torch")
+    ran = [(row["B"], *row["latency_us"]) for row in found["results"]]
+    assert ran == [("GNK", "moetune", "torch"), ("GKN", "moetune", "torch")]
+
+
+def test_a_missing_peer_is_named(bench, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flashinfer.fused_moe", None)
+    found, text = bench("layer", *LAYER, "--peers", "flashinfer")
+    assert found["speedup"] == {}
+    assert "flashinfer was not run: not installed" in text
+
+
+def test_wrong_output_is_never_timed_and_turns_are_shuffled():
+    def compete(card, **outputs):
+        contenders = {name: lambda _, n=n: lambda: 1 / n for name, n in outputs.items()}
+        return contest.compete(card, contenders, [None], lambda out: abs(out - 1), 0.1)
+
+    card = StandInCard()
+    outcome = compete(card, moetune=1, right=1, wrong=2, broken=0)
+    assert list(outcome.latency_us) == ["moetune", "right"]
+    assert "off by 0.5" in outcome.skipped["wrong"]
+    assert "ZeroDivisionError" in outcome.skipped["broken"]
+    assert {tuple(turn) for turn in card.turns[1:]} == {(1, 2), (2, 1)}
+    with pytest.raises(MoetuneError, match="moetune was not timed"):
+        compete(card, moetune=2)
+
+
+def test_bad_input(bench, cli, tmp_path):
+    out = ("--out", tmp_path / "out")
+    assert "the peers are" in cli.refused("bench", "layer", *LAYER, "--peers", "cublas", *out)
+    assert "token count" in cli.refused("bench", "layer", "--tokens", "0", *out)
+    assert "absent.db" in cli.refused("bench", "layer", "--db", tmp_path / "absent.db", *out)
+    assert "silu" in cli.refused("bench", "breakdown", "--shape", "4,2,64,32,fp16,gelu", *out)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_no_gpu(cli):
+    assert "needs a GPU" in cli.refused("bench", "layer")
