@@ -20,4 +20,4 @@ ENV PATH=/opt/moetune/bin:$PATH MOETUNE_DB=/data/moetune.db TRITON_CACHE_DIR=/da
 USER 10001
 VOLUME /data
 ENTRYPOINT ["moetune"]
-CMD ["doctor"]
+CMD ["--help"]

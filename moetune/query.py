@@ -140,10 +140,12 @@ def installed_toolchain(target: str) -> Toolchain:
     """What this installation would run `target` with, as far as is known without importing it."""
     from importlib.metadata import PackageNotFoundError, version
 
+    from moetune.engines.installed import kernel_revision
     from moetune.kernels.revision import native_revision
 
     try:
         triton = version("triton").partition("+")[0]
     except PackageNotFoundError:
         triton = None
-    return Toolchain(triton, kernel_revision=native_revision() if target == "native" else None)
+    revision = native_revision() if target == "native" else kernel_revision(target)
+    return Toolchain(triton, kernel_revision=revision)

@@ -11,6 +11,7 @@ import typer
 from moetune import __version__
 from moetune.cli.output import note
 from moetune.errors import InputError, MoetuneError
+from moetune.formats.text import DISK_FULL
 
 # In the order of `moetune --help`.
 COMMAND_MODULES: list[str] = [
@@ -82,7 +83,7 @@ def main(args: Sequence[str] | None = None) -> None:
         _fail(f"text that this terminal or file cannot hold: {error}", 2)
     except OSError as error:
         if error.filename:
-            _fail(f"{error.filename}: {error.strerror}", 1)
+            _fail(f"{error.filename}: {error.strerror}", 1 if error.errno in DISK_FULL else 2)
         # Python flushes stdout again as it exits, and would report the same failure.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         if isinstance(error, BrokenPipeError):

@@ -161,6 +161,7 @@ def test_merging_twice_changes_nothing(cli, store):
         (["import", "junk"], "no header"),
         (["import", "{db}"], "moetune merge"),
         (["import", "."], "holds no table"),
+        (["import", "x" * 300], "too long"),
         (["diff", "junk"], "no header"),
         (["rollback"], "say what"),
         (["merge", "{db}", "junk"], "damaged"),
