@@ -6,9 +6,13 @@ import socket
 import subprocess
 import sys
 import time
+import tomllib
+from itertools import chain
 
 import httpx
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.store.samples import FLAGS, H100
 
@@ -80,3 +84,14 @@ def test_replay_serve_lookup_export_and_import(installed, tmp_path):
     moetune("export", "--format", "csv", "--out", "table.csv")
     assert moetune("import", "table.csv", "--db", "copy.db")["imported"] == 1
     assert moetune(*lookup, "--db", "copy.db") == found
+
+
+def test_the_lock_pins_every_dependency(pytestconfig):
+    root = pytestconfig.rootpath
+    project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
+    lines = (root / "requirements.lock").read_text().splitlines()
+    pins = dict(line.partition(" ;")[0].split("==") for line in lines)
+    for text in chain(project["dependencies"], *project["optional-dependencies"].values()):
+        wanted = Requirement(text)
+        if (name := canonicalize_name(wanted.name)) != "moetune":
+            assert name in pins and pins[name] in wanted.specifier, f"{text}: run `make lock`"
