@@ -8,7 +8,7 @@ import pytest
 
 from moetune.devices import cautious_device, find_device
 from moetune.rules import rules_for
-from moetune.spec import DTYPES, TARGETS, Config, Key, Shape
+from moetune.spec import DTYPES, TARGETS, Config, Device, Key, Shape
 from moetune.tuner.search import Search, connect
 from moetune.tuner.search.part import Part
 from moetune.tuner.search.priors import Prior
@@ -224,3 +224,18 @@ def test_the_noise_is_learnt_from_the_trials(noise, low, high):
         i = rng.randrange(8)
         surrogate.observe((i,), part.time_us[i] * rng.gauss(1, noise))
     assert low < surrogate.noise < high
+
+
+def test_trials_overrule_a_prior_that_is_badly_wrong():
+    best = {"up_block_n": 64, "down_block_n": 32}
+    space = {name: [Config({name: size}) for size in (16, 32, 64, 128, 256)] for name in best}
+    base = Config(dict.fromkeys(best, 16))
+
+    def measure(config):
+        return 180 + 18 * sum(abs(math.log2(config[name] / best[name])) for name in best)
+
+    device = Device("Tiny GPU", "sm_90", 8, 2**17, 2**9, 1.0, 10.0)
+    search = Search("native", device, Shape(4, 2, 16, 16), 8, base, space)
+    search.tell(base, measure(base))
+    assert best in drive(search, measure, 25)
+    assert search.finalists(1) == [best]

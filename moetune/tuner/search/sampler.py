@@ -102,13 +102,18 @@ class PriorSampler(BaseSampler):
 
     def ranking(self) -> Iterator[Bundle]:
         """Untried bundles, best first. Each lowers the rank of those that resemble it."""
-        log_us, spans = self._log_times(), self._surrogate.spans
-        best = self._best(log_us)
-        scores = self._scores(log_us, best)
-        tried = set(self._latencies_us)
+        log_us, tried = self._log_times(), set(self._latencies_us)
+        yield from self._changes(self._best(log_us), log_us, tried)
+        # The model may be wrong about the best bundle, so the search does not end with it.
+        fastest = min(self._latencies_us, key=self._latencies_us.__getitem__, default=None)
+        if fastest and math.isfinite(self._latencies_us[fastest]):
+            yield from self._changes(fastest, log_us, tried)
+
+    def _changes(self, best: Bundle, log_us: Floats, tried: set[Bundle]) -> Iterator[Bundle]:
+        scores, spans = self._scores(log_us, best), self._surrogate.spans
         # Scores are gains over the best bundle, which therefore has none, even if it never ran.
         places = self._places(best)
-        if not (best in tried or self._ran[places].all() or self._barred[places].any()):
+        if not (self._ran[places].all() or self._barred[places].any()):
             scores[places[0]] = np.inf
         while scores[place := int(scores.argmax())] > -np.inf:
             scores[place] = -np.inf
@@ -159,7 +164,8 @@ class PriorSampler(BaseSampler):
 
     def _log_times(self) -> Floats:
         hints = self._hints + self._seat.hints() if self._seat else self._hints
-        log_us: Floats = self._prior + self._surrogate.errors_given(np.append(hints, 0))[:-1]
+        errors = self._surrogate.errors_given(np.append(hints, 0))
+        log_us: Floats = self._prior + (errors + self._surrogate.penalties(errors))[:-1]
         return log_us
 
     def _best(self, log_us: Floats) -> Bundle:

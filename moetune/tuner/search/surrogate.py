@@ -14,16 +14,19 @@ from moetune.tuner.search.tiles import Floats, combine
 
 Bundle = tuple[int, ...]  # a whole config: the index of its choice in each part
 
-# The levels of noise in log time that the trials choose among, and the belief in each beforehand.
-_NOISES = 0.006 * 1.4 ** np.arange(-1, 6)
-_NOISE_LOG_ODDS = -0.5 * np.log(_NOISES / 0.006) ** 2 / 0.6**2
-_NOISE_REVIEWS = (12, 24, 48, 96)  # trial counts
+# The trials choose among levels of noise in log time, and of the priors' error over that assumed.
+_NOISES, _DOUBTS = (
+    a.ravel() for a in np.meshgrid(0.006 * 1.4 ** np.arange(-1, 6), 2.0 ** np.arange(4))
+)
+_LOG_ODDS = -0.5 * (np.log(_NOISES / 0.006) / 0.6) ** 2 - 2 * np.log2(_DOUBTS)
+_REVIEWS = (6, 12, 24, 48, 96)  # trial counts
 _OFFSET_VARIANCE = 1.0
 # A disturbed measurement is only ever too slow. It must not condemn the configs that resemble it.
 _OUTLIER_ODDS = 0.1
 _OUTLIER_SIZE = 0.3
 _LEAST_TRUST = 0.25
 _MAX_SURPRISE = 3.0  # standard deviations
+_MAX_PENALTY = 5.0
 # Bounds the time of a step and the memory; beyond it, only the fastest trials are modelled.
 _CAPACITY = 256
 
@@ -34,22 +37,24 @@ class Surrogate:
     def __init__(self, parts: Sequence[Part]) -> None:
         self._parts = parts
         self._trials: list[tuple[Bundle, float]] = []
-        self.noise = float(_NOISES[_NOISE_LOG_ODDS.argmax()])
-        self._noise_log_odds = _NOISE_LOG_ODDS.copy()
+        self._log_odds = _LOG_ODDS.copy()
+        self._level = int(_LOG_ODDS.argmax())
         self.rebuild()
 
     def rebuild(self) -> None:
         """Start again from the parts as they are now, taking the fastest trials first."""
+        self.noise, self._gain = float(_NOISES[self._level]), float(_DOUBTS[self._level] ** 2)
         self._starts = np.cumsum([0, *(len(part.choices) for part in self._parts)])
         self.spans = [slice(a, b) for a, b in zip(self._starts, self._starts[1:], strict=False)]
         self.variance = np.concatenate(
-            [*(part.variance for part in self._parts), [_OFFSET_VARIANCE]]
+            [*(self._gain * part.variance for part in self._parts), [_OFFSET_VARIANCE]]
         )
         self.errors = np.zeros(len(self.variance))  # posterior means; the offset comes last
         self._factor = np.empty((_CAPACITY, len(self.variance)))
         self._inverse = np.zeros((_CAPACITY, _CAPACITY))
         self._places = np.empty((_CAPACITY, len(self._parts) + 1), dtype=int)
         self._weights = np.empty(self._places.shape)
+        self._observed = np.empty(_CAPACITY)
         self._count = 0
         for trial in sorted(self._trials, key=lambda trial: trial[1])[: _CAPACITY * 3 // 4]:
             self._update(*trial)
@@ -62,12 +67,11 @@ class Surrogate:
         outdated = self._count == _CAPACITY or miss < -_MAX_SURPRISE * math.sqrt(
             variance + self.noise**2
         )
-        if math.isfinite(miss):
-            sound, disturbed = _densities(miss, variance + _NOISES**2)
-            self._noise_log_odds += np.log(sound + disturbed + 1e-3)
-        noise = float(_NOISES[self._noise_log_odds.argmax()])
-        if len(self._trials) in _NOISE_REVIEWS and noise != self.noise:
-            self.noise, outdated = noise, True
+        if math.isfinite(miss) and self._count > 1:
+            sound, disturbed = _densities(miss, variance * _DOUBTS**2 / self._gain + _NOISES**2)
+            self._log_odds += np.log(sound + disturbed + 1e-3)
+        if len(self._trials) in _REVIEWS and self._log_odds.argmax() != self._level:
+            self._level, outdated = int(self._log_odds.argmax()), True
         if outdated:
             self.rebuild()
 
@@ -80,14 +84,16 @@ class Surrogate:
         places = self._starts + np.array([*bundle, 0])
         weights = np.append(times_us / times_us.sum(), 1)
         rows = [
-            w * part.covariance(i) for w, part, i in zip(weights, self._parts, bundle, strict=False)
+            w * self._gain * part.covariance(i)
+            for w, part, i in zip(weights, self._parts, bundle, strict=False)
         ]
         overlap = self._factor[:n, places] @ weights
         covariance = np.concatenate([*rows, [_OFFSET_VARIANCE]]) - combine(
             overlap, self._factor[:n]
         )
         doubt = max(float(covariance[places] @ weights), 0)
-        missed = math.log(latency_us / times_us.sum()) - float(self.errors[places] @ weights)
+        self._observed[n] = math.log(latency_us / times_us.sum())
+        missed = float(self._observed[n] - self.errors[places] @ weights)
         miss, variance = missed, doubt + self.noise**2
         if n and miss > 0:
             miss = min(miss, _MAX_SURPRISE * math.sqrt(variance))
@@ -110,10 +116,22 @@ class Surrogate:
         explained = combine(combine(hinted, self._inverse[:n, :n].T), self._factor[:n])
         return self.errors + hints - explained
 
+    def penalties(self, errors: Floats) -> Floats:
+        """For a choice whose every trial was slower than `errors` explain: by how much at least.
+
+        Discounting such trials spares the choice's likes. It must not make the choice itself lead.
+        """
+        places, weights = self._places[: self._count], self._weights[: self._count]
+        left = self._observed[: self._count] - (errors[places] * weights).sum(axis=1)
+        beyond = np.clip(left - 2 * self.noise, 0, _MAX_PENALTY)[:, None] / weights
+        penalties = np.full(len(errors), np.inf)
+        np.minimum.at(penalties, places.ravel(), np.minimum(beyond, _MAX_PENALTY).ravel())
+        return np.where(np.isinf(penalties), 0, penalties)
+
     def spread(self, part: int, i: int) -> Floats:
         """The standard deviation of each choice's log time less that of choice `i`."""
         factor = self._factor[: self._count, self.spans[part]]
-        covariance = self._parts[part].covariance(i) - combine(factor[:, i], factor)
+        covariance = self._gain * self._parts[part].covariance(i) - combine(factor[:, i], factor)
         variance = self.variance[self.spans[part]]
         spread: Floats = np.sqrt(np.maximum(variance + variance[i] - 2 * covariance, 1e-10))
         return spread
