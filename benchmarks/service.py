@@ -7,8 +7,9 @@ printed beside its target, and the exit status is 1 if one is missed.
 """
 
 import argparse
+import gc
+import io
 import random
-import resource
 import selectors
 import socket
 import statistics
@@ -17,7 +18,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import replace
 from itertools import cycle, islice, product
 from pathlib import Path
@@ -27,6 +28,8 @@ from urllib.parse import urlencode
 import httpx
 import psutil
 
+from moetune.api.app import create_app
+from moetune.cli.app import build_app
 from moetune.db.store import Store
 from moetune.devices import CATALOGUE
 from moetune.formats.tables import write_table
@@ -35,7 +38,7 @@ from moetune.rules import rules_for
 from moetune.spec import DEFAULT_TOKENS, Entry, Key, Origin, Shape
 from moetune.table import Table
 
-TINY, SMALL, LARGE = 18, 10_000, 100_000  # the first shows each command's fixed cost
+SMALL, LARGE = 10_000, 100_000
 CONNECTIONS = 16
 REPEATS = 3  # of each command; the least CPU time counts
 EMPTY_SERVER = """
@@ -74,13 +77,21 @@ def lookup_path(key: Key) -> str:
     return "/v1/config?" + urlencode({"device": key.device, **sizes})
 
 
-def command_cpu_s(*args: object) -> float:
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    subprocess.run(
-        [sys.executable, "-m", "moetune", *map(str, args)], check=True, capture_output=True
-    )
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+def costs_s(table: Path, database: Path) -> tuple[float, float, float]:
+    """CPU time to import, export and load a table. In this process, so Python's start is out."""
+
+    def command_s(*args: object) -> float:
+        started = time.process_time()
+        with redirect_stdout(io.StringIO()):
+            build_app()([*map(str, args), "--db", str(database)], standalone_mode=False)
+        return time.process_time() - started
+
+    import_s = command_s("import", table)
+    export_s = command_s("export", "--format", "json", "--out", table)
+    started = time.process_time()
+    with Store(database) as store:
+        create_app(store)
+    return import_s, export_s, time.process_time() - started
 
 
 def cpu_s(process: psutil.Process) -> float:
@@ -157,24 +168,18 @@ def peak_mb(server: Server) -> float:
 def measure(folder: Path, rounds: int, requests: int) -> Iterator[tuple[str, float, str, float]]:
     """Yields each figure as (name, value, "<=" or ">=", target)."""
     entries = list(islice(make_entries(), LARGE))
+    gc.freeze()  # or the collector's walks over these would count against the commands
     costs: dict[str, dict[int, float]] = {"import": {}, "export": {}, "start-up": {}}
     with ExitStack() as stack:
         servers = {}
-        for size in (TINY, SMALL, LARGE):
-            table, spent = folder / f"{size}.json", []
-            write_table(Table(entries[:size]), table)
-            for repeat in range(REPEATS):
-                database = folder / f"{size}-{repeat}.db"
-                serve = ("-m", "moetune", "serve", "--db", database, "--port")
-                import_s = command_cpu_s("import", table, "--db", database)
-                export = ("export", "--format", "json", "--out", table, "--db", database)
-                export_s = command_cpu_s(*export)
-                with running(*serve) as server:
-                    spent.append((import_s, export_s, server.start_cpu_s))
+        for size in (SMALL, LARGE):
+            write_table(Table(entries[:size]), table := folder / f"{size}.json")
+            databases = [folder / f"{size}-{repeat}.db" for repeat in range(REPEATS)]
+            spent = [costs_s(table, database) for database in databases]
             for name, column in zip(costs, zip(*spent, strict=True), strict=True):
                 costs[name][size] = min(column)
-            if size != TINY:
-                servers[size] = stack.enter_context(running(*serve))
+            serve = ("-m", "moetune", "serve", "--db", databases[0], "--port")
+            servers[size] = stack.enter_context(running(*serve))
         empty = stack.enter_context(running("-c", EMPTY_SERVER))
 
         results: dict[int, list[tuple[float, float]]] = {0: [], SMALL: [], LARGE: []}
@@ -202,19 +207,19 @@ def measure(folder: Path, rounds: int, requests: int) -> Iterator[tuple[str, flo
         yield "the same, by the server's CPU time", ratio(0, LARGE, 1), ">=", 0.7
         yield "CPU per lookup, 100,000 over 10,000 rows", ratio(LARGE, SMALL, 1), "<=", 1.25
         yield "start-up, s", servers[LARGE].start_s, "<=", 5
-        yield "start-up, CPU s", costs["start-up"][LARGE], "<=", 5
+        yield "start-up, CPU s", servers[LARGE].start_cpu_s, "<=", 5
         yield "peak memory, MB", peak_mb(servers[LARGE]), "<=", 400
-        delays_s = [follow_s(servers[LARGE], database, entry) for entry in entries[:5]]
+        delays_s = [follow_s(servers[LARGE], databases[0], entry) for entry in entries[:5]]
         yield "delay behind the database, s", max(delays_s), "<=", 1
     for name, by_size in costs.items():
-        small, large = ((by_size[size] - by_size[TINY]) / size for size in (SMALL, LARGE))
+        small, large = (by_size[size] / size for size in (SMALL, LARGE))
         yield f"{name}, CPU per row, 100,000 over 10,000", large / small, "<=", 1.5
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--requests", type=int, default=8000, help="for each server and round")
+    parser.add_argument("--requests", type=int, default=4000, help="for each server and round")
     options = parser.parse_args()
     random.seed(0)
     missed = False

@@ -13,7 +13,7 @@ from moetune.spec import Device, Entry, Key, Origin, Run, Status, Trial, device_
 MIN_LATENCY_US = 1.0  # less than one launch
 MAX_LATENCY_US = 60e6
 MAX_CLOCK_SKEW_S = 86_400
-_PEAK_MARGIN = 0.9  # boost clocks and the cache can pass the datasheet's rates
+_FLOOR_MARGIN = 0.8  # the cache can pass the datasheet; what the tuner accepts must pass here
 
 
 def check_entry(entry: Entry, devices: Mapping[str, Device]) -> None:
@@ -64,4 +64,4 @@ def _least_us(key: Key, device: Device) -> float:
     if key.routing == "uniform":
         mean = expected_active_experts(shape, key.tokens)
         active = max(active, mean - 5 * math.sqrt(mean * (1 - mean / shape.experts)))
-    return _PEAK_MARGIN * floor_us(shape, key.tokens, device.tflops, device.bandwidth_gbs, active)
+    return _FLOOR_MARGIN * floor_us(shape, key.tokens, device.tflops, device.bandwidth_gbs, active)

@@ -73,6 +73,8 @@ def test_a_full_disk_is_named_and_the_database_stays_whole(tmp_path):
 def test_schemathesis_finds_no_server_error_and_the_log_is_json_without_the_token(
     location, tmp_path
 ):
+    # The slow phase explores the checks that come before the database, so once is enough.
+    phases = "examples,fuzzing" if "://" in location else "examples,coverage,fuzzing"
     with serving(location, tmp_path, "--log-reads") as service:
         assert service.url.startswith("http://127.0.0.1:")
         service.http.post("/v1/results", json=document(entry()))
@@ -80,7 +82,7 @@ def test_schemathesis_finds_no_server_error_and_the_log_is_json_without_the_toke
         done = subprocess.run(
             [
                 sys.executable, "-m", "schemathesis.cli", "run", f"{service.url}/openapi.json",
-                "--checks", "not_a_server_error", "--phases", "examples,coverage,fuzzing",
+                "--checks", "not_a_server_error", "--phases", phases,
                 "--max-examples", "15", "--seed", "1", "--suppress-health-check", "all",
                 "--header", f"Authorization: Bearer {TOKEN}",
             ],

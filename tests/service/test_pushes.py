@@ -13,8 +13,10 @@ from moetune.api.writes import MAX_BODY_BYTES
 from moetune.db.store import Store
 from moetune.errors import InputError
 from moetune.fleet.push import check_push, push_run
+from moetune.floor import floor_us
 from moetune.formats.records import run_to_record, trial_to_record
-from moetune.spec import Origin, Run, Status, Toolchain, Trial
+from moetune.rules import rules_for
+from moetune.spec import DEFAULT_TOKENS, Entry, Origin, Run, Status, Toolchain, Trial
 from moetune.tuner.tune import TuneRequest, tune
 from tests.service.services import (
     AUTH,
@@ -88,6 +90,17 @@ def test_one_bad_row_stores_nothing(http, store):
         body = document(good) | {"run": run_to_record(RUN), "trials": [trial_to_record(trial)]}
         assert "trials[0]" in http.post("/v1/results", json=body).json()["detail"]
     assert (store.revision(), store.runs()) == (0, [])
+
+
+def test_the_native_default_at_the_floor_is_plausible(http):
+    rules, rows = rules_for("native"), []
+    for tokens in DEFAULT_TOKENS:
+        least_us = floor_us(SHAPE, tokens, H100.tflops, H100.bandwidth_gbs)
+        native = key(tokens)._replace(target="native")
+        rows.append(
+            Entry(native, rules.default_config(H100, SHAPE, tokens), Origin.MEASURED, least_us)
+        )
+    assert http.post("/v1/results", json=document(*rows)).json()["added"] == len(rows)
 
 
 def test_an_engines_own_rows_can_be_pushed(http, store):
