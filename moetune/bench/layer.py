@@ -86,7 +86,7 @@ def _rates(shape: Shape, work: Workload, latency_us: float) -> dict[str, object]
     """Ours, counting useful work only: live routes, and each byte once."""
     live = [call.topk_ids[call.topk_ids >= 0] for call in work.calls]
     flops = layer_flops(shape, 1) * fmean(len(ids) for ids in live) / shape.top_k
-    moved = layer_bytes(shape, len(work.expected), fmean(len(ids.unique()) for ids in live))
+    moved = layer_bytes(shape, len(work.expected), fmean(len(set(ids.tolist())) for ids in live))
     return {"TFLOPS": flops / latency_us / 1e6, "GB/s": moved / latency_us / 1e3}
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from moetune.bench.contest import OURS
-from moetune.bench.report import Report
+from moetune.bench.report import Report, Row
 
 
 def save_plot(report: Report, path: Path) -> None:
@@ -28,10 +28,16 @@ def save_plot(report: Report, path: Path) -> None:
     if floors:
         tops, bottoms = ([y + step for y in floors] for step in (-0.45, 0.45))
         axes.vlines(list(floors.values()), tops, bottoms, "black", label="floor")
-    axes.set_yticks(range(len(rows)), [row.label for row in rows], fontsize=8)
+    varying = [key for key in rows[0].case if len({row.case[key] for row in rows}) > 1]
+    shared = _named(rows[0], [key for key in rows[0].case if key not in varying])
+    axes.set_yticks(range(len(rows)), [_named(row, varying) for row in rows], fontsize=8)
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.margins(x=0.12)
     axes.set_xlabel(f"time relative to {OURS} (shorter is faster)")
-    axes.set_title(f"moetune bench {report.benchmark} on {report.card.device.name}")
+    axes.set_title(f"moetune bench {report.benchmark} on {report.card.device.name}\n{shared}")
     axes.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
     figure.savefig(path, dpi=130)
+
+
+def _named(row: Row, keys: list[str]) -> str:
+    return " ".join(f"{key}={row.case[key]}" for key in keys)

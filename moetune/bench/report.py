@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from importlib import import_module
+from importlib import import_module, util
 from statistics import geometric_mean
 from typing import Any
 
@@ -65,8 +65,8 @@ class Report:
                 import_module(module)
             except Exception as error:
                 cause = str(error) if isinstance(error, InputError) else describe(error)
-                absent = isinstance(error, ModuleNotFoundError) or "is not installed" in cause
-                self.missing[name] = f"not installed ({cause})" if absent else cause
+                package = "vllm" if "vllm" in module else module.partition(".")[0]
+                self.missing[name] = cause if util.find_spec(package) else "not installed"
         return [name for name in modules if name not in self.missing]
 
     @property

@@ -5,17 +5,19 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from moetune import __version__, settings
 from moetune.devices import cautious_device, local_device
 from moetune.engines.installed import installed_version
 from moetune.errors import MoetuneError, NoGpuError
+from moetune.formats.tables import is_database
 from moetune.kernels.revision import native_revision
 from moetune.query import Query
 from moetune.runtime.resolver import Resolver
 from moetune.runtime.shipped import shipped_table
-from moetune.runtime.sources import is_database, is_service, printable, read_source
+from moetune.runtime.sources import is_service, printable, read_source
 from moetune.spec import DEFAULT_TOKENS, Device, Entry, Shape
 from moetune.table import Table
 
@@ -102,7 +104,7 @@ def _store_flag(location: str | None) -> str:
         return ""
     if is_service(location):
         return f" --push {shlex.quote(printable(location).partition('?')[0])}"
-    if "://" in location or is_database(location):
+    if "://" in location or is_database(Path(location).expanduser()):
         return f" --db {shlex.quote(printable(location))}"
     return f" && moetune export --out {shlex.quote(location)}"
 

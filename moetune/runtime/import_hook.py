@@ -29,7 +29,7 @@ def _register(module: ModuleType) -> None:
     registry = getattr(module, _REGISTRIES[module.__name__], None)
     if registry is not None:
         experts = import_module("moetune.runtime.transformers_experts")
-        registry.register("moetune", experts.experts_forward)
+        experts.register(registry, module.use_experts_implementation)
 
 
 class _Finder:

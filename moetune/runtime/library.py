@@ -77,7 +77,9 @@ def forward_only(
 
 
 def _has_tangent(value: object) -> bool:
-    return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
+    if not isinstance(value, Tensor):
+        return False
+    return forward_ad.unpack_dual(value).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def _is_watched(args: tuple[Any, ...]) -> bool:

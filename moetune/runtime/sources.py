@@ -10,11 +10,9 @@ from typing import Protocol
 
 from moetune import settings
 from moetune.errors import InputError, MoetuneError
-from moetune.formats.tables import read_table, write_table
+from moetune.formats.tables import is_database, read_table, write_table
 from moetune.spec import Device, Key, device_id
 from moetune.table import Table
-
-_SQLITE_MAGIC = b"SQLite format 3\0"
 
 log = logging.getLogger("moetune")
 
@@ -96,7 +94,7 @@ def read_source(location: str | None, device_name: str | None) -> Table:
         # Most users of the ops have no database, and should not wait for SQLAlchemy to load.
         if local and not path.exists():
             return Table()
-        if not local and not is_database(location):
+        if not local and not is_database(path):
             table = read_table(path)
             return table if device_name is None else table.for_device(device_name)
     from moetune.db.store import Store
@@ -105,10 +103,3 @@ def read_source(location: str | None, device_name: str | None) -> Table:
         if not store.exists and not local:
             raise InputError(f"there is no database at {store.name}")
         return store.table(device_name)
-
-
-def is_database(path: str) -> bool:
-    """By its content, whatever the file is called."""
-    with suppress(OSError), Path(path).expanduser().open("rb") as file:
-        return file.read(len(_SQLITE_MAGIC)) == _SQLITE_MAGIC
-    return False

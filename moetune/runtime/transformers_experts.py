@@ -1,5 +1,7 @@
 """The "moetune" implementation of the experts interface of Hugging Face transformers."""
 
+from collections.abc import Callable
+from inspect import signature
 from typing import Any
 
 import torch
@@ -21,6 +23,22 @@ _ACTIVATIONS = {
     "AccurateGELUActivation": "gelu_tanh",
     "ReLUSquaredActivation": "relu2",
 }
+_USUAL_FLAGS: dict[str, bool] = {}
+_LAYOUTS = {
+    "has_bias": "biases",
+    "is_transposed": "transposed weights",
+    "is_concatenated": "interleaved gate and up rows",
+    "has_post_expert_norm": "a norm after each expert",
+}
+
+
+def register(interface: Any, decorator: Callable[..., Any]) -> None:
+    """Join an experts interface. `decorator` is transformers' `use_experts_implementation`."""
+    # Its flags are read here so that a layout which a later release adds is refused, not ignored.
+    for flag, parameter in signature(decorator).parameters.items():
+        if isinstance(parameter.default, bool) and flag != "has_gate":
+            _USUAL_FLAGS[flag] = parameter.default
+    interface.register("moetune", experts_forward)
 
 
 def experts_forward(
@@ -29,10 +47,11 @@ def experts_forward(
     """Run an experts module on its own parameters, which are neither copied nor repacked."""
     if unsupported := _unsupported_features(self):
         raise InputError(
-            f"moetune cannot run {type(self).__name__}, which has {' and '.join(unsupported)}: "
+            f"moetune cannot run {type(self).__name__}, which has {', '.join(unsupported)}: "
             'load this model with experts_implementation="grouped_mm"'
         )
-    up = "gate_up_proj" if self.has_gate else "up_proj"
+    gated = getattr(self, "has_gate", True)
+    up = "gate_up_proj" if gated else "up_proj"
     w_up, w_down = getattr(self, up), self.down_proj
     quantized = _is_quantized(self)
     # Under autocast a norm hands fp32 to 16-bit weights. FP8 weights take either 16-bit type.
@@ -44,7 +63,7 @@ def experts_forward(
         w_down,
         top_k_weights,
         top_k_index,
-        activation=_ACTIVATIONS[_activation_name(self)] + ("" if self.has_gate else "_no_mul"),
+        activation=_ACTIVATIONS[_activation_name(self)] + ("" if gated else "_no_mul"),
         w_gate_up_scale=getattr(self, f"{up}_scale_inv") if quantized else None,
         w_down_scale=self.down_proj_scale_inv if quantized else None,
     )
@@ -61,16 +80,14 @@ def _activation_name(experts: Any) -> str:
 
 
 def _unsupported_features(experts: Any) -> list[str]:
-    found = []
-    if experts.has_bias:
-        found.append("biases")
-    if experts.is_transposed:
-        found.append("transposed weights")
-    if not experts.is_concatenated:
-        found.append("interleaved gate and up rows")
+    found = [
+        _LAYOUTS.get(flag, f"{flag}={not usual}")
+        for flag, usual in _USUAL_FLAGS.items()
+        if getattr(experts, flag, usual) != usual
+    ]
     # The FP8 class has one gate function for all models, which its attributes steer.
     own_gate = type(experts)._apply_gate.__name__ != "_default_apply_gate"
-    if experts.has_gate and own_gate and not _is_quantized(experts):
+    if own_gate and not _is_quantized(experts):
         found.append("a gate function of its own")
     elif _activation_name(experts) not in _ACTIVATIONS:
         found.append(f"the activation {_activation_name(experts)}")
@@ -89,6 +106,7 @@ def _unsupported_fp8_features(experts: Any) -> list[str]:
         found.append(f"scales in {experts.down_proj_scale_inv.dtype}")
     if experts.activation_scheme != "dynamic":
         found.append(f"{experts.activation_scheme} activation scales")
-    if experts.swiglu_alpha is not None or experts.swiglu_limit is not None:
-        found.append("a clamped gate")
+    for name in ("swiglu_alpha", "swiglu_limit", "limit", "gate_softcap"):
+        if getattr(experts, name, None) is not None:
+            found.append(f"a gate with {name}")
     return found

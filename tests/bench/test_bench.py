@@ -132,7 +132,8 @@ def test_grouped_mm_in_both_layouts(bench, monkeypatch):
 
 
 def test_a_missing_peer_is_named(bench, monkeypatch):
-    monkeypatch.setitem(sys.modules, "flashinfer.fused_moe", None)
+    for module in ("flashinfer", "flashinfer.fused_moe"):
+        monkeypatch.setitem(sys.modules, module, None)
     found, text = bench("layer", *LAYER, "--peers", "flashinfer")
     assert found["speedup"] == {}
     assert "flashinfer was not run: not installed" in text

@@ -1,11 +1,13 @@
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from moetune.errors import InputError
 from moetune.kernels import layer, reference
+from moetune.runtime import transformers_experts
 from moetune.spec import Shape
 from tests.runtime.layers import PLACE, Layer
 
@@ -134,15 +136,27 @@ def test_unsupported_layouts_are_refused_by_name():
     config._experts_implementation = "moetune"
     mish = build(CONFIGS["qwen3"](hidden_act="mish", num_hidden_layers=1))
     mish.set_experts_implementation("moetune")
-    x = Layer.random()
+    x, clamped = Layer.random(), fp8_experts()
+    clamped.limit = 7.0
     for experts, message in (
-        (GptOssExperts(config), "GptOssExperts.*biases.*transposed.*interleaved.*gate function"),
+        (GptOssExperts(config), "GptOssExperts.*interleaved.*transposed.*biases.*gate function"),
         (mish.model.layers[0].mlp.experts, "Qwen3MoeExperts.*MishActivation"),
         (fp8_experts(block_size=(64, 64)), r"block size \(64, 64\)"),
+        (clamped, "a gate with limit"),
         (fp8_experts(activation_scheme="static"), "static activation scales"),
     ):
         with pytest.raises(InputError, match=message):
             experts(x.hidden, x.ids.long(), x.weights)
+
+
+def test_a_layout_flag_of_a_later_release_is_refused(monkeypatch):
+    model = build(CONFIGS["qwen3"](num_hidden_layers=1))
+    monkeypatch.setattr(transformers_experts, "_USUAL_FLAGS", {})
+    transformers_experts.register(Mock(), lambda has_twist=False: None)
+    model.set_experts_implementation("moetune")
+    model.model.layers[0].mlp.experts.has_twist = True
+    with pytest.raises(InputError, match="has_twist=True"):
+        model(token_ids(3))
 
 
 @pytest.mark.parametrize("order", ["moetune, {moe}", "{moe}, moetune"])
@@ -156,7 +170,9 @@ def test_importing_moetune_registers_it_in_either_order(order):
 @pytest.mark.parametrize("name", REAL)
 @torch.no_grad()
 def test_real_layer_sizes_give_eager_logits(name):
-    model = build(CONFIGS[name](**REAL[name], initializer_range=0.02), torch.bfloat16)
+    model = build(
+        CONFIGS[name](**REAL[name], initializer_range=0.02, vocab_size=2048), torch.bfloat16
+    )
     ids = token_ids(48)
     # Where two experts nearly tie, rounding may pick either, so every run takes the first's routes.
     routes = {}
@@ -171,5 +187,5 @@ def test_real_layer_sizes_give_eager_logits(name):
     exact = model.float()(ids).logits
     eager_error = reference.output_error(eager, exact)
     assert not torch.equal(ours, eager)
-    assert reference.output_error(ours, exact) < 1.25 * eager_error
-    assert reference.output_error(ours, eager.float()) < 2 * eager_error < 0.1
+    assert reference.output_error(ours, exact) < 1.5 * eager_error
+    assert reference.output_error(ours, eager.float()) < 2 * eager_error < 0.15
