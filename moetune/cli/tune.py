@@ -167,10 +167,11 @@ def _tune_on_ray(
     from moetune.db.store import Store
     from moetune.tuner.cluster import connect, place, run_tasks
 
-    tasks = place(requests, accelerators, stack.enter_context(connect(address)))
-    store = stack.enter_context(Store(db))
-    with progress_bar() as progress:
-        return store, run_tasks(tasks, store, progress)
+    with connect(address) as resources:
+        tasks = place(requests, accelerators, resources)
+        store = stack.enter_context(Store(db))
+        with progress_bar() as progress:
+            return store, run_tasks(tasks, store, progress)
 
 
 def _document(reports: Sequence["TuneReport"]) -> dict[str, Any]:

@@ -14,12 +14,14 @@ from moetune.spec import Shape
 LIMIT_BYTES = 32 * MIB
 
 _SEPARATORS = re.compile(r"""[\s,;|"']+""")
-_ID = re.compile(r"-?[0-9]{1,9}")
 _MAX_HEADER_LINES = 8
 
 
 def read_expert_ids(path: Path, shape: Shape) -> NDArray[np.int32]:
-    """Ids [tokens, top_k] from .npy, a JSON list of rows, or CSV or plain text. -1 is padding."""
+    """Ids [tokens, top_k] from .npy, a JSON list of rows, or CSV or plain text.
+
+    An id of -1 is a route to nowhere. A row of nothing else is padding, and is left out.
+    """
     ids = _read_array(path) if path.suffix.lower() == ".npy" else _read_rows(path)
     if not ids.size:
         raise InputError(f"{path} holds no expert ids")
@@ -32,7 +34,8 @@ def read_expert_ids(path: Path, shape: Shape) -> NDArray[np.int32]:
             raise InputError(f"{path} names expert {extreme}, but there are {shape.experts}")
     if ids.max() < 0:
         raise InputError(f"{path} holds only padding")
-    return np.array(ids, dtype=np.int32).reshape(-1, shape.top_k)
+    rows = np.array(ids, dtype=np.int32).reshape(-1, shape.top_k)
+    return rows.compress(rows.max(axis=1) >= 0, axis=0)
 
 
 def _read_array(path: Path) -> NDArray[Any]:
@@ -58,10 +61,21 @@ def _split(text: str, path: Path) -> list[list[int]]:
     rows: list[list[int]] = []
     headers = 0
     for number, line in enumerate(text.split("\n"), 1):
-        cells = [cell for cell in _SEPARATORS.split(line.partition("#")[0]) if cell]
-        if all(map(_ID.fullmatch, cells)):
+        cells = [] if line.startswith("# ") else list(filter(None, _SEPARATORS.split(line)))
+        values = [value for value in map(_number, cells) if value is not None]
+        if len(values) == len(cells) and all(value.is_integer() for value in values):
             if cells:
-                rows.append(list(map(int, cells)))
-        elif rows or (headers := headers + 1) > _MAX_HEADER_LINES or _ID.fullmatch(cells[0]):
+                rows.append(list(map(int, values)))
+            continue
+        # A title may hold one number, such as a layer's; a damaged row holds more.
+        headers += 1
+        if rows or headers > _MAX_HEADER_LINES or len(values) > min(1, len(cells) - 1):
             raise InputError(f"{path}, line {number}: expert ids must be whole numbers")
     return rows
+
+
+def _number(cell: str) -> float | None:
+    try:
+        return float(cell)  # numpy.savetxt writes 15 as 1.5e+01
+    except ValueError:
+        return None

@@ -143,6 +143,8 @@ class Driver:
         return Measure(track.tokens, config, track.anchor, track.best_us / anchor_us)
 
     def _required_job(self, track: Track) -> Job | None:
+        if track.mishaps and (retry := track.mishaps[-1]) and retry not in track.latencies_us:
+            return self._measure(track, retry)
         configs = [config for config in track.required if config != track.deferred]
         states = {config: self._bench.readiness(track.tokens, config) for config in configs}
         if unplanned := [config for config in configs if states[config] == Readiness.UNPLANNED]:
@@ -226,8 +228,10 @@ class Driver:
         tried = job.config if isinstance(job, Measure) else None
         if isinstance(job, Retime) and fault.config is not None:
             self._ledger.record_fault(track, fault.config, fault, final=True)
+            track.mishaps.clear()
         elif tried is not None and fault.config == tried:
             self._ledger.record_fault(track, tried, fault)
+            track.mishaps.clear()
         elif len(track.mishaps) + 1 >= _MAX_MISHAPS:
             track.last_fault = f"{fault.status}: {fault.detail}"
             del self._tracks[job.tokens]

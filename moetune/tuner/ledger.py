@@ -13,6 +13,12 @@ from moetune.tuner.track import Track
 _DRIFT_WARNING = 0.1
 
 
+def holds(store: Store, entry: Entry) -> bool:
+    """Whether this entry's config is its key's best, and of the same origin."""
+    best = store.best(entry.key)
+    return best is not None and (best.config, best.origin) == (entry.config, entry.origin)
+
+
 class Ledger:
     def __init__(self, run: Run, store: Store, costs: Costs) -> None:
         self._run, self._store, self._costs = run, store, costs
@@ -96,8 +102,7 @@ class Ledger:
         # Only what the winner was timed against may be replaced outright. If another run has
         # stored something since, the promotion rule decides.
         self._store.offer([entry], force=best == track.stored and not protected)
-        best = self._store.best(entry.key)
-        if best is not None and (best.config, best.origin) == (entry.config, entry.origin):
+        if holds(self._store, entry):
             return True
         kept = "a measured one" if protected else "a better one from another run"
         self.warnings.append(f"T={track.tokens}: the result is not stored, as there is {kept}")

@@ -21,6 +21,7 @@ from moetune.tuner.workers.messages import Busy, Limits, Open, Planned, Reply
 from moetune.tuner.workers.processes import Worker, Zygote, only_gpu, usable_cores
 
 _MAX_COMPILERS = 64
+_DAMAGING = (Status.CRASH, Status.TIMEOUT, Status.WRONG_OUTPUT)
 
 
 def start_zygote(target: str) -> Zygote:
@@ -62,6 +63,9 @@ class LiveBench:
         self.target, self.shape = request.target or "native", request.shape
         self.tokens = request.tokens or DEFAULT_TOKENS
         self.routing = parse_routing(request.routing, self.shape)
+        recorded = self.routing.recorded
+        if self.target == "vllm" and recorded is not None and recorded.min() < 0:
+            raise InputError(f"{request.routing} has ids of -1, which vLLM's kernel cannot take")
         self.costs = Costs()
         self._zygote, self._gpus, self._limits = zygote, request.gpus, limits or Limits()
         self._opening = Open(self.shape, self.tokens, self.routing, request.seed, self._limits)
@@ -237,18 +241,14 @@ class LiveBench:
 
     def _take_fault(self, lane: _Lane, job: Job, fault: Fault) -> None:
         config = fault.config
-        if config is not None and fault.status in (
-            Status.CRASH,
-            Status.TIMEOUT,
-            Status.WRONG_OUTPUT,
-        ):
+        if config is not None and fault.status in _DAMAGING:
             kernels = self._kernels(job.tokens, config)
             unproven = {part for part in kernels or (config,) if part not in self._proven}
-            if unproven:
-                self._suspects.append(unproven)  # or each token count would pay for this fault
-            elif lane.used:
-                # All of it has worked before, so what ran earlier may be to blame.
+            # A crash, or a fault in kernels that have worked, may be an earlier config's doing.
+            if lane.used and (fault.status == Status.CRASH or not unproven):
                 config, fault = None, replace(fault, config=None)
+            elif unproven:
+                self._suspects.append(unproven)  # or each token count would pay for this fault
         if isinstance(job, Plan) and config is not None:
             self._plans[job.tokens, config] = fault
         else:

@@ -33,7 +33,7 @@ class Routing:
         if self.recorded is not None:
             # Consecutive tokens keep the recording's bursts.
             length = len(self.recorded)
-            start = rng.integers(max(1, length - tokens + 1))
+            start = int(rng.integers(max(1, length - tokens + 1)))
             return self.recorded[(start + np.arange(tokens)) % length]
         popularity = (rng.permutation(shape.experts) + 1.0) ** -self.skew
         step = max(1, _CHUNK_SCORES // shape.experts)

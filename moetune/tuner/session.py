@@ -19,7 +19,7 @@ from moetune.tuner.search import Search, connect
 from moetune.tuner.track import Track
 
 _OLD_FINALISTS = 3
-_COMPILE_COST = 8  # trials that a GPU runs in the time that the pool takes for a kernel
+_COMPILE_COST = 3  # in trials; low, because compiling overlaps with measuring
 
 
 def run_session(
@@ -106,10 +106,7 @@ def _add_searches(bench: Bench, run: Run, store: Store, tracks: Sequence[Track],
     known = [
         (entry.key, entry.config, entry.latency_us)
         for entry in store.table().entries
-        if entry.key.target == run.target
-        and not (
-            replayed and device_id(entry.key.device) == device and entry.key.shape == run.shape
-        )
+        if not (replayed and device_id(entry.key.device) == device and entry.key.shape == run.shape)
     ]
     searches = []
     for track in tracks:

@@ -1,12 +1,18 @@
-"""The fake GPU's layer: its configs, and how long each truly takes."""
+"""The shipped sweeps, and the fake GPU's layer: its configs and how long each truly takes."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
+import moetune
 from moetune.spec import Config, Shape
 
+SWEEPS = [
+    Path(moetune.__file__).parent / "data" / "sweeps" / f"{name}.csv.gz"
+    for name in ("h100-e128-h2048-f1024", "h100-e256-h7168-f256", "h200-e128-h2048-f1024")
+]
 SHAPE = Shape(4, 2, 16, 16, "fp16")
-DEFAULT = Config({"up_block_n": 16, "down_block_n": 16})
-BEST = Config({"up_block_n": 64, "down_block_n": 32})
+DEFAULT = Config({"up_size": 16, "down_size": 16})
+BEST = Config({"up_size": 64, "down_size": 32})
 RULES = SimpleNamespace(
     default_config=lambda *_: DEFAULT,
     check_config=lambda *_: None,

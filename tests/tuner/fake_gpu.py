@@ -1,7 +1,7 @@
 """A card and a target that run on the CPU, inside the real worker processes.
 
 The layer's time is a known function of its config, on a simulated clock. FAKE_GPU holds JSON:
-`faults` maps an up_block_n to what goes wrong with it, `log` names a file of launches, and
+`faults` maps an up_size to what goes wrong with it, `log` names a file of launches, and
 `drift`, `jitter`, `pause_s`, `started` and `revision` shape the card.
 """
 
@@ -40,7 +40,7 @@ def check_shape(shape):
 
 
 def bind(shape, inputs, config):
-    fault = option("faults", {}).get(str(config["up_block_n"]))
+    fault = option("faults", {}).get(str(config["up_size"]))
     tokens = len(inputs.hidden)
 
     def call():

@@ -58,8 +58,8 @@ def bind(shape, inputs, config):
     shared = gl.NVMMASharedLayout.get_default_for([16, 16], gl.float16)
 
     def call():
-        _up[(1,)](out, len(out), config["up_block_n"], tl.float16, _scaled)
-        _down[(1,)](TensorDescriptor.from_tensor(weights, [config["down_block_n"], 16]), out)
+        _up[(1,)](out, len(out), config["up_size"], tl.float16, _scaled)
+        _down[(1,)](TensorDescriptor.from_tensor(weights, [config["down_size"], 16]), out)
         descriptor = GluonDescriptor.from_tensor(weights, [16, 16], shared)
         _combine[(1,)](descriptor, out, gl.BlockedLayout([1], [32], [4], [0]))
         return layer()

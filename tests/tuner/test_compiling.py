@@ -9,8 +9,8 @@ from tests.tuner.common import RULES
 from tests.tuner.rig import Rig
 
 SPACE = {
-    "up": [Config({"up_block_n": size}) for size in (16, 32, 64, 128, 256)],
-    "down": [Config({"down_block_n": size}) for size in (16, 8192)],
+    "up": [Config({"up_size": size}) for size in (16, 32, 64, 128, 256)],
+    "down": [Config({"down_size": size}) for size in (16, 8192)],
 }
 
 
@@ -20,9 +20,7 @@ def test_kernels_are_built_once_and_failures_cost_their_trial(store, tmp_path, m
     rules = SimpleNamespace(**vars(RULES) | {"search_space": lambda *_: SPACE})
     with closing(Rig("tests.tuner.jit_target", "tests.tuner.stub_driver", rules)) as rig:
         report = rig.tune(store, Limits(compile_s=8.0), tokens=(2, 4, 8))
-    assert [entry.config for entry in report.entries] == [
-        {"up_block_n": 64, "down_block_n": 16}
-    ] * 3
+    assert [entry.config for entry in report.entries] == [{"up_size": 64, "down_size": 16}] * 3
     # Five of _up, two of _down and _combine, shared by the token counts.
     assert (report.costs.kernels_compiled, report.costs.cache_misses) == (8, 0)
     assert report.costs.restarts == 0

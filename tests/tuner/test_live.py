@@ -83,13 +83,13 @@ def test_a_fault_costs_its_own_trial_only(rig, store, tmp_path, fault, status):
     report = rig.tune(store, Limits(launch_s=1.5))
     trials = store.trials(report.run.id)
     failed = [t for t in trials if t.status != Status.OK]
-    assert failed == [t for t in trials if t.config["up_block_n"] == 128]
+    assert failed == [t for t in trials if t.config["up_size"] == 128]
     assert {t.status for t in failed} == {status}
     assert len({t.config for t in failed}) == len(failed) == report.results[0].statuses[status]
     assert report.entries[0].config == BEST
     if fault not in ("too_fast", "refusal"):
         for launch, following in pairwise(launches(log)):
-            assert launch["config"]["up_block_n"] != 128 or following["pid"] != launch["pid"]
+            assert launch["config"]["up_size"] != 128 or following["pid"] != launch["pid"]
 
 
 def test_a_crashing_config_is_not_tried_at_other_token_counts(rig, store):
@@ -101,7 +101,7 @@ def test_a_crashing_config_is_not_tried_at_other_token_counts(rig, store):
 def test_damage_by_an_earlier_config_is_not_blamed_on_the_next(rig, store):
     rig.options = {"faults": {"256": "time_bomb"}}
     report = rig.tune(store)
-    assert {t.config["up_block_n"] for t in report.failures} <= {256}
+    assert {t.config["up_size"] for t in report.failures} <= {256}
     assert report.entries[0].default_us is not None
     assert report.costs.restarts > 0
     assert report.entries[0].config == BEST
@@ -110,7 +110,7 @@ def test_damage_by_an_earlier_config_is_not_blamed_on_the_next(rig, store):
 def test_a_config_that_is_wrong_only_in_a_graph_cannot_win(rig, store):
     rig.options = {"faults": {"64": "race"}}
     report = rig.tune(store)
-    assert report.entries[0].config["up_block_n"] != 64
+    assert report.entries[0].config["up_size"] != 64
     assert {(t.status, t.final) for t in report.failures} == {(Status.WRONG_OUTPUT, True)}
 
 
@@ -199,7 +199,7 @@ def test_revalidate_retimes_only_stale_finalists(rig, store, monkeypatch):
     for old in first.entries:
         new = store.best(old.key)
         assert new.toolchain.kernel_revision == "two"
-        assert new.config["up_block_n"] != 64
+        assert new.config["up_size"] != 64
     assert revalidate().fresh == 2
 
 

@@ -1,0 +1,40 @@
+import random
+
+import pytest
+
+from moetune.spec import Config
+from moetune.tuner.finals import decide
+
+A, B, C = (Config({"block": size}) for size in (1, 2, 3))
+
+
+def rounds(seed, true_us, jitter, count=30):
+    """Samples from a card whose speed wanders by several percent between rounds."""
+    rng = random.Random(seed)
+    paces = [rng.uniform(1, 1.08) for _ in range(count)]
+    return {c: [us * pace * rng.gauss(1, jitter) for pace in paces] for c, us in true_us.items()}
+
+
+@pytest.mark.parametrize("jitter", [0.002, 0.01, 0.03])
+def test_equal_configs_tie(jitter):
+    equal = dict.fromkeys((A, B, C), 500)
+    verdicts = [decide(rounds(seed, equal, jitter), A).verdict for seed in range(200)]
+    assert verdicts.count("tie") >= (200 if jitter < 0.02 else 196)
+
+
+def test_a_small_real_gain_wins_despite_drift():
+    for seed in range(50):
+        decision = decide(rounds(seed, {A: 500, B: 487, C: 520}, 0.005), A)
+        assert (decision.winner, decision.verdict) == (B, "faster")
+        assert decision.latencies_us[B] / decision.latencies_us[A] == pytest.approx(
+            0.974, abs=0.006
+        )
+
+
+def test_a_gain_below_one_percent_keeps_the_incumbent():
+    assert decide(rounds(0, {A: 500, B: 496}, 0), A).winner == A
+
+
+def test_without_an_incumbent_the_fastest_wins():
+    decision = decide(rounds(0, {A: 500, B: 499}, 0), None)
+    assert (decision.winner, decision.verdict) == (B, "new")
