@@ -78,8 +78,8 @@ def stage_table(report: Report) -> tuple[list[str], list[list[object]]]:
         for name, stages in row.details["stages"].items():
             cells = {s: f"{t['us']:.1f} us {t['percent']:.0f}%" for s, t in stages.items()}
             kind = "staged" if name == STAGED else "fused"
-            lines.append([row.case["E"], row.case["T"], kind, *map(cells.get, STAGES)])
-    return ["E", "T", "layer", *STAGES], lines
+            lines.append([*(row.case[size] for size in "EHFT"), kind, *map(cells.get, STAGES)])
+    return [*"EHFT", "layer", *STAGES], lines
 
 
 def _gating(shape: Shape, inputs: LayerInputs) -> Tensor:

@@ -32,7 +32,7 @@ Peers = Annotated[
     str | None, typer.Option(metavar="NAME,...", help="The peers to run, or none. Default: all.")
 ]
 Out = Annotated[Path, typer.Option(metavar="FOLDER", help="Where the table, JSON and plot go.")]
-_OUT = Path("moetune-bench")
+_OUT = Path("out/bench")
 
 
 def register(app: typer.Typer) -> None:
