@@ -79,7 +79,7 @@ def forward_only(
 def _has_tangent(value: object) -> bool:
     if not isinstance(value, Tensor):
         return False
-    return forward_ad.unpack_dual(value).tangent is not None  # type: ignore[no-untyped-call]
+    return forward_ad.unpack_dual(value).tangent is not None
 
 
 def _is_watched(args: tuple[Any, ...]) -> bool:
