@@ -39,8 +39,10 @@ def test_twenty_trials_reach_the_optimum_on_a_shape_left_out(sweeps):
             assert geometric_mean(ratios(sweep, random_search(sweep, 20, 0))) > 1.007
 
 
-def test_the_shipped_prior_is_the_fit_of_the_shipped_sweeps(sweeps):
-    fitted, shipped = fit_prior(sweeps), shipped_prior("vllm")
+@pytest.mark.parametrize(("target", "files"), [("vllm", "*.csv.gz"), ("native", "native/*")])
+def test_the_shipped_prior_is_the_fit_of_the_shipped_sweeps(target, files):
+    fitted = fit_prior([read_sweep(file) for file in sorted(SWEEPS_DIR.glob(files))])
+    shipped = shipped_prior(target)
     assert asdict(fitted.constants) == pytest.approx(asdict(shipped.constants), rel=0.02)
     for pair in fitted.effects.keys() | shipped.effects.keys():
         a, b = (prior.effects.get(pair, (0, 0, 0, 0)) for prior in (fitted, shipped))
