@@ -21,26 +21,32 @@ def _problems(shape: Shape, tokens: int) -> dict[str, tuple[int, int, int, int, 
     }
 
 
-def _hopper_gemm(
-    device: Device, groups: int, rows: int, n: int, k: int, itemsize: int
-) -> GemmConfig:
+def _decode_gemm(device: Device, block_m: int, tiles: int, k: int, itemsize: int) -> GemmConfig:
+    """For few rows. `tiles` counts those of 128 weight rows."""
+    share = tiles / device.sm_count
+    if share <= 0.25 and block_m == 16 and itemsize == 2:
+        # Narrow tiles, since wide ones would leave most multiprocessors idle.
+        return GemmConfig(16, 32, 256, 6, 4, swap=1)
+    if share <= 0.5:
+        return GemmConfig(block_m, 64, 128, 5, 4, tma=1, swap=1)
+    # In a short kernel, two programs to a multiprocessor hide each other's start and end.
+    stages = 3 if share < 8 or k <= 512 else 5
+    return GemmConfig(block_m, 128, 128, stages + (itemsize == 1), 4, tma=1, swap=1)
+
+
+def _tma_gemm(device: Device, groups: int, rows: int, n: int, k: int, itemsize: int) -> GemmConfig:
     # Under uniform routing few groups are larger than this, and each that is costs a second tile.
     tall = rows / groups + 2.5 * (rows / groups) ** 0.5
-    if tall > 32 and itemsize == 2 and device.capability == 90:
-        block_m = min(cdiv(int(tall), 32) * 32, 160)
-        if gemm := specialized_gemm(device, block_m, 256, int(block_m < 128)):
+    if tall <= 32:
+        tiles = min(groups, rows) * cdiv(n, 128)
+        return _decode_gemm(device, 16 if tall <= 16 else 32, tiles, k, itemsize)
+    if tall <= 64 or itemsize == 1:
+        return GemmConfig(64, 128, 128, 4, 4, tma=1, swap=int(itemsize == 2))
+    if tall > 128 and device.capability == 90:
+        block_m = 160 if tall <= 176 else 128
+        if gemm := specialized_gemm(device, block_m, 256, swap=0):
             return gemm
-    if tall > 64 and itemsize == 2:
-        return GemmConfig(128, 128, 64, 3, 8, tma=1)
-    if tall > 32:
-        return GemmConfig(64, 128, 128, 3, 4, tma=1)
-    block_m = 16 if tall <= 16 else 32
-    if k <= 512:
-        return GemmConfig(block_m, 128, 128, 3, 4, tma=1, swap=1)
-    if n * min(groups, rows) < 96 * device.sm_count and block_m == 16 and itemsize == 2:
-        # Narrower tiles, since wide ones would leave multiprocessors without any.
-        return GemmConfig(16, 32, 256, 6, 4, swap=1)
-    return GemmConfig(block_m, 128, 128, 5, 4, tma=1, swap=1)
+    return GemmConfig(128, 128, 64, 3, 8, tma=1)
 
 
 def default_gemm(
@@ -48,7 +54,7 @@ def default_gemm(
 ) -> GemmConfig:
     """A config for `rows` rows in all, times one [n, k] matrix for each group."""
     if device.capability >= 90:
-        gemm = _hopper_gemm(device, groups, rows, n, k, itemsize)
+        gemm = _tma_gemm(device, groups, rows, n, k, itemsize)
     else:
         block_m = min(max(power_of_two(3 * rows // (2 * groups)), 16), 128)
         block_k = FP8_BLOCK if itemsize == 1 else 64

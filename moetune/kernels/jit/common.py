@@ -4,11 +4,12 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-# A tile table is int32 [1 + tiles, TILE_FIELDS]. Row 0 starts with the number of tiles; each
-# further row holds a tile's expert, its first row and its end row.
+# A tile table is int32 [1 + tiles, TILE_FIELDS]. Row 0 holds the number of tiles and a counter
+# from which programs claim them; each further row a tile's expert, its first row and its end row.
 TILE_FIELDS = tl.constexpr(4)
-# Row tiles that run side by side, so that both operands are reused while they are in L2.
-GROUP_M = tl.constexpr(8)
+# Streamed weights leave the L2 cache within microseconds, so tiles that share some must start
+# close together. Up to this many weights per expert, a whole row of tiles may lie between them.
+SMALL_EXPERT = tl.constexpr(6 * 2**20)
 
 
 @triton.jit
@@ -29,8 +30,9 @@ def load_experts(ids, expert_map, map_size, route, mask, E: tl.constexpr):
 
 
 @triton.jit
-def split_tile(tile, tiles_m, TILES_N: tl.constexpr):
+def split_tile(tile, tiles_m, TILES_N: tl.constexpr, EXPERT_WEIGHTS: tl.constexpr):
     """A linear tile number as (row tile, column tile)."""
+    GROUP_M: tl.constexpr = 1 if EXPERT_WEIGHTS <= SMALL_EXPERT else 8
     first = tile // (GROUP_M * TILES_N) * GROUP_M
     height = tl.maximum(tl.minimum(tiles_m - first, GROUP_M), 1)
     within = tile - first * TILES_N

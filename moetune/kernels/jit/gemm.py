@@ -95,7 +95,7 @@ def grouped_gemm(
     for tile in tl.range(
         tl.program_id(0), tiles_m * TILES_N, tl.num_programs(0), flatten=PERSISTENT
     ):
-        tile_m, tile_n = split_tile(tile, tiles_m, TILES_N)
+        tile_m, tile_n = split_tile(tile, tiles_m, TILES_N, B_ROWS * K)
         if tiles is None:
             expert, start, end = _find_tile(experts, tile_m, E, BLOCK_M)
             depth = tl.where(start < end, K, 0)

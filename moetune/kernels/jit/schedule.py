@@ -27,6 +27,7 @@ def _write_tiles(tiles, starts, sizes, block_m, granule, BINS: tl.constexpr):
     first = tl.cumsum(counts, 0) - counts
     if tl.program_id(0) == 0:
         tl.store(tiles, tl.sum(counts, 0))
+        tl.store(tiles + 1, 0)
     for index in range(tl.program_id(0), tl.max(counts, 0), tl.num_programs(0)):
         entry = tiles + (1 + first + index) * TILE_FIELDS
         used = index < counts

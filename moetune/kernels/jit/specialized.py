@@ -3,6 +3,8 @@
 The producer fills a ring of shared-memory stages and runs ahead into the next tile while the
 consumers store the last one. Each tile picks the smallest mix of matrix instructions that covers
 its rows, in units of 32, so an expert with 130 rows costs 160 rows of arithmetic and not 256.
+Programs claim tiles from a counter: under a fixed assignment they drift apart, and tiles of one
+expert then read its weights from memory separately.
 """
 
 from triton.experimental import gluon
@@ -27,11 +29,31 @@ sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 @gluon.jit
-def _fetch_tile(tiles, tile, tiles_m, TILES_N: gl.constexpr):
-    """A tile's entry. Past the end it repeats the last one, so that it can be fetched early."""
-    tile_m, tile_n = split_tile(gl.minimum(tile, tiles_m * TILES_N - 1), tiles_m, TILES_N)
+def _fetch_tile(tiles, tile, tiles_m, TILES_N: gl.constexpr, EXPERT_WEIGHTS: gl.constexpr):
+    """A tile's entry. Past the end it is the last one's, which nobody uses."""
+    tile = gl.minimum(tile, tiles_m * TILES_N - 1)
+    tile_m, tile_n = split_tile(tile, tiles_m, TILES_N, EXPERT_WEIGHTS)
     expert, start, end = load_tile(tiles, tile_m)
     return expert, start, end, tile_n
+
+
+@gluon.jit
+def _post(notes, stage, start, end, tile_n):
+    """Tell the consumers which tile begins at this stage. One with no rows ends their loop."""
+    layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    for field in gl.static_range(3):
+        value = gl.full([1], (start, end, tile_n)[field], gl.int32, layout)
+        notes.index(3 * stage + field).store(value)
+    sync_warps()
+
+
+@gluon.jit
+def _receive(notes, full, stage, phase):
+    layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    mbarrier.wait(full.index(stage), phase)
+    start = gl.max(notes.index(3 * stage).load(layout), 0)
+    end = gl.max(notes.index(3 * stage + 1).load(layout), 0)
+    return start, end, gl.max(notes.index(3 * stage + 2).load(layout), 0)
 
 
 @gluon.jit
@@ -75,21 +97,25 @@ def _row_pointers(a, stride_a, order, start, end, ROWS: gl.constexpr, TOP_K: gl.
 
 @gluon.jit
 def _produce(
-    a, stride_a, order, b, expert_rows, tiles, tiles_m, head, tail, weights, full, empty,
+    a, stride_a, order, b, expert_rows, tiles, tiles_m, ring, notes,
     N: gl.constexpr, K: gl.constexpr, TOP_K: gl.constexpr, GATED: gl.constexpr,
     BLOCK_M: gl.constexpr, TILES_N: gl.constexpr,
 ):  # fmt: skip
+    head, tail, weights, full, empty = ring
     STAGES: gl.constexpr = weights.shape[0]
     HALF: gl.constexpr = weights.shape[1] // 2
     HEAD: gl.constexpr = head.shape[1]
     WEIGHT_BYTES: gl.constexpr = 2 * HALF * BLOCK_K * 2
+    EXPERT_WEIGHTS: gl.constexpr = N * K * (2 if GATED else 1)
+    # Late, so that tiles start in the order of their numbers, but in time to hide the latency.
+    CLAIM_AT: gl.constexpr = max((K - 1) // BLOCK_K - 2, 0) * BLOCK_K
     halves = _regroup(weights, HALF)
     stage = 0
     phase = 1
-    upcoming = _fetch_tile(tiles, gl.program_id(0), tiles_m, TILES_N)
-    for tile in range(gl.program_id(0), tiles_m * TILES_N, gl.num_programs(0)):
+    tile = gl.program_id(0)
+    upcoming = _fetch_tile(tiles, tile, tiles_m, TILES_N, EXPERT_WEIGHTS)
+    while tile < tiles_m * TILES_N:
         expert, start, end, tile_n = upcoming
-        upcoming = _fetch_tile(tiles, tile + gl.num_programs(0), tiles_m, TILES_N)
         b_row = expert * expert_rows + tile_n * (HALF if GATED else 2 * HALF)
         units = gl.cdiv(end - start, UNIT)
         if TOP_K > 0:
@@ -97,6 +123,8 @@ def _produce(
             tail_from, tail_live = _row_pointers(a, stride_a, order, start + HEAD, end, UNIT, TOP_K)
         for k in range(0, K, BLOCK_K):
             mbarrier.wait(empty.index(stage), phase)
+            if k == 0:
+                _post(notes, stage, start, end, tile_n)
             ready = full.index(stage)
             if TOP_K > 0:
                 mbarrier.expect(ready, WEIGHT_BYTES)
@@ -119,6 +147,14 @@ def _produce(
                     corner = [start + unit * UNIT, k]
                     tma.async_copy_global_to_shared(a, corner, ready, block, unit < units)
             stage, phase = _advance(stage, phase, STAGES)
+            if k == CLAIM_AT:
+                tile = gl.num_programs(0) + gl.atomic_add(tiles + 1, 1, sem="relaxed")
+                upcoming = _fetch_tile(tiles, tile, tiles_m, TILES_N, EXPERT_WEIGHTS)
+    mbarrier.wait(empty.index(stage), phase)
+    _post(notes, stage, 0, 0, 0)
+    mbarrier.arrive(full.index(stage))
+    if TOP_K > 0:
+        async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
 
 
 @gluon.jit
@@ -229,17 +265,14 @@ def _consume_tile(
 
 @gluon.jit
 def _consume(
-    c, tiles, tiles_m, ring,
+    c, ring, notes,
     N: gl.constexpr, K: gl.constexpr, TOP_K: gl.constexpr,
-    ACTIVATION: gl.constexpr, GATED: gl.constexpr, SWAP: gl.constexpr,
-    BLOCK_M: gl.constexpr, TILES_N: gl.constexpr,
+    ACTIVATION: gl.constexpr, GATED: gl.constexpr, SWAP: gl.constexpr, BLOCK_M: gl.constexpr,
 ):  # fmt: skip
     stage = 0
     phase = 0
-    upcoming = _fetch_tile(tiles, gl.program_id(0), tiles_m, TILES_N)
-    for tile in range(gl.program_id(0), tiles_m * TILES_N, gl.num_programs(0)):
-        _, start, end, tile_n = upcoming
-        upcoming = _fetch_tile(tiles, tile + gl.num_programs(0), tiles_m, TILES_N)
+    start, end, tile_n = _receive(notes, ring[3], stage, phase)
+    while start < end:
         # Only the three largest sizes get code of their own: each costs compile time.
         units = gl.maximum(gl.cdiv(end - start, UNIT), BLOCK_M // UNIT - 2)
         for size in gl.static_range(max(BLOCK_M // UNIT - 2, 1), BLOCK_M // UNIT + 1):
@@ -248,6 +281,7 @@ def _consume(
                     c, start, end, tile_n, ring, stage, phase, size * UNIT,
                     N, K, TOP_K, ACTIVATION, GATED, SWAP,
                 )  # fmt: skip
+        start, end, tile_n = _receive(notes, ring[3], stage, phase)
 
 
 @gluon.jit
@@ -270,6 +304,9 @@ def specialized_gemm(
         tail = head
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    notes = gl.allocate_shared_memory(
+        gl.int32, [3 * STAGES, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])
+    )
     for stage in gl.static_range(STAGES):
         # One arrival for the tensor copies, and one for each gathering thread.
         mbarrier.init(full.index(stage), count=1 + (32 * GATHER_WARPS if TOP_K > 0 else 0))
@@ -281,12 +318,10 @@ def specialized_gemm(
         ring = (head, tail, weights, full, empty)
         gl.warp_specialize(
             [
-                (_consume, (c, tiles, tiles_m, ring,
-                            N, K, TOP_K, ACTIVATION, GATED, SWAP, BLOCK_M, TILES_N)),
-                (_produce, (a, stride_a, order, b, expert_rows, tiles, tiles_m,
-                            head, tail, weights, full, empty,
+                (_consume, (c, ring, notes, N, K, TOP_K, ACTIVATION, GATED, SWAP, BLOCK_M)),
+                (_produce, (a, stride_a, order, b, expert_rows, tiles, tiles_m, ring, notes,
                             N, K, TOP_K, GATED, BLOCK_M, TILES_N)),
             ],
             [GATHER_WARPS if TOP_K > 0 else 1],
-            [56 if TOP_K > 0 else 40],
+            [64 if TOP_K > 0 else 40],
         )  # fmt: skip
