@@ -15,6 +15,7 @@ from moetune.tuner.track import Track
 _WINDOW, _WIDE_WINDOW = 24, 96  # proposals per token count; wide when those are not enough
 _PLAN_BATCH, _NOVEL_BATCH = 6, 2
 _MAX_MISHAPS = 4
+_NEIGHBOURS = 2  # on each side
 _TICK_S = 0.25
 # The floor assumes datasheet peaks and that every byte reaches memory; a few stay in the L2 cache.
 _FLOOR_MARGIN = 0.8
@@ -40,8 +41,7 @@ class Driver:
         self._bench, self._ledger, self._tick = bench, ledger, tick
         self._tracks = {track.tokens: track for track in tracks}  # those not finished
         self._budget_s, self._replayed = budget_s, bench.origin == Origin.REPLAYED
-        exit_s = 0.0 if self._replayed else min(_EXIT_S, _GRACE * budget_s)
-        self._end = started_at + budget_s - exit_s
+        self._end = started_at + budget_s - min(_EXIT_S, _GRACE * budget_s)
         # A token count stays on one GPU, so that all of its times compare.
         lanes = len(bench.lanes())
         self._queues = [deque(tracks[lane::lanes]) for lane in range(lanes)]
@@ -57,11 +57,18 @@ class Driver:
         # A recording answers at once, so its verdicts need no deadline.
         left_s = math.inf if self._replayed else self._end - closed
         self._drain(closed + _DRAIN_SHARE * left_s)
-        for track in self._tracks.values():
-            track.close_search()
+        self._close_searches()
         self._loop(self._required_job, lambda: closed + _REQUIRED_SHARE * left_s)
         self._loop(self._final_job, lambda: closed + left_s + _GRACE * self._budget_s)
         costs.finals_s = time.monotonic() - closed
+
+    def _close_searches(self) -> None:
+        """Each token count also tries its neighbours' leaders, as the next run would."""
+        tracks = list(self._tracks.values())
+        leaders = [track.leader for track in tracks]
+        for index, track in enumerate(tracks):
+            near = filter(None, leaders[max(0, index - _NEIGHBOURS) : index + _NEIGHBOURS + 1])
+            track.close_search([c for c in near if self._bench.accepts(track.tokens, c)])
 
     def _drain(self, deadline: float) -> None:
         """Let the last trials end. One that hangs must not use up the time of the finals."""

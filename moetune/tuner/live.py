@@ -4,14 +4,13 @@ import math
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 
 from moetune.engines.installed import require_engine
 from moetune.errors import IllegalConfigError, InputError, MoetuneError, NoGpuError
 from moetune.rules import rules_for
-from moetune.spec import DEFAULT_TOKENS, FP8_BLOCK, Config, Origin, Shape, Status
+from moetune.spec import DEFAULT_TOKENS, Config, Origin, Status
 from moetune.tuner.bench import Costs, Readiness
 from moetune.tuner.jobs import Fault, Job, Measure, Plan, Result, Setup
 from moetune.tuner.request import TuneRequest
@@ -28,13 +27,6 @@ def start_zygote(target: str) -> Zygote:
     if target != "native":
         require_engine(target)
     return Zygote(f"moetune.tuner.targets.{target}", "moetune.tuner.workers.cuda")
-
-
-def probe(target: str = "native") -> Setup:
-    """This machine's first GPU and the target's toolchain. CUDA starts in a child only."""
-    request = TuneRequest(Shape(1, 1, FP8_BLOCK, FP8_BLOCK), (1,), target)
-    with closing(start_zygote(target)) as zygote:
-        return LiveBench(request, zygote).start()
 
 
 @dataclass(eq=False)
@@ -148,7 +140,7 @@ class LiveBench:
 
     def build(self, wanted: Iterable[tuple[int, Config]]) -> bool:
         for tokens, config in wanted:
-            if not self._builds.has_room:
+            if not self._builds.can_start:
                 break
             if self.readiness(tokens, config) == Readiness.BUILDING:
                 self._builds.start(self._kernels(tokens, config), self.start().device.smem_bytes)

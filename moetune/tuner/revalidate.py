@@ -54,7 +54,12 @@ class Revalidator:
 
     def on_gpu(self, entries: Iterable[Entry]) -> Revalidation:
         """Re-time measured rows, of the layers that this machine's GPU and engines can run."""
-        measured = [entry for entry in entries if entry.origin == Origin.MEASURED]
+        measured = []
+        for entry in entries:
+            if entry.origin == Origin.MEASURED:
+                measured.append(entry)
+            elif entry.origin == Origin.REPLAYED:
+                self.outcome.skipped.append((entry, "replayed; give --replay SWEEP, or tune it"))
         targets = sorted({entry.key.target for entry in measured})
         for target in targets:
             rows = [entry for entry in measured if entry.key.target == target]

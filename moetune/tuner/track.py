@@ -67,17 +67,25 @@ class Track:
         self.proposals = self.search.propose(self.window) if self.search else []
         self.outdated = False
 
-    def close_search(self) -> None:
-        """Make the finalists required."""
+    @property
+    def leader(self) -> Config | None:
+        return next((c for c, us in self.latencies_us.items() if us == self.best_us), None)
+
+    def close_search(self, guests: Sequence[Config]) -> None:
+        """Make the finalists required, and any of the guests that has not been tried."""
         self.proposals, self.deferred = [], None
-        for config in self.search.finalists(_FINALISTS) if self.search else ():
+        untried = [config for config in guests if config not in self.latencies_us]
+        for config in [*self.search.finalists(_FINALISTS), *untried] if self.search else ():
             if config not in self.required and (config in self.latencies_us or self.room > 0):
                 self.required.append(config)
         self.search = None
 
     @property
     def contenders(self) -> list[Config]:
-        return [config for config in self.required if self.latencies_us.get(config) is not None]
+        """The incumbent, the default, and the fastest of the other required configs."""
+        ran = {c: us for c in self.required if (us := self.latencies_us.get(c)) is not None}
+        chosen = {self.incumbent, self.default, *sorted(ran, key=ran.__getitem__)[:_FINALISTS]}
+        return [config for config in ran if config in chosen]
 
     def disqualify(self, config: Config, status: Status) -> None:
         """A config that passed its trial has failed in the finals."""

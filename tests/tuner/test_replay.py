@@ -124,6 +124,7 @@ def test_the_table_says_that_it_was_replayed(cli, sweep):
 def test_revalidate_follows_a_newer_sweep(cli, rows, sweep, tmp_path):
     old = cli.json("tune", "--replay", sweep, "--trials", 20)["results"]
     assert cli.json("revalidate", "--replay", sweep)["revalidated"] == 0
+    assert {row["tokens"] for row in cli.json("revalidate")["skipped"]} == {16, 512}
     winners = {identity({"T": r["tokens"]}, r["config"]) for r in old}
     slow = {"latency_us": "5000.0"}
     newer = [row | {"triton": "3.8.0"} | (slow if identity(row) in winners else {}) for row in rows]

@@ -29,6 +29,10 @@ class Builds:
     def has_room(self) -> bool:
         return bool(self._idle)
 
+    @property
+    def can_start(self) -> bool:
+        return bool(self._idle and self._sources)
+
     def add(self, kernel: Kernel) -> None:
         if kernel.id in self.ended or kernel.id in self.running.values():
             return
