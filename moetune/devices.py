@@ -1,5 +1,7 @@
 """The catalogue of GPU models, so that defaults and floors need no GPU. Datasheet figures."""
 
+from typing import Any
+
 from moetune.errors import NoGpuError
 from moetune.spec import Device, device_id
 
@@ -45,7 +47,7 @@ def local_device(index: int | None = None) -> Device:
         raise NoGpuError("this needs a GPU and torch: install moetune with the gpu extra") from None
     if not torch.cuda.is_available():
         raise NoGpuError("this needs a GPU, and torch finds none on this machine")
-    found = torch.cuda.get_device_properties(index)
+    found: Any = torch.cuda.get_device_properties(index)
     known = find_device(found.name)
     if torch.version.hip:
         arch, smem_bytes = found.gcnArchName.split(":")[0], found.shared_memory_per_block

@@ -2,6 +2,9 @@
 
 from moetune.spec import Shape
 
+# A time below this share of the floor is not believed. The margin is for bytes that stay in cache.
+FLOOR_MARGIN = 0.8
+
 
 def layer_flops(shape: Shape, tokens: int) -> int:
     return 2 * tokens * shape.top_k * shape.hidden * (shape.up_width + shape.ffn)

@@ -6,14 +6,13 @@ from collections.abc import Mapping
 
 from moetune.devices import find_device
 from moetune.errors import InputError, UnknownDeviceError
-from moetune.floor import expected_active_experts, floor_us
+from moetune.floor import FLOOR_MARGIN, expected_active_experts, floor_us
 from moetune.rules import rules_for
 from moetune.spec import Device, Entry, Key, Origin, Run, Status, Trial, device_id
 
 MIN_LATENCY_US = 1.0  # less than one launch
 MAX_LATENCY_US = 60e6
 MAX_CLOCK_SKEW_S = 86_400
-_FLOOR_MARGIN = 0.8  # the cache can pass the datasheet; what the tuner accepts must pass here
 
 
 def check_entry(entry: Entry, devices: Mapping[str, Device]) -> None:
@@ -64,4 +63,4 @@ def _least_us(key: Key, device: Device) -> float:
     if key.routing == "uniform":
         mean = expected_active_experts(shape, key.tokens)
         active = max(active, mean - 5 * math.sqrt(mean * (1 - mean / shape.experts)))
-    return _FLOOR_MARGIN * floor_us(shape, key.tokens, device.tflops, device.bandwidth_gbs, active)
+    return FLOOR_MARGIN * floor_us(shape, key.tokens, device.tflops, device.bandwidth_gbs, active)

@@ -18,8 +18,8 @@ def objection(gemm: GemmConfig, device: Device, itemsize: int) -> str | None:
         return "tma, swap, persistent and specialized must be 0 or 1"
     if gemm.block_m not in (SPECIALIZED_ROWS if gemm.specialized else _SIZES):
         return f"block_m cannot be {gemm.block_m}"
-    if gemm.block_n not in _SIZES or gemm.block_k not in _SIZES:
-        return "block_n and block_k must be powers of two from 16 to 256"
+    if gemm.block_n not in _SIZES[1:] or gemm.block_k not in _SIZES:
+        return "block_n must be a power of two from 32 to 256, and block_k one from 16"
     if gemm.warps not in (1, 2, 4, 8, 16) or not 1 <= gemm.stages <= 16:
         return "warps must be a power of two up to 16, and stages from 1 to 16"
     if itemsize == 1 and (gemm.block_k != FP8_BLOCK or gemm.block_n > FP8_BLOCK):

@@ -49,7 +49,7 @@ def _sensible_on_hopper(gemm: GemmConfig, itemsize: int) -> bool:
     """What recorded H100 sweeps show to be within reach of the best."""
     row_bytes = gemm.block_k * itemsize
     ring_bytes = (gemm.block_m + gemm.block_n) * row_bytes * gemm.stages
-    return (
+    return bool(
         gemm.stages >= 3
         # Less in flight does not cover the latency of memory.
         and ring_bytes >= 28 * _KIB * itemsize

@@ -15,13 +15,10 @@ LAYERS = {
     "reference-128": Shape(128, 8, 2048, 1024),
     "reference-256": Shape(256, 8, 2048, 1024),
     "qwen3-30b-tp1": Shape(128, 8, 2048, 768),
-    "qwen3-30b-tp2": Shape(128, 8, 2048, 384),
     "qwen3-30b-fp8-tp1": Shape(128, 8, 2048, 768, "fp8_block"),
     "qwen3-235b-tp8": Shape(128, 8, 4096, 192),
-    "qwen3-235b-fp8-tp4": Shape(128, 8, 4096, 384, "fp8_block"),
     "mixtral-8x7b-tp1": Shape(8, 2, 4096, 14336),
     "mixtral-8x7b-tp2": Shape(8, 2, 4096, 7168),
-    "mixtral-8x7b-tp4": Shape(8, 2, 4096, 3584),
     "deepseek-v3-tp8": Shape(256, 8, 7168, 256),
     "deepseek-v3-fp8-tp8": Shape(256, 8, 7168, 256, "fp8_block"),
 }

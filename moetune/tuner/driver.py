@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 
+from moetune.floor import FLOOR_MARGIN
 from moetune.spec import Config, Origin, Status, Value
 from moetune.tuner.bench import Bench, Readiness
 from moetune.tuner.jobs import Fault, Job, Measure, Plan, Result, Retime, Rounds, Timing
@@ -17,8 +18,6 @@ _PLAN_BATCH, _NOVEL_BATCH = 6, 2
 _MAX_MISHAPS = 4
 _NEIGHBOURS = 2  # on each side
 _TICK_S = 0.25
-# The floor assumes datasheet peaks and that every byte reaches memory; a few stay in the L2 cache.
-_FLOOR_MARGIN = 0.8
 
 # What the finals are expected to take, and the most that is set aside for them.
 _FINAL_SAMPLES, _MIN_SAMPLE_US, _FINALS_SHARE = 300, 300.0, 0.25
@@ -223,7 +222,7 @@ class Driver:
 
     def _take_timing(self, track: Track, job: Measure, timing: Timing) -> None:
         latency_us, floor_us = timing.latency_us, timing.floor_us
-        if floor_us and latency_us < _FLOOR_MARGIN * floor_us:
+        if floor_us and latency_us < FLOOR_MARGIN * floor_us:
             detail = f"{latency_us:.1f} us is below the floor of {floor_us:.1f} us"
             self._ledger.record_fault(track, job.config, Fault(Status.BELOW_FLOOR, detail))
             return
