@@ -96,7 +96,7 @@ def test_ship_tables_tunes_the_named_layers(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "local_device", lambda: CARD)
     monkeypatch.setattr("moetune.tuner.tune.tune", tune)
     monkeypatch.setattr("moetune.cli.ship.print_report", lambda *_: None)
-    names = ("reference-128", "mixtral-8x7b-tp4")
+    names = ("reference-128", "mixtral-8x7b-tp2")
     (path,) = cli.json("ship-tables", *names, "--budget", "9s", "--out", tmp_path)["tables"]
     assert {e.key.shape for e in read_table(path).entries} == set(map(shipped.LAYERS.get, names))
     assert "reference-128" in cli.refused("ship-tables", "llama")
