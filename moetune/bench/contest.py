@@ -81,6 +81,9 @@ def compete(
             continue
         graphs[name], outcome.error[name], outcome.peak_bytes[name] = graph, error, peak_bytes
     for name, samples_us in zip(graphs, time_in_turns(card, list(graphs.values())), strict=True):
+        graphs[name].replay()
+        if not error_of(graphs[name].output) <= tolerance:
+            raise MoetuneError(f"{name} was right before its timing and wrong after it")
         outcome.latency_us[name] = median(samples_us) / len(inputs)
     return outcome
 

@@ -154,6 +154,26 @@ def test_wrong_output_is_never_timed_and_turns_are_shuffled():
         compete(card, moetune=2)
 
 
+def test_output_that_goes_wrong_during_the_timing_ends_the_run():
+    errors = iter([0.0, 1.0])
+    with pytest.raises(MoetuneError, match="wrong after"):
+        contest.compete(
+            StandInCard(), {"moetune": lambda _: int}, [None], lambda _: next(errors), 0.1
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("bench")
+def test_a_graph_keeps_the_tensors_that_only_its_calls_hold():
+    card = cuda.Card()
+    call = torch.full((1024,), 3.0, device="cuda").clone
+    graph = card.capture([call])
+    del call
+    successors = [torch.zeros(1024, device="cuda") for _ in range(8)]
+    graph.replay()
+    assert graph.output.tolist() == [3.0] * len(successors[0])
+
+
 def test_bad_input(bench, cli, tmp_path):
     out = ("--out", tmp_path / "out")
     assert "the peers are" in cli.refused("bench", "layer", *LAYER, "--peers", "cublas", *out)

@@ -24,6 +24,7 @@ class Graph:
 
     replay: Callable[[], None]
     output: torch.Tensor
+    calls: object = None  # the graph reads the tensors that they hold, so they must outlive it
 
 
 class Card:
@@ -78,7 +79,7 @@ class Card:
         for call in calls:
             output = call()
         graph.capture_end()
-        return Graph(graph.replay, output)
+        return Graph(graph.replay, output, calls)
 
     def time_us(self, graphs: Sequence[Graph]) -> list[float]:
         """Run each graph once, in order, from a cold L2 cache."""
