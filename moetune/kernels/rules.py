@@ -27,11 +27,14 @@ def _decode_gemm(device: Device, block_m: int, tiles: int, k: int, itemsize: int
     if share <= 0.25 and block_m == 16 and itemsize == 2:
         # Narrow tiles, since wide ones would leave most multiprocessors idle.
         return GemmConfig(16, 32, 256, 6, 4, swap=1)
+    if share <= 0.5 and itemsize == 1:
+        # FP8 steps are half the bytes, so they need a wide tile and a deep ring.
+        return GemmConfig(block_m, 128, 128, 6, 4, tma=1, swap=1)
     if share <= 0.5:
         return GemmConfig(block_m, 64, 128, 5, 4, tma=1, swap=1)
     # In a short kernel, two programs to a multiprocessor hide each other's start and end.
     stages = 3 if share < 8 or k <= 512 else 5
-    return GemmConfig(block_m, 128, 128, stages + (itemsize == 1), 4, tma=1, swap=1)
+    return GemmConfig(block_m, 128, 128, stages, 4, tma=1, swap=1)
 
 
 def _tma_gemm(device: Device, groups: int, rows: int, n: int, k: int, itemsize: int) -> GemmConfig:
@@ -40,10 +43,14 @@ def _tma_gemm(device: Device, groups: int, rows: int, n: int, k: int, itemsize: 
     if tall <= 32:
         tiles = min(groups, rows) * cdiv(n, 128)
         return _decode_gemm(device, 16 if tall <= 16 else 32, tiles, k, itemsize)
-    if tall <= 64 or itemsize == 1:
-        return GemmConfig(64, 128, 128, 4, 4, tma=1, swap=int(itemsize == 2))
+    if itemsize == 1:
+        short = k <= 1024  # a tile's start and end are then much of its time
+        return GemmConfig(64, 128, 128, 3 if short else 4, 4, tma=1, persistent=int(short))
+    if tall <= 64:
+        return GemmConfig(64, 128, 128, 4, 4, tma=1, swap=1)
     if tall > 128 and device.capability == 90:
-        block_m = 160 if tall <= 176 else 128
+        # The spare unit saves a tile only where an expert has few of them.
+        block_m = 160 if tall <= 640 else 128
         if gemm := specialized_gemm(device, block_m, 256, swap=0):
             return gemm
     return GemmConfig(128, 128, 64, 3, 8, tma=1)
