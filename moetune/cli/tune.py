@@ -139,20 +139,20 @@ def tune(
 def _tune_here(
     requests: Sequence[TuneRequest], db: str | None, started_at: float, stack: ExitStack
 ) -> tuple["Store", list["TuneReport"]]:
-    from moetune.tuner.tune import open_benches
+    from moetune.tuner.tune import open_labs
 
-    benches = stack.enter_context(open_benches(requests))
+    labs = stack.enter_context(open_labs(requests))
     # These imports take seconds, in which the workers import torch.
     from moetune.db.store import Store
     from moetune.tuner.session import run_session
 
-    benches[0].start()  # without a GPU, not even an empty database is left behind
+    labs[0].start()  # without a GPU, not even an empty database is left behind
     store, reports = stack.enter_context(Store(db)), []
-    for request, bench in zip(requests, benches, strict=True):
+    for request, lab in zip(requests, labs, strict=True):
         with progress_bar() as progress:
-            reports.append(run_session(bench, request, store, started_at, progress))
-        if bench is not benches[-1]:
-            bench.close()
+            reports.append(run_session(lab, request, store, started_at, progress))
+        if lab is not labs[-1]:
+            lab.close()
         started_at = time.monotonic()
     return store, reports
 

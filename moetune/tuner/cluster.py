@@ -18,7 +18,7 @@ from moetune.db.store import Store
 from moetune.errors import InputError, MoetuneError, NoGpuError
 from moetune.spec import Entry, Trial
 from moetune.tuner.ledger import holds
-from moetune.tuner.replay import ReplayBench
+from moetune.tuner.replay import ReplayLab
 from moetune.tuner.report import OnProgress, Progress, TuneReport
 from moetune.tuner.request import TuneRequest
 from moetune.tuner.routing import parse_routing
@@ -109,7 +109,7 @@ def place(
             path = parse_routing(request.routing, request.shape).path
             needs, file, kinds = {"GPU": 1.0}, Path(path) if path else None, chosen
         else:
-            device = ReplayBench(request).start().device.name
+            device = ReplayLab(request).start().device.name
             needs, file = {"CPU": 1.0}, request.replay
             kinds = [name for name in chosen if _is_type(name, device)][:1]
         shares = [{_TYPE_PREFIX + name: _TYPE_SHARE} for name in kinds] or [{}]

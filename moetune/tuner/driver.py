@@ -8,8 +8,8 @@ from itertools import zip_longest
 
 from moetune.floor import FLOOR_MARGIN
 from moetune.spec import Config, Origin, Status, Value
-from moetune.tuner.bench import Bench, Readiness
 from moetune.tuner.jobs import Fault, Job, Measure, Plan, Result, Retime, Rounds, Timing
+from moetune.tuner.lab import Lab, Readiness
 from moetune.tuner.ledger import Ledger
 from moetune.tuner.track import Track
 
@@ -29,7 +29,7 @@ _EXIT_S, _GRACE = 0.6, 0.04
 class Driver:
     def __init__(
         self,
-        bench: Bench,
+        lab: Lab,
         ledger: Ledger,
         tracks: Sequence[Track],
         started_at: float,
@@ -37,19 +37,19 @@ class Driver:
         tick: Callable[[], None],
     ) -> None:
         """Times are on the monotonic clock. `budget_s` may be infinite."""
-        self._bench, self._ledger, self._tick = bench, ledger, tick
+        self._lab, self._ledger, self._tick = lab, ledger, tick
         self._tracks = {track.tokens: track for track in tracks}  # those not finished
-        self._budget_s, self._replayed = budget_s, bench.origin == Origin.REPLAYED
+        self._budget_s, self._replayed = budget_s, lab.origin == Origin.REPLAYED
         self._end = started_at + budget_s - min(_EXIT_S, _GRACE * budget_s)
         # A token count stays on one GPU, so that all of its times compare.
-        lanes = len(bench.lanes())
+        lanes = len(lab.lanes())
         self._queues = [deque(tracks[lane::lanes]) for lane in range(lanes)]
         self._window = 1 if self._replayed else _WINDOW
         self._planned_choices: set[tuple[Value | None, ...]] = set()
         self._hungry = False  # some compiler has nothing to do
 
     def run(self) -> None:
-        costs, start = self._bench.costs, time.monotonic()
+        costs, start = self._lab.costs, time.monotonic()
         self._loop(self._search_job, lambda: self._end - self._reserve_s())
         closed = time.monotonic()
         costs.search_s = closed - start
@@ -67,14 +67,14 @@ class Driver:
         leaders = [track.leader for track in tracks]
         for index, track in enumerate(tracks):
             near = filter(None, leaders[max(0, index - _NEIGHBOURS) : index + _NEIGHBOURS + 1])
-            track.close_search([c for c in near if self._bench.accepts(track.tokens, c)])
+            track.close_search([c for c in near if self._lab.accepts(track.tokens, c)])
 
     def _drain(self, deadline: float) -> None:
         """Let the last trials end. One that hangs must not use up the time of the finals."""
-        while not all(self._bench.lanes()) and (left_s := deadline - time.monotonic()) > 0:
-            for job, result in self._bench.wait(min(left_s, _TICK_S)):
+        while not all(self._lab.lanes()) and (left_s := deadline - time.monotonic()) > 0:
+            for job, result in self._lab.wait(min(left_s, _TICK_S)):
                 self._take(job, result)
-        self._bench.abandon()
+        self._lab.abandon()
 
     def _reserve_s(self) -> float:
         timed = (track for track in self._tracks.values() if track.anchor)
@@ -84,43 +84,43 @@ class Driver:
 
     def _loop(self, next_job: Callable[[Track], Job | None], deadline: Callable[[], float]) -> None:
         """Hand out jobs in turn until none is left or the time is up."""
-        bench = self._bench
+        lab = self._lab
         try:
             while (left_s := deadline() - time.monotonic()) > 0:
                 self._dispatch(next_job)
                 # The rest happens while the GPUs work.
-                compile_s = bench.costs.compile_cpu_s / max(1, bench.costs.kernels_compiled)
+                compile_s = lab.costs.compile_cpu_s / max(1, lab.costs.kernels_compiled)
                 in_time, was_hungry = left_s > compile_s, self._hungry
-                self._hungry = bench.build(self._wanted(search=in_time)) and in_time
+                self._hungry = lab.build(self._wanted(search=in_time)) and in_time
                 if self._hungry and not was_hungry:
                     self._dispatch(next_job)
                 self._ledger.commit()
                 self._tick()
-                if not bench.busy() or (next_job != self._search_job and self._settled()):
+                if not lab.busy() or (next_job != self._search_job and self._settled()):
                     return
                 for track in self._tracks.values():
                     if track.outdated and not self._replayed:
                         self._renew(track, self._window)
-                for job, result in bench.wait(min(left_s, _TICK_S)):
+                for job, result in lab.wait(min(left_s, _TICK_S)):
                     self._take(job, result)
         finally:
             self._ledger.commit()
 
     def _settled(self) -> bool:
         """Whether only compilers are busy, and with nothing that is required."""
-        return all(self._bench.lanes()) and not any(
-            self._bench.readiness(tokens, config) == Readiness.BUILDING
+        return all(self._lab.lanes()) and not any(
+            self._lab.readiness(tokens, config) == Readiness.BUILDING
             for tokens, config in self._wanted(search=False)
         )
 
     def _dispatch(self, next_job: Callable[[Track], Job | None]) -> None:
-        for lane, idle in enumerate(self._bench.lanes()):
+        for lane, idle in enumerate(self._lab.lanes()):
             queue = self._queues[lane]
             for _ in range(len(queue) if idle else 0):
                 track = queue[0]
                 queue.rotate(-1)
                 if track.tokens in self._tracks and (job := next_job(track)):
-                    self._bench.submit(lane, job)
+                    self._lab.submit(lane, job)
                     break
 
     def _wanted(self, search: bool) -> Iterator[tuple[int, Config]]:
@@ -133,7 +133,7 @@ class Driver:
     def _renew(self, track: Track, window: int) -> None:
         start = time.monotonic()
         track.renew(window, self._ledger.trial_count)
-        self._bench.costs.proposing_s += time.monotonic() - start
+        self._lab.costs.proposing_s += time.monotonic() - start
 
     def _choices(self, track: Track, config: Config) -> set[tuple[Value | None, ...]]:
         return {(part[0], *map(config.get, part)) for part in track.parts}
@@ -152,7 +152,7 @@ class Driver:
         if track.mishaps and (retry := track.mishaps[-1]) and retry not in track.latencies_us:
             return self._measure(track, retry)
         configs = [config for config in track.required if config != track.deferred]
-        states = {config: self._bench.readiness(track.tokens, config) for config in configs}
+        states = {config: self._lab.readiness(track.tokens, config) for config in configs}
         if unplanned := [config for config in configs if states[config] == Readiness.UNPLANNED]:
             return self._plan(track, unplanned)
         for config in configs:
@@ -184,7 +184,7 @@ class Driver:
         familiar: list[Config] = []  # unplanned, but made of choices that were planned elsewhere
         ready = None
         for config in list(track.proposals):
-            state = self._bench.readiness(track.tokens, config)
+            state = self._lab.readiness(track.tokens, config)
             if state == Readiness.SUSPECT and config not in track.required:
                 track.dismiss(config)
                 track.outdated = True

@@ -1,4 +1,4 @@
-"""What the driver asks of a bench, and what it gets back. These values cross processes."""
+"""What the driver asks of a lab, and what it gets back. These values cross processes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from moetune.spec import Config, Device, Status, Toolchain
 
 @dataclass(frozen=True)
 class Setup:
-    """What a bench measures on."""
+    """What a lab measures on."""
 
     device: Device
     toolchain: Toolchain

@@ -4,9 +4,9 @@ import time
 
 from moetune.db.store import Store
 from moetune.spec import Config, Entry, Origin, Run, Status, Trial
-from moetune.tuner.bench import Costs
 from moetune.tuner.finals import decide, drift
 from moetune.tuner.jobs import Fault, Rounds
+from moetune.tuner.lab import Costs
 from moetune.tuner.report import TokenResult
 from moetune.tuner.track import Track
 

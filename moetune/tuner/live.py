@@ -1,4 +1,4 @@
-"""The bench that measures on this machine's GPUs, each in a process that may die."""
+"""The lab that measures on this machine's GPUs, each in a process that may die."""
 
 import math
 import os
@@ -11,8 +11,8 @@ from moetune.engines.installed import require_engine
 from moetune.errors import IllegalConfigError, InputError, MoetuneError, NoGpuError
 from moetune.rules import rules_for
 from moetune.spec import DEFAULT_TOKENS, Config, Origin, Status
-from moetune.tuner.bench import Costs, Readiness
 from moetune.tuner.jobs import Fault, Job, Measure, Plan, Result, Setup
+from moetune.tuner.lab import Costs, Readiness
 from moetune.tuner.request import TuneRequest
 from moetune.tuner.routing import parse_routing
 from moetune.tuner.workers.builds import Builds
@@ -44,8 +44,8 @@ class _Lane:
         return self.setup is not None and self.job is None
 
 
-class LiveBench:
-    """See Bench."""
+class LiveLab:
+    """See Lab."""
 
     origin = Origin.MEASURED
     source: str | None = None

@@ -1,4 +1,4 @@
-"""The bench that reads its measurements from a recorded sweep. It needs no GPU and no torch."""
+"""The lab that reads its measurements from a recorded sweep. It needs no GPU and no torch."""
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,14 +11,14 @@ from moetune.floor import floor_us
 from moetune.formats.sweep import read_sweep
 from moetune.rules import rules_for
 from moetune.spec import Config, Origin, Toolchain
-from moetune.tuner.bench import Costs, Readiness
 from moetune.tuner.jobs import Fault, Job, Measure, Result, Rounds, Setup, Timing
+from moetune.tuner.lab import Costs, Readiness
 from moetune.tuner.request import TuneRequest
 from moetune.tuner.routing import Routing
 
 
-class ReplayBench:
-    """See Bench. A row's status and time are read only when its config is measured."""
+class ReplayLab:
+    """See Lab. A row's status and time are read only when its config is measured."""
 
     origin = Origin.REPLAYED
 

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from moetune.spec import Entry, Run, Status, Trial
-from moetune.tuner.bench import Costs
 from moetune.tuner.finals import Verdict
+from moetune.tuner.lab import Costs
 
 _FAILURES_PER_STATUS = 8
 

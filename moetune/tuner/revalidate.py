@@ -10,8 +10,8 @@ from moetune.db.store import Store
 from moetune.errors import InputError
 from moetune.spec import Entry, Origin, Shape, device_id
 from moetune.tuner.jobs import Setup
-from moetune.tuner.live import LiveBench, start_zygote
-from moetune.tuner.replay import ReplayBench
+from moetune.tuner.live import LiveLab, start_zygote
+from moetune.tuner.replay import ReplayLab
 from moetune.tuner.report import OnProgress, TuneReport
 from moetune.tuner.request import TuneRequest
 from moetune.tuner.routing import parse_routing
@@ -76,17 +76,17 @@ class Revalidator:
 
     def from_sweep(self, request: TuneRequest, entries: Iterable[Entry]) -> Revalidation:
         """Re-time the replayed rows of a sweep's layer from that sweep."""
-        bench = ReplayBench(request)
+        lab = ReplayLab(request)
         rows = [
             entry
             for entry in entries
-            if (entry.origin, entry.key.target) == (Origin.REPLAYED, bench.target)
-            and entry.key.shape == bench.shape
-            and entry.key.tokens in bench.tokens
+            if (entry.origin, entry.key.target) == (Origin.REPLAYED, lab.target)
+            and entry.key.shape == lab.shape
+            and entry.key.tokens in lab.tokens
         ]
-        if stale := self._stale(rows, bench.start()):
-            bench.tokens = _tokens(stale)
-            self._retime(bench, replace(request, trials=_UNLIMITED_TRIALS), time.monotonic())
+        if stale := self._stale(rows, lab.start()):
+            lab.tokens = _tokens(stale)
+            self._retime(lab, replace(request, trials=_UNLIMITED_TRIALS), time.monotonic())
         return self.outcome
 
     def _with_zygote(self, zygote: Zygote, entries: list[Entry]) -> None:
@@ -96,13 +96,13 @@ class Revalidator:
             if setup is not None and not (rows := self._stale(rows, setup)):
                 continue
             started_at = time.monotonic()
-            with closing(LiveBench(replace(request, tokens=_tokens(rows)), zygote)) as bench:
+            with closing(LiveLab(replace(request, tokens=_tokens(rows)), zygote)) as lab:
                 if setup is None:
-                    setup = bench.start()
+                    setup = lab.start()
                     rows = self._stale(rows, setup)
                 if rows:
-                    bench.tokens = _tokens(rows)
-                    self._retime(bench, request, started_at)
+                    lab.tokens = _tokens(rows)
+                    self._retime(lab, request, started_at)
 
     def _requests(self, entries: list[Entry]) -> Iterator[tuple[TuneRequest, list[Entry]]]:
         layers: dict[tuple[Shape, str], list[Entry]] = {}
@@ -139,10 +139,8 @@ class Revalidator:
                 self.outcome.fresh += 1
         return stale
 
-    def _retime(
-        self, bench: LiveBench | ReplayBench, request: TuneRequest, started_at: float
-    ) -> None:
-        report = run_session(bench, request, self.store, started_at, self.progress, search=False)
+    def _retime(self, lab: LiveLab | ReplayLab, request: TuneRequest, started_at: float) -> None:
+        report = run_session(lab, request, self.store, started_at, self.progress, search=False)
         self.outcome.reports.append(report)
 
 

@@ -1,4 +1,4 @@
-"""One run, from a started bench to its report."""
+"""One run, from a started lab to its report."""
 
 import math
 import time
@@ -9,9 +9,9 @@ from dataclasses import replace
 from moetune.db.store import Store
 from moetune.spec import Origin, Run, device_id
 from moetune.tuner import past
-from moetune.tuner.bench import Bench
 from moetune.tuner.driver import Driver
 from moetune.tuner.jobs import Setup
+from moetune.tuner.lab import Lab
 from moetune.tuner.ledger import Ledger
 from moetune.tuner.report import OnProgress, Progress, TuneReport
 from moetune.tuner.request import TuneRequest
@@ -23,7 +23,7 @@ _COMPILE_COST = 3  # in trials; low, because compiling overlaps with measuring
 
 
 def run_session(
-    bench: Bench,
+    lab: Lab,
     request: TuneRequest,
     store: Store,
     started_at: float,
@@ -32,29 +32,29 @@ def run_session(
     search: bool = True,
 ) -> TuneReport:
     """Tune; without `search`, only re-time the stored winners beside their old finalists."""
-    setup = bench.start()
+    setup = lab.start()
     budget_s, cap = request.limits()
     settings = {
         "command": "tune" if search else "revalidate",
-        "tokens": list(bench.tokens),
+        "tokens": list(lab.tokens),
         "seed": request.seed,
         "budget_s": budget_s,
         "trials": cap,
-        "sweep": bench.source,
-        "routing_file": bench.routing.path,
+        "sweep": lab.source,
+        "routing_file": lab.routing.path,
     }
     run = Run(
-        uuid.uuid4().hex, setup.device, bench.shape, bench.target, bench.routing.name,
-        bench.origin, setup.toolchain, time.time(), settings,
+        uuid.uuid4().hex, setup.device, lab.shape, lab.target, lab.routing.name,
+        lab.origin, setup.toolchain, time.time(), settings,
     )  # fmt: skip
-    tracks = _tracks(bench, setup, run, store, cap or math.inf, search)
+    tracks = _tracks(lab, setup, run, store, cap or math.inf, search)
     if search:
-        _add_searches(bench, run, store, tracks, request.seed)
+        _add_searches(lab, run, store, tracks, request.seed)
     interrupted = past.interrupted_runs(store, run)
     past.resume(store, interrupted, {track.tokens: track for track in tracks})
     run = replace(run, settings=settings | {"resumes": [earlier.id for earlier in interrupted]})
     store.start_run(run)
-    ledger, costs = Ledger(run, store, bench.costs), bench.costs
+    ledger, costs = Ledger(run, store, lab.costs), lab.costs
 
     def tick() -> None:
         if progress:
@@ -64,7 +64,7 @@ def run_session(
             progress(Progress(done, tried, costs.kernels_compiled))
 
     costs.startup_s = time.monotonic() - started_at
-    Driver(bench, ledger, tracks, started_at, budget_s or math.inf, tick).run()
+    Driver(lab, ledger, tracks, started_at, budget_s or math.inf, tick).run()
     results = sorted(ledger.results, key=lambda result: result.entry.key.tokens)
     concluded = {result.entry.key.tokens for result in results}
     missing = {t.tokens: _why_missing(t) for t in tracks if t.tokens not in concluded}
@@ -78,22 +78,20 @@ def run_session(
 
 
 def _tracks(
-    bench: Bench, setup: Setup, run: Run, store: Store, cap: float, search: bool
+    lab: Lab, setup: Setup, run: Run, store: Store, cap: float, search: bool
 ) -> list[Track]:
-    stored = {tokens: store.best(run.key(tokens)) for tokens in bench.tokens}
+    stored = {tokens: store.best(run.key(tokens)) for tokens in lab.tokens}
     # A replayed row is no incumbent for a measurement, nor the other way round.
     alike = {t: entry for t, entry in stored.items() if entry and entry.origin == run.origin}
     # A replayed search depends on its seed alone, so that running it again changes nothing.
     repeatable = search and run.origin == Origin.REPLAYED
     finalists = {} if repeatable else past.old_finalists(store, alike.values())
     tracks = []
-    for tokens in bench.tokens:
+    for tokens in lab.tokens:
         default = incumbent = setup.defaults.get(tokens)
-        if tokens in alike and bench.accepts(tokens, alike[tokens].config):
+        if tokens in alike and lab.accepts(tokens, alike[tokens].config):
             incumbent = alike[tokens].config
-        seeds = [
-            c for c in finalists.get(tokens, ()) if c != incumbent and bench.accepts(tokens, c)
-        ]
+        seeds = [c for c in finalists.get(tokens, ()) if c != incumbent and lab.accepts(tokens, c)]
         required = list(dict.fromkeys(filter(None, [incumbent, default, *seeds[:_OLD_FINALISTS]])))
         required = required[: int(min(cap, len(required)))]
         deferred = incumbent if repeatable and incumbent != default else None
@@ -101,7 +99,7 @@ def _tracks(
     return tracks
 
 
-def _add_searches(bench: Bench, run: Run, store: Store, tracks: Sequence[Track], seed: int) -> None:
+def _add_searches(lab: Lab, run: Run, store: Store, tracks: Sequence[Track], seed: int) -> None:
     replayed, device = run.origin == Origin.REPLAYED, device_id(run.device.name)
     known = [
         (entry.key, entry.config, entry.latency_us)
@@ -110,7 +108,7 @@ def _add_searches(bench: Bench, run: Run, store: Store, tracks: Sequence[Track],
     ]
     searches = []
     for track in tracks:
-        space, base = bench.space(track.tokens), bench.base(track.tokens)
+        space, base = lab.space(track.tokens), lab.base(track.tokens)
         track.parts = [tuple(choices[0]) for choices in space.values() if choices]
         track.search = Search(
             run.target, run.device, run.shape, track.tokens, base, space, seed, known

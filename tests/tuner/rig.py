@@ -7,7 +7,7 @@ from contextlib import closing
 from unittest import mock
 
 from moetune.db.store import Store
-from moetune.tuner.live import LiveBench
+from moetune.tuner.live import LiveLab
 from moetune.tuner.request import TuneRequest
 from moetune.tuner.session import run_session
 from moetune.tuner.workers.messages import Limits
@@ -33,9 +33,9 @@ class Rig:
     def tune(self, store, limits=None, progress=None, **request):
         request = TuneRequest(**{"shape": SHAPE, "tokens": (4,), "trials": 100} | request)
         self.zygote.ready(300)
-        bench = LiveBench(request, self.zygote, limits or Limits())
-        with self.patched_rules(), closing(bench):
-            return run_session(bench, request, store, time.monotonic(), progress)
+        lab = LiveLab(request, self.zygote, limits or Limits())
+        with self.patched_rules(), closing(lab):
+            return run_session(lab, request, store, time.monotonic(), progress)
 
     def close(self):
         self.zygote.close()

@@ -39,7 +39,7 @@ class Costs:
     committing_s: float = 0.0
 
 
-class Bench(Protocol):
+class Lab(Protocol):
     """Measures one shape of one target. It has a lane for each GPU, and a job at a time in each."""
 
     origin: Origin
@@ -82,4 +82,4 @@ class Bench(Protocol):
         """Wait until something ends, and give the results of Measure and Retime jobs."""
 
     def close(self) -> None:
-        """Free the GPUs for another bench."""
+        """Free the GPUs for another lab."""
