@@ -23,7 +23,7 @@ from moetune.tuner.routing import Routing
 from moetune.tuner.workers.workload import Workloads
 
 SHAPE = Shape(128, 8, 2048, 1024)
-TOKENS = (1, 512)
+TOKENS = (1, 512, 4096)
 ROUNDS, BURST = 31, 10
 
 

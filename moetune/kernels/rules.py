@@ -9,8 +9,6 @@ from moetune.kernels.sizes import cdiv, power_of_two
 from moetune.kernels.space import gemm_space, sched_space, specialized_gemm
 from moetune.spec import FP8_BLOCK, Config, Device, Shape
 
-__all__ = ["check_config", "default_config", "default_gemm", "gemm_space", "search_space"]
-
 
 def _problems(shape: Shape, tokens: int) -> dict[str, tuple[int, int, int, int, int]]:
     """Each GEMM as groups, rows, n, k and bytes per weight."""
@@ -46,13 +44,16 @@ def _tma_gemm(device: Device, groups: int, rows: int, n: int, k: int, itemsize: 
     if itemsize == 1:
         short = k <= 1024  # a tile's start and end are then much of its time
         return GemmConfig(64, 128, 128, 3 if short else 4, 4, tma=1, persistent=int(short))
+    if device.capability == 90:
+        # A tile shrinks to its rows, so spare height costs little. With very many tiles to an
+        # expert it saves none either.
+        block_m = 96 if tall <= 96 else 128 if tall <= 128 or tall > 640 else 160
+        # With few rows and a short reduction, a deep ring matters more than a wide tile.
+        block_n = 128 if block_m == 96 and (tall <= 64 or k < 2048) else 256
+        if gemm := specialized_gemm(device, block_m, block_n, swap=int(block_m == 96)):
+            return gemm
     if tall <= 64:
         return GemmConfig(64, 128, 128, 4, 4, tma=1, swap=1)
-    if tall > 128 and device.capability == 90:
-        # The spare unit saves a tile only where an expert has few of them.
-        block_m = 160 if tall <= 640 else 128
-        if gemm := specialized_gemm(device, block_m, 256, swap=0):
-            return gemm
     return GemmConfig(128, 128, 64, 3, 8, tma=1)
 
 
@@ -60,7 +61,7 @@ def default_gemm(
     device: Device, groups: int, rows: int, n: int, k: int, itemsize: int = 2
 ) -> GemmConfig:
     """A config for `rows` rows in all, times one [n, k] matrix for each group."""
-    if device.capability >= 90:
+    if device.capability >= 90 and itemsize <= 2:
         gemm = _tma_gemm(device, groups, rows, n, k, itemsize)
     else:
         block_m = min(max(power_of_two(3 * rows // (2 * groups)), 16), 128)
