@@ -11,7 +11,7 @@ from moetune.cli.output import print_json, say
 from moetune.cli.shape import PartialShape, with_shape
 from moetune.cli.tuning import Gpus, parse_gpus, print_report, progress_bar, require_complete
 from moetune.spec import TARGETS, check_choice
-from moetune.tuner.request import TuneRequest, parse_numbers
+from moetune.tuner.request import TuneRequest, parse_tokens
 
 _LAYER_FIELDS = ("experts", "top_k", "hidden", "ffn", "dtype", "activation")
 
@@ -43,7 +43,7 @@ def revalidate(
 
     if target is not None:
         check_choice("target", target, TARGETS)
-    counts = None if tokens is None else parse_numbers("token counts", tokens)
+    counts = None if tokens is None else parse_tokens(tokens)
     wanted = {name: getattr(shape, name) for name in _LAYER_FIELDS} | {"target": target}
     with Store(db, create=False) as store, progress_bar() as progress:
         entries = [

@@ -18,13 +18,14 @@ from moetune.cli.shape import with_shape
 from moetune.cli.tuning import Gpus, parse_gpus, print_report, progress_bar, require_complete
 from moetune.errors import InputError, MoetuneError
 from moetune.spec import Shape
-from moetune.tuner.request import TuneRequest, parse_duration_s, parse_numbers, parse_shape
+from moetune.tuner.request import TuneRequest, parse_duration_s, parse_shape, parse_tokens
 
 if TYPE_CHECKING:
     from moetune.db.store import Store
     from moetune.tuner.report import TuneReport
 
 _TOKEN_FLAGS = ("--tokens", "--batch-size", "--batch-sizes")
+_MAX_PYTHON_START_S = 0.5
 
 
 def register(app: typer.Typer) -> None:
@@ -94,7 +95,8 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Tune a layer on this machine's GPU, on a Ray cluster, or from a recorded sweep."""
-    started_at = time.monotonic() - time.process_time()  # the interpreter's start counts too
+    # The interpreter's start counts too, but not the past of a program that calls this command.
+    started_at = time.monotonic() - min(time.process_time(), _MAX_PYTHON_START_S)
     shapes = [*filter(None, [shape]), *map(parse_shape, more_shapes or ())]
     if replay and len(shapes) > 1:
         raise InputError("a sweep names its own layer, so --replay takes no further --shape")
@@ -102,7 +104,7 @@ def tune(
         raise InputError("--accelerator chooses among a cluster's GPUs, so it needs --ray")
     first = TuneRequest(
         shape=shapes[0] if shapes else None,
-        tokens=parse_numbers("token counts", ",".join(tokens)) if tokens else None,
+        tokens=parse_tokens(",".join(tokens)) if tokens else None,
         target=target,
         budget_s=None if budget is None else parse_duration_s(budget),
         trials=trials,

@@ -10,7 +10,7 @@ import typer
 from moetune.cli.output import print_table, progress_console, say, warn
 from moetune.errors import MoetuneError
 from moetune.spec import Origin, Status
-from moetune.tuner.request import parse_numbers
+from moetune.tuner.request import checked_gpus, parse_numbers
 
 if TYPE_CHECKING:
     from moetune.tuner.report import OnProgress, Progress, TuneReport
@@ -24,7 +24,7 @@ _COLUMNS = ("T", "default us", "tuned us", "floor us", "speedup", "verdict", "tr
 
 
 def parse_gpus(text: str) -> tuple[int, ...] | None:
-    return None if text.strip().lower() == "all" else parse_numbers("--gpus", text)
+    return None if text.strip().lower() == "all" else checked_gpus(parse_numbers("--gpus", text))
 
 
 @contextmanager

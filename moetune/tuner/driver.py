@@ -24,6 +24,7 @@ _FINAL_SAMPLES, _MIN_SAMPLE_US, _FINALS_SHARE = 300, 300.0, 0.25
 # Of that time, how much may pass in the last trials, and then in the finalists' first ones.
 _DRAIN_SHARE, _REQUIRED_SHARE = 0.15, 0.5
 _EXIT_S, _GRACE = 0.6, 0.04
+_REPLAY_EXIT_SHARE = 0.1  # a replay's budget may be a few seconds, and Python takes a while to exit
 
 
 class Driver:
@@ -40,7 +41,8 @@ class Driver:
         self._lab, self._ledger, self._tick = lab, ledger, tick
         self._tracks = {track.tokens: track for track in tracks}  # those not finished
         self._budget_s, self._replayed = budget_s, lab.origin == Origin.REPLAYED
-        self._end = started_at + budget_s - min(_EXIT_S, _GRACE * budget_s)
+        exit_share = _REPLAY_EXIT_SHARE if self._replayed else _GRACE
+        self._end = started_at + budget_s - min(_EXIT_S, exit_share * budget_s)
         # A token count stays on one GPU, so that all of its times compare.
         lanes = len(lab.lanes())
         self._queues = [deque(tracks[lane::lanes]) for lane in range(lanes)]
@@ -239,7 +241,7 @@ class Driver:
             self._ledger.record_fault(track, tried, fault)
             track.mishaps.clear()
         elif len(track.mishaps) + 1 >= _MAX_MISHAPS:
-            track.last_fault = f"{fault.status}: {fault.detail}"
+            track.last_fault = str(fault)
             del self._tracks[job.tokens]
         else:
             # Nobody is to blame yet: the job gets a second chance, in a fresh worker.

@@ -1,7 +1,7 @@
 """What the driver asks of a lab, and what it gets back. These values cross processes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from moetune.spec import Config, Device, Status, Toolchain
 
@@ -61,7 +61,7 @@ class Rounds:
 
     samples_us: Mapping[Config, Sequence[float]]
     floor_us: float | None
-    warnings: Sequence[str] = field(default=())
+    warnings: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,9 @@ class Fault:
     status: Status
     detail: str
     config: Config | None = None  # None if no config is to blame
+
+    def __str__(self) -> str:
+        return f"{self.status}: {self.detail}"
 
 
 Result = Timing | Rounds | Fault

@@ -57,7 +57,7 @@ class Ledger:
     def record_fault(self, track: Track, config: Config, fault: Fault, final: bool = False) -> None:
         self._add(track, config, fault.status, final=final, detail=fault.detail)
         self.failures.append(self._uncommitted[-1])
-        track.last_fault = f"{fault.status}: {fault.detail}"
+        track.last_fault = str(fault)
         if final:
             track.disqualify(config, fault.status)
         else:
@@ -98,10 +98,13 @@ class Ledger:
 
     def _save(self, track: Track, entry: Entry) -> bool:
         best = self._store.best(entry.key)
-        protected = entry.origin == Origin.REPLAYED and best and best.origin == Origin.MEASURED
+        replayed = entry.origin == Origin.REPLAYED
+        protected = replayed and best and best.origin == Origin.MEASURED
+        # A GPU skips only an incumbent that it cannot run, but a sweep may simply lack it.
+        unrecorded = replayed and best and best.config not in track.latencies_us
         # Only what the winner was timed against may be replaced outright. If another run has
         # stored something since, the promotion rule decides.
-        self._store.offer([entry], force=best == track.stored and not protected)
+        self._store.offer([entry], force=best == track.stored and not (protected or unrecorded))
         if holds(self._store, entry):
             return True
         kept = "a measured one" if protected else "a better one from another run"

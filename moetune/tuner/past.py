@@ -7,6 +7,7 @@ from moetune.db.store import Store
 from moetune.errors import InputError
 from moetune.formats.sweep import Measurement, Sweep
 from moetune.spec import Config, Entry, Origin, Run, Status
+from moetune.tuner.jobs import Fault
 from moetune.tuner.track import Track
 
 _SAME_COMMAND = ("command", "tokens", "seed", "sweep")
@@ -33,6 +34,8 @@ def resume(store: Store, runs: Iterable[Run], tracks: Mapping[int, Track]) -> No
             if track.room > 0 or trial.config in track.required:
                 track.note(trial.config, trial.status, trial.latency_us)
                 track.resumed += 1
+                if trial.status != Status.OK:
+                    track.last_fault = str(Fault(trial.status, trial.detail))
 
 
 def old_finalists(store: Store, entries: Iterable[Entry]) -> dict[int, list[Config]]:

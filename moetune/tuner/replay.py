@@ -1,24 +1,28 @@
 """The lab that reads its measurements from a recorded sweep. It needs no GPU and no torch."""
 
 import hashlib
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import cache
 
 from moetune.devices import cautious_device, find_device
 from moetune.errors import IllegalConfigError, InputError
 from moetune.floor import floor_us
-from moetune.formats.sweep import read_sweep
+from moetune.formats.sweep import Sweep, read_sweep
 from moetune.rules import rules_for
-from moetune.spec import Config, Origin, Toolchain
+from moetune.spec import Config, Device, Origin, Toolchain
 from moetune.tuner.jobs import Fault, Job, Measure, Result, Rounds, Setup, Timing
 from moetune.tuner.lab import Costs, Readiness
 from moetune.tuner.request import TuneRequest
 from moetune.tuner.routing import Routing
 
+_SMEM_SIZES = range(2**16, 2**18 + 1, 2**10)
+_MIN_US, _MAX_US = 1e-3, 1e12
+
 
 class ReplayLab:
-    """See Lab. A row's status and time are read only when its config is measured."""
+    """See Lab. The search learns a row's status and time only by measuring its config."""
 
     origin = Origin.REPLAYED
 
@@ -29,7 +33,8 @@ class ReplayLab:
         self.tokens = request.tokens or sweep.tokens
         self.source: str | None = hashlib.sha256(repr(sweep).encode()).hexdigest()[:12]
         self.costs = Costs()
-        self._device = cautious_device(sweep.device)
+        self._device = find_device(sweep.device) or _infer_device(sweep)
+        self._refusal = cache(lambda config: _refusal(sweep, self._device, config))
         self._results: list[tuple[Job, Result]] = []
         self._check(request)
 
@@ -44,10 +49,20 @@ class ReplayLab:
         if missing := sorted(set(self.tokens) - set(self._sweep.tokens)):
             counts = ", ".join(map(str, self._sweep.tokens))
             raise InputError(f"the sweep has no T={missing[0]}; it has {counts}")
+        for tokens in self.tokens:
+            for latency_us in self._sweep.latencies_us(tokens).values():
+                if not _MIN_US <= latency_us <= _MAX_US:
+                    raise InputError(f"the sweep has {latency_us:g} us at T={tokens}: not a time")
 
     def start(self) -> Setup:
         defaults = {t: config for t in self.tokens if (config := self._default(t)) is not None}
-        return Setup(self._device, Toolchain(triton=self._sweep.triton), defaults)
+        warnings = [
+            f"T={tokens}: lookups will not use the result, as the {self.target} kernel takes none "
+            f"of the sweep's configs ({self._refusal(next(iter(rows)))})"
+            for tokens, rows in self._sweep.measurements.items()
+            if tokens in self.tokens and all(map(self._refusal, rows))
+        ]
+        return Setup(self._device, Toolchain(triton=self._sweep.triton), defaults, warnings)
 
     def _default(self, tokens: int) -> Config | None:
         """The target's default in the sweep's columns, if the sweep has it."""
@@ -56,15 +71,8 @@ class ReplayLab:
         return config if self.accepts(tokens, config) else None
 
     def space(self, tokens: int) -> Mapping[str, Sequence[Config]]:
-        recorded, legal = list(self._sweep.measurements[tokens]), []
-        # The limits that are assumed of an unknown device would rule out configs that ran on it.
-        if find_device(self._device.name):
-            check_config = rules_for(self.target).check_config
-            for config in recorded:
-                with suppress(IllegalConfigError):
-                    check_config(config, self._device, self.shape)
-                    legal.append(config)
-        return {"config": legal or recorded}
+        recorded = list(self._sweep.measurements[tokens])
+        return {"config": [config for config in recorded if not self._refusal(config)] or recorded}
 
     def base(self, tokens: int) -> Config:
         return self._default(tokens) or next(iter(self._sweep.measurements[tokens]))
@@ -108,3 +116,25 @@ class ReplayLab:
 
     def close(self) -> None:
         self.abandon()
+
+
+def _refusal(sweep: Sweep, device: Device, config: Config) -> str | None:
+    """Why the sweep's target cannot run this config on the device, if it cannot."""
+    try:
+        rules_for(sweep.target).check_config(config, device, sweep.shape)
+    except IllegalConfigError as error:
+        return str(error)
+    return None
+
+
+def _infer_device(sweep: Sweep) -> Device:
+    """A GPU that the catalogue lacks has at least the shared memory of the configs that ran."""
+    cautious = cautious_device(sweep.device)
+    devices = [replace(cautious, smem_bytes=size) for size in _SMEM_SIZES]
+    ran = {config for tokens in sweep.tokens for config in sweep.latencies_us(tokens)}
+    legal = [config for config in ran if not _refusal(sweep, devices[-1], config)]
+
+    def fits(device: Device) -> bool:
+        return not any(_refusal(sweep, device, config) for config in legal)
+
+    return devices[bisect_left(devices, True, key=fits)]

@@ -70,10 +70,6 @@ class TuneReport:
     costs: Costs
 
     @property
-    def runs(self) -> list[Run]:
-        return [self.run]
-
-    @property
     def entries(self) -> list[Entry]:
         return [result.entry for result in self.results]
 

@@ -42,10 +42,7 @@ class TuneRequest:
         if self.target is not None:
             check_choice("target", self.target, TARGETS)
         if self.tokens is not None:
-            for count in self.tokens:
-                check_size("a token count", count, MAX_TOKENS)
-            object.__setattr__(self, "tokens", tuple(sorted(set(self.tokens))))
-            check_size("the number of token counts", len(self.tokens), MAX_TOKEN_COUNTS)
+            object.__setattr__(self, "tokens", _checked_tokens(self.tokens))
         if self.trials is not None:
             check_size("trials", self.trials, MAX_TRIALS)
         if self.budget_s is not None and not 0 < self.budget_s <= MAX_BUDGET_S:
@@ -54,9 +51,8 @@ class TuneRequest:
             )
         if not 0 <= self.seed <= MAX_SEED:
             raise InputError(f"the seed must be from 0 to {MAX_SEED:,}, not {self.seed}")
-        gpus = self.gpus
-        if gpus is not None and (not gpus or min(gpus) < 0 or len(set(gpus)) < len(gpus)):
-            raise InputError(f"the GPUs must be distinct indices from 0, not {list(gpus)}")
+        if self.gpus is not None:
+            checked_gpus(self.gpus)
 
     def limits(self) -> tuple[float | None, int | None]:
         """The budget in seconds and the cap on trials, of which at least one is set."""
@@ -65,6 +61,24 @@ class TuneRequest:
         if self.replay is not None:
             return None, REPLAY_TRIALS
         return NATIVE_BUDGET_S if self.target in (None, "native") else ENGINE_BUDGET_S, None
+
+
+def _checked_tokens(tokens: tuple[int, ...]) -> tuple[int, ...]:
+    for count in tokens:
+        check_size("a token count", count, MAX_TOKENS)
+    check_size("the number of token counts", len(set(tokens)), MAX_TOKEN_COUNTS)
+    return tuple(sorted(set(tokens)))
+
+
+def checked_gpus(gpus: tuple[int, ...]) -> tuple[int, ...]:
+    if not gpus or min(gpus) < 0 or len(set(gpus)) < len(gpus):
+        raise InputError(f"the GPUs must be distinct indices from 0, not {list(gpus)}")
+    return gpus
+
+
+def parse_tokens(text: str) -> tuple[int, ...]:
+    """Read token counts, such as `1,16,512`."""
+    return _checked_tokens(parse_numbers("token counts", text))
 
 
 def parse_duration_s(text: str) -> float:

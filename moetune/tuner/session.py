@@ -68,7 +68,8 @@ def run_session(
     results = sorted(ledger.results, key=lambda result: result.entry.key.tokens)
     concluded = {result.entry.key.tokens for result in results}
     missing = {t.tokens: _why_missing(t) for t in tracks if t.tokens not in concluded}
-    if not missing:  # otherwise the same command goes on from here
+    # Otherwise the same command goes on from here.
+    if all(track.hopeless for track in tracks if track.tokens in missing):
         for ended in (*interrupted, run):
             store.finish_run(ended.id)
         run = replace(run, finished_at=time.time())

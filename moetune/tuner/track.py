@@ -62,6 +62,11 @@ class Track:
         owed = sum(config not in self.latencies_us for config in self.required)
         return self.cap - len(self.latencies_us) - owed
 
+    @property
+    def hopeless(self) -> bool:
+        """Whether every trial that the cap allows has failed."""
+        return len(self.latencies_us) >= self.cap and not any(self.latencies_us.values())
+
     def renew(self, window: int, trial_count: int) -> None:
         self.window, self.renewed_at = int(min(window, self.room)), trial_count
         self.proposals = self.search.propose(self.window) if self.search else []

@@ -1,5 +1,6 @@
 """The shipped sweeps, and the fake GPU's layer: its configs and how long each truly takes."""
 
+import mmap
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -25,3 +26,7 @@ RULES = SimpleNamespace(
 def true_us(config, tokens):
     doublings = sum(abs(config[n].bit_length() - BEST[n].bit_length()) for n in BEST)
     return (100.0 + 10 * tokens) * (1 + 0.1 * doublings)
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE

@@ -1,7 +1,8 @@
 """A card and a target that run on the CPU, inside the real worker processes.
 
 The layer's time is a known function of its config, on a simulated clock. FAKE_GPU holds JSON:
-`faults` maps an up_size to what goes wrong with it, `log` names a file of launches, and
+`faults` maps an up_size to what goes wrong with it, `log` names a file of launches,
+`leak_bytes` is what each launch never frees, and
 `drift`, `jitter`, `pause_s`, `started` and `revision` shape the card.
 """
 
@@ -16,11 +17,11 @@ import torch
 
 from moetune.kernels import reference
 from moetune.spec import Device
-from tests.tuner.common import DEFAULT, true_us
+from tests.tuner.common import DEFAULT, resident_bytes, true_us
 
 DEVICE = Device("Fake GPU", "sm_90", 8, 2**17, 2**9, 1.0, 10.0)
 
-state = SimpleNamespace(clock_us=0.0, broken=False, replaying=False)
+state = SimpleNamespace(clock_us=0.0, broken=False, replaying=False, leaked=[])
 
 
 def option(name, default=None):
@@ -66,11 +67,13 @@ def _layer(x):
 
 
 def _launch(config, tokens, fault, inputs):
+    state.leaked.append(b"x" * option("leak_bytes", 0))
     if option("log"):
         gpu = os.environ["CUDA_VISIBLE_DEVICES"]
         record = {"pid": os.getpid(), "gpu": gpu, "tokens": tokens, "config": dict(config)}
         with Path(option("log")).open("a") as log:
-            print(json.dumps(record | {"ids": inputs.topk_ids.tolist()}), file=log)
+            record |= {"ids": inputs.topk_ids.tolist(), "resident_bytes": resident_bytes()}
+            print(json.dumps(record), file=log)
     time.sleep(option("pause_s", 0))
     state.broken |= fault == "illegal_access"
     if state.broken:

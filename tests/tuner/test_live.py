@@ -10,11 +10,12 @@ import pytest
 
 from moetune.errors import InputError
 from moetune.formats.sweep import read_sweep
-from moetune.spec import Origin, Status
+from moetune.formats.text import MIB
+from moetune.spec import Config, Origin, Status
 from moetune.tuner.revalidate import Revalidator
 from moetune.tuner.workers.messages import Limits
 from moetune.tuner.workers.processes import only_gpu
-from tests.tuner.common import BEST, DEFAULT, true_us
+from tests.tuner.common import BEST, DEFAULT, resident_bytes, true_us
 from tests.tuner.rig import Rig
 
 
@@ -144,6 +145,24 @@ def test_workers_are_recycled(rig, store, tmp_path):
     report = rig.tune(store, Limits(jobs=4))
     assert len({launch["pid"] for launch in launches(log)}) > 3
     assert (report.entries[0].config, report.failures) == (BEST, [])
+
+
+def test_memory_stays_bounded_over_two_thousand_leaking_trials(rig, store, tmp_path, monkeypatch):
+    sizes = range(16, 41)
+    space = {"both": [Config({"up_size": a, "down_size": b}) for a in sizes for b in sizes]}
+    monkeypatch.setattr(rig.rules, "search_space", lambda *_: space)
+    rig.options = {"leak_bytes": MIB // 2, "log": str(log := tmp_path / "log")}
+    own = []
+
+    def watch(progress):
+        if progress.trials >= 200:
+            own.append(resident_bytes())
+
+    report = rig.tune(store, Limits(jobs=200), watch, tokens=range(1, 21), trials=100)
+    assert (sum(result.trials for result in report.results), report.failures) == (2000, [])
+    workers = [launch["resident_bytes"] for launch in launches(log)]
+    assert 20 * MIB < max(workers) - min(workers) < 150 * MIB  # of the 1,000 MiB that leak
+    assert max(own) - own[0] < 100 * MIB
 
 
 def test_token_counts_are_spread_over_remapped_gpus(rig, store, tmp_path, monkeypatch):

@@ -95,6 +95,59 @@ def test_a_sweep_in_which_nothing_ran_is_a_failed_run(cli, rows, tmp_path):
     assert (done.code, "compile_error" in done.err) == (1, True)
 
 
+def test_a_run_whose_every_trial_failed_says_why_again(cli, rows, tmp_path):
+    broken = [row | {"status": "timeout", "latency_us": ""} for row in rows[:4]]
+    path = write(tmp_path / "broken.csv", broken)
+    for flags, resumable in [((), True), (("--trials", 2), False)]:
+        for _ in range(2):
+            assert "timeout" in cli("tune", "--replay", path, *flags).err.splitlines()[-1]
+        with Store() as store:
+            assert (store.runs()[-1].finished_at is None) == resumable
+
+
+@pytest.mark.parametrize("latency_us", ["1e308", "1e-320"])
+def test_a_time_that_is_none_is_refused(cli, rows, tmp_path, latency_us):
+    path = write(tmp_path / "odd.csv", [row | {"latency_us": latency_us} for row in rows[:4]])
+    assert "not a time" in cli.refused("tune", "--replay", path)
+
+
+def test_a_gpu_outside_the_catalogue_gets_winners_that_lookups_use(cli, rows, tmp_path):
+    path = write(tmp_path / "new.csv", [row | {"device": "Acme X1"} for row in rows])
+    for result in cli.json("tune", "--replay", path, "--trials", 20)["results"]:
+        tokens = result["tokens"]
+        found = cli.json("lookup", *SHAPE, "--tokens", tokens, "--device", "acme_x1")
+        assert (found["match"], found["config"]) == ("exact", result["config"])
+        times = [float(r["latency_us"] or "inf") for r in rows if r["T"] == str(tokens)]
+        assert result["latency_us"] < 1.02 * min(times)
+    (layer,) = cli.json("doctor", "--device", "acme_x1")["layers"]
+    assert (layer["rows"], layer["unusable"]) == (2, 0)
+
+
+def test_configs_that_the_target_cannot_take_are_warned_of(cli, rows, tmp_path):
+    path = write(tmp_path / "odd.csv", [rows[0] | {"BLOCK_SIZE_M": "48"}])
+    assert "power of two" in cli.json("tune", "--replay", path)["warnings"][0]
+
+
+def test_a_sweep_that_lacks_the_incumbent_does_not_displace_it(cli, rows, sweep, tmp_path):
+    flags = ("--trials", 20, "--tokens", 512)
+    (best,) = cli.json("tune", "--replay", sweep, *flags)["results"]
+    narrow = write(tmp_path / "narrow.csv", [row for row in rows if row["BLOCK_SIZE_N"] == "32"])
+    (worse,) = cli.json("tune", "--replay", narrow, *flags)["results"]
+    assert (worse["latency_us"] > best["latency_us"], worse["stored"]) == (True, False)
+    assert cli.json("lookup", *SHAPE, "--tokens", 512)["config"] == best["config"]
+
+
+def test_the_budget_does_not_count_the_callers_past(cli, sweep, monkeypatch):
+    monkeypatch.setattr("time.process_time", lambda: 3600.0)
+    results = cli.json("tune", "--replay", sweep, "--budget", "10m", "--trials", 5)["results"]
+    assert [result["trials"] for result in results] == [5, 5]
+
+
+@pytest.mark.parametrize("flags", [("--tokens", "-4"), ("--gpus", "-1"), ("--target", "other")])
+def test_revalidate_refuses_bad_flags_even_with_nothing_to_do(cli, flags):
+    assert "must be" in cli.refused("revalidate", *flags)
+
+
 def test_a_measured_row_is_never_displaced(cli, sweep):
     cli.json("tune", "--replay", sweep, "--trials", 1, "--tokens", 16)
     with Store() as store:
