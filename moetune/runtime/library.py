@@ -1,7 +1,7 @@
 """Registration of forward-only operators with torch.library."""
 
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast, get_args, get_type_hints
 
 import torch
 from torch import Tensor
@@ -67,13 +67,29 @@ def forward_only(
             # A registered operator would drop a forward-mode tangent without a word.
             if forward_ad._current_level >= 0 and any(map(_has_tangent, args)):
                 raise NoGradientError.of(name)
-            if not isinstance(args[0], Tensor):
-                raise InputError(f"moetune.{name} takes tensors, not {type(args[0]).__name__}")
-            return op(*args) if _is_watched(args) else run(*args)
+            try:
+                return op(*args) if _is_watched(args) else run(*args)
+            except (AttributeError, TypeError, RuntimeError) as error:
+                # The cause is sought only now, so that a good call pays nothing for it.
+                if not isinstance(error, MoetuneError):
+                    _name_the_cause(name, run, args)
+                raise
 
         return cast(Callable[Args, Result], call)
 
     return register
+
+
+def _name_the_cause(name: str, run: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    """Raise a named error if these arguments explain why an operator failed."""
+    for (parameter, kind), value in zip(get_type_hints(run).items(), args, strict=False):
+        if not isinstance(value, int | float if kind in (float, bool) else kind):
+            wanted = (get_args(kind) or [kind])[0].__name__
+            raise InputError(f"{parameter} must be of type {wanted}, not {type(value).__name__}")
+        if isinstance(value, Tensor) and value.layout != torch.strided:
+            raise InputError(f"{parameter} must be a dense tensor, not {value.layout}")
+    if torch._C._are_functorch_transforms_active() and torch._C._any_requires_grad(*args):
+        raise NoGradientError.of(name)
 
 
 def _has_tangent(value: object) -> bool:

@@ -28,6 +28,8 @@ def config_text(config: Mapping[str, Value] | None) -> str | None:
     """A config as an operator's argument. torch.compile cannot trace a JSON encoder."""
     if config is None:
         return None
+    if not isinstance(config, Mapping):
+        raise IllegalConfigError(f"config must be a mapping, not {type(config).__name__}")
     return ",".join([f"{name}={config[name]}" for name in config])
 
 
@@ -56,15 +58,14 @@ def _like_hidden(hidden: Tensor, *_: object) -> Tensor:
 
 def _experts(
     hidden: Tensor, w_gate_up: Tensor, w_down: Tensor, topk_weights: Tensor, topk_ids: Tensor,
-    activation: str, expert_map: Tensor | None, w_gate_up_scale: Tensor | None,
-    w_down_scale: Tensor | None, config: str | None,
+    activation: str = "silu", expert_map: Tensor | None = None,
+    w_gate_up_scale: Tensor | None = None, w_down_scale: Tensor | None = None,
+    config: str | None = None,
 ) -> Tensor:  # fmt: skip
-    if config is not None:
-        chosen = _parse_config(config)
-    elif isinstance(w_down, Tensor) and isinstance(topk_ids, Tensor):
+    if config is None:
         chosen = active.current().config_for(w_down, topk_ids.shape, activation)
     else:
-        raise InputError("w_down and topk_ids must be tensors")
+        chosen = _parse_config(config)
     return layer.fused_experts(
         hidden, w_gate_up, w_down, topk_weights, topk_ids, chosen, activation=activation,
         expert_map=expert_map, w_up_scale=w_gate_up_scale, w_down_scale=w_down_scale,
@@ -76,10 +77,11 @@ fused_experts = forward_only("fused_experts", _like_hidden)(_experts)
 
 @forward_only("fused_moe", _like_hidden)
 def fused_moe(
-    hidden: Tensor, gating: Tensor, w_gate_up: Tensor, w_down: Tensor, top_k: int, scoring: str,
-    renormalize: bool, bias: Tensor | None, groups: int, top_groups: int, activation: str,
-    expert_map: Tensor | None, w_gate_up_scale: Tensor | None, w_down_scale: Tensor | None,
-    config: str | None,
+    hidden: Tensor, gating: Tensor, w_gate_up: Tensor, w_down: Tensor, top_k: int,
+    scoring: str = "softmax", renormalize: bool = False, bias: Tensor | None = None,
+    groups: int = 1, top_groups: int = 1, activation: str = "silu",
+    expert_map: Tensor | None = None, w_gate_up_scale: Tensor | None = None,
+    w_down_scale: Tensor | None = None, config: str | None = None,
 ) -> Tensor:  # fmt: skip
     # Otherwise the routes to the surplus experts would contribute zero without a word.
     experts = (w_down if expert_map is None else expert_map).shape[:1]
@@ -98,7 +100,9 @@ def _fake_grouped_mm(a: Tensor, b: Tensor, *_: object) -> Tensor:
 
 
 @forward_only("grouped_mm", _fake_grouped_mm)
-def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None, config: str | None) -> Tensor:
+def grouped_mm(
+    a: Tensor, b: Tensor, offs: Tensor | None = None, config: str | None = None
+) -> Tensor:
     if config is not None:
         return grouped_mm_kernel.grouped_mm(a, b, offs, _parse_gemm(config))
     if b.ndim != 3 or len(b) == 0:
@@ -115,8 +119,8 @@ def _fake_topk(gating: Tensor, top_k: int, *_: object) -> tuple[Tensor, Tensor]:
 
 @forward_only("fused_topk", _fake_topk)
 def fused_topk(
-    gating: Tensor, top_k: int, scoring: str, renormalize: bool, bias: Tensor | None, groups: int,
-    top_groups: int,
+    gating: Tensor, top_k: int, scoring: str = "softmax", renormalize: bool = False,
+    bias: Tensor | None = None, groups: int = 1, top_groups: int = 1,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     return topk.fused_topk(
         gating, top_k, scoring, renormalize, bias=bias, groups=groups, top_groups=top_groups
@@ -136,17 +140,17 @@ def _fake_permute(hidden: Tensor, topk_ids: Tensor, experts: int, *_: object) ->
 
 @forward_only("permute", _fake_permute)
 def permute(
-    hidden: Tensor, topk_ids: Tensor, experts: int, expert_map: Tensor | None
+    hidden: Tensor, topk_ids: Tensor, experts: int, expert_map: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     return permute_kernel.permute(hidden, topk_ids, experts, expert_map=expert_map)
 
 
-def _fake_unpermute(rows: Tensor, fwd_idx: Tensor, weights: Tensor, scale: float) -> Tensor:
+def _fake_unpermute(rows: Tensor, fwd_idx: Tensor, weights: Tensor, *_: object) -> Tensor:
     return rows.new_empty((weights.shape[0], rows.shape[1]))
 
 
 @forward_only("unpermute", _fake_unpermute)
-def unpermute(rows: Tensor, fwd_idx: Tensor, weights: Tensor, scale: float) -> Tensor:
+def unpermute(rows: Tensor, fwd_idx: Tensor, weights: Tensor, scale: float = 1.0) -> Tensor:
     return permute_kernel.unpermute(rows, fwd_idx, weights, scale)
 
 

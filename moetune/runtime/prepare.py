@@ -14,6 +14,8 @@ from moetune.runtime import active, ops
 from moetune.runtime.resolver import Resolution
 from moetune.spec import DEFAULT_TOKENS, MAX_TOKENS, check_size
 
+_ROUTING_OPTIONS = ("scoring", "renormalize", "bias", "groups", "top_groups")
+
 
 def configure(source: str | os.PathLike[str] | None = None, *, routing: str | None = None) -> None:
     """Take configs from a service's URL, a database or a table file, and read it now.
@@ -70,7 +72,7 @@ def warmup(
     hidden_dtype = hidden_dtype or (torch.bfloat16 if w_down.element_size() == 1 else w_down.dtype)
     routing = {name: options.pop(name) for name in _ROUTING_OPTIONS if name in options}
     experts = len(w_down if options.get("expert_map") is None else options["expert_map"])
-    for count in [tokens] if isinstance(tokens, int) else tokens:
+    for count in tokens if isinstance(tokens, Iterable) else [tokens]:
         check_size("tokens", count, MAX_TOKENS)
         hidden = w_down.new_zeros((count, w_down.shape[1]), dtype=hidden_dtype)
         gating = hidden.new_zeros((count, experts), dtype=gating_dtype or hidden_dtype)
@@ -78,6 +80,3 @@ def warmup(
         for weights_as, ids_as in {(weights.dtype, ids.dtype), (weights_dtype, ids_dtype)}:
             given = weights.to(weights_as), ids.to(ids_as)
             ops.fused_experts(hidden, w_gate_up, w_down, *given, **options)
-
-
-_ROUTING_OPTIONS = ("scoring", "renormalize", "bias", "groups", "top_groups")

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from inspect import Parameter, signature
 
 import pytest
 import torch
@@ -16,22 +17,18 @@ GEMM = {"block_m": 16, "block_n": 32, "block_k": 32, "stages": 2, "warps": 4}
 
 
 def calls():
-    """Each op's public arguments, and the defaults that complete its operator's schema."""
+    """Each op's arguments."""
     x = Layer.random()
     rows, _, _, offsets, position = reference.permute(x.hidden, x.ids, 4)
-    extras = ("silu", None, None, None, None)
     return {
-        "fused_experts": (x.args, extras),
-        "fused_moe": (
-            (x.hidden, x.gating, x.w_up, x.w_down, 2),
-            ("softmax", False, None, 1, 1, *extras),
-        ),
-        "grouped_mm": ((rows, x.w_up.transpose(1, 2), offsets[1:].int()), (None,)),
-        "fused_topk": ((x.gating, 2, "sigmoid", True), (None, 1, 1)),
-        "permute": ((x.hidden, x.ids, 4), (None,)),
-        "unpermute": ((rows, position, x.weights, 0.5), ()),
-        "silu_and_mul": ((x.hidden,), ()),
-        "schedule_tiles": ((offsets, 16, 4), ()),
+        "fused_experts": x.args,
+        "fused_moe": (x.hidden, x.gating, x.w_up, x.w_down, 2),
+        "grouped_mm": (rows, x.w_up.transpose(1, 2), offsets[1:].int()),
+        "fused_topk": (x.gating, 2, "sigmoid", True),
+        "permute": (x.hidden, x.ids, 4),
+        "unpermute": (rows, position, x.weights, 0.5),
+        "silu_and_mul": (x.hidden,),
+        "schedule_tiles": (offsets, 16, 4),
     }
 
 
@@ -52,7 +49,7 @@ def test_import_loads_nothing_heavy():
 
 @pytest.mark.parametrize("name", OPS)
 def test_op_matches_its_reference(name):
-    args, _ = calls()[name]
+    args = calls()[name]
     if name == "fused_moe":
         expected = reference.fused_experts(*Layer.random().args)
     else:
@@ -64,13 +61,18 @@ def test_op_matches_its_reference(name):
 
 @pytest.mark.parametrize("name", OPS)
 def test_opcheck(name):
-    args, defaults = calls()[name]
-    torch.library.opcheck(getattr(torch.ops.moetune, name).default, (*args, *defaults))
+    public = signature(getattr(moetune, name)).parameters.values()
+    operator = getattr(torch.ops.moetune, name).default
+    assert [(p.name, p.default) for p in public] == [
+        (a.name, a.default_value if a.has_default_value() else Parameter.empty)
+        for a in operator._schema.arguments
+    ]
+    torch.library.opcheck(operator, calls()[name])
 
 
 @pytest.mark.parametrize("name", OPS)
 def test_op_compiles_whole(name):
-    args, _ = calls()[name]
+    args = calls()[name]
     op = getattr(moetune, name)
     compiled = torch.compile(op, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(*args), op(*args), atol=0, rtol=0)
@@ -145,6 +147,26 @@ def test_bad_input_is_named():
         moetune.grouped_mm(x.hidden, x.w_down[0])
 
 
+@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("watched", [False, True])
+def test_an_argument_of_another_type_is_named(name, watched):
+    op, args = getattr(moetune, name), list(calls()[name])
+    if watched and args[0].is_floating_point():
+        args[0] = args[0].clone().requires_grad_()
+    for index, parameter in enumerate(list(signature(op).parameters)[: len(args)]):
+        if parameter != "renormalize":  # anything has a truth value
+            with pytest.raises(InputError, match=parameter):
+                op(*args[:index], [1], *args[index + 1 :])
+
+
+def test_a_config_or_token_count_of_another_type_is_named():
+    x = Layer.random()
+    with pytest.raises(IllegalConfigError, match="mapping"):
+        moetune.fused_experts(*x.args, config="fast")
+    with pytest.raises(InputError, match="tokens"):
+        moetune.warmup(x.w_up, x.w_down, 2, None)
+
+
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
 def test_parameters_run_and_only_a_gradient_is_refused(backend):
     x = Layer.random()
@@ -159,12 +181,14 @@ def test_parameters_run_and_only_a_gradient_is_refused(backend):
 
 @pytest.mark.parametrize("name", [name for name in OPS if name != "schedule_tiles"])
 def test_no_gradient_is_silently_zero(name):
-    (first, *rest), _ = calls()[name]
+    first, *rest = calls()[name]
     op = getattr(moetune, name)
     with pytest.raises(NotImplementedError, match=f"{name} is forward-only"):
         as_tuple(op(first.clone().requires_grad_(), *rest))[0].sum().backward()
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-only"):
         op(forward_ad.make_dual(first, torch.ones_like(first)), *rest)
+    with pytest.raises(NotImplementedError, match=f"{name} is forward-only"):
+        torch.func.grad(lambda x: as_tuple(op(x, *rest))[0].sum())(first)
 
 
 def test_tracers_and_meta_tensors_see_the_operator():
