@@ -5,20 +5,18 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 from moetune import __version__, settings
 from moetune.devices import cautious_device, local_device
 from moetune.engines.installed import installed_version
 from moetune.errors import MoetuneError, NoGpuError
-from moetune.formats.tables import is_database
 from moetune.kernels.revision import native_revision
 from moetune.query import Query
 from moetune.runtime.resolver import Resolver
 from moetune.runtime.shipped import shipped_table
-from moetune.runtime.sources import is_service, printable, read_source
-from moetune.spec import DEFAULT_TOKENS, Device, Entry, Shape
+from moetune.runtime.sources import is_service, is_table_file, printable, read_source
+from moetune.spec import DEFAULT_TOKENS, Device, Entry, Origin, Shape
 from moetune.table import Table
 
 _PACKAGES = ("torch", "triton", "transformers", "vllm", "sglang")
@@ -64,8 +62,13 @@ def examine(db: str | None, device_name: str | None, shape: Shape | None) -> Fin
 
     resolver = Resolver(location)
     table = _read(found, resolver, location)
-    if device_name is not None and not (location and is_service(location)):
-        table.check_device(device_name)
+    if device_name is not None:
+        if not (location and is_service(location)):
+            table.check_device(device_name)
+        # The limits that were recorded on the GPU itself count, not the ones assumed so far.
+        if (recorded := table.find_device(device_name)) not in (None, found.device):
+            found.device, found.problems = recorded, []
+            table = _read(found, resolver, location)
     store = _store_flag(location)
     _survey(found, table, store)
     if found.device is not None:
@@ -104,9 +107,10 @@ def _store_flag(location: str | None) -> str:
         return ""
     if is_service(location):
         return f" --push {shlex.quote(printable(location).partition('?')[0])}"
-    if "://" in location or is_database(Path(location).expanduser()):
-        return f" --db {shlex.quote(printable(location))}"
-    return f" && moetune export --out {shlex.quote(location)}"
+    quoted = shlex.quote(printable(location))
+    if is_table_file(location):  # exporting alone would drop the rows that only the file has
+        return f" && moetune import {quoted} && moetune export --out {quoted}"
+    return f" --db {quoted}"
 
 
 def _shape_flags(shape: Shape) -> str:
@@ -137,8 +141,10 @@ def _survey(found: Findings, table: Table, store: str) -> None:
         )
         flags = f"{_shape_flags(shape)} --target {key.target}"
         if stale:
-            # Only a database holds the finalists that `revalidate` needs.
-            command = "revalidate" if not store or store.startswith(" --db") else "tune"
+            # `revalidate` re-times measured rows beside finalists that only a database holds.
+            measured = all(e.origin == Origin.MEASURED for e in entries if e.key.tokens in stale)
+            in_database = not store or store.startswith(" --db")
+            command = "revalidate" if measured and in_database else "tune"
             what = f"{key.device}: rows from another Triton or kernel, at T={_listed(stale)}"
             found.problems.append(Problem(what, f"moetune {command} {flags}{store}"))
         if unusable:

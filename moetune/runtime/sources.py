@@ -16,6 +16,8 @@ from moetune.table import Table
 
 log = logging.getLogger("moetune")
 
+_DATABASE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
+
 
 class Source(Protocol):
     """One device's table, in memory."""
@@ -44,6 +46,14 @@ class FixedSource:
 
 def is_service(location: str) -> bool:
     return location.lower().startswith(("http://", "https://"))
+
+
+def is_table_file(location: str) -> bool:
+    """By its content. A damaged database is known by its name, and gets a database's message."""
+    if "://" in location:
+        return False
+    path = Path(location).expanduser()
+    return not is_database(path) and path.suffix.lower() not in _DATABASE_SUFFIXES
 
 
 def printable(location: str | None) -> str:
@@ -89,14 +99,12 @@ def _snapshot_path(location: str, device: Device) -> Path:
 def read_source(location: str | None, device_name: str | None) -> Table:
     """One device's rows, or all, of a database or a table file."""
     local, location = location is None, settings.database_location(location)
-    if "://" not in location:
-        path = Path(location).expanduser()
-        # Most users of the ops have no database, and should not wait for SQLAlchemy to load.
-        if local and not path.exists():
-            return Table()
-        if not local and not is_database(path):
-            table = read_table(path)
-            return table if device_name is None else table.for_device(device_name)
+    # Most users of the ops have no database, and should not wait for SQLAlchemy to load.
+    if local and "://" not in location and not Path(location).expanduser().exists():
+        return Table()
+    if not local and is_table_file(location):
+        table = read_table(Path(location).expanduser())
+        return table if device_name is None else table.for_device(device_name)
     from moetune.db.store import Store
 
     with Store(location, create=False) as store:

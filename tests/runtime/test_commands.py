@@ -9,11 +9,12 @@ import pytest
 from moetune import devices
 from moetune.db.store import Store
 from moetune.errors import NoGpuError
-from moetune.formats.tables import read_table
+from moetune.formats.tables import read_table, write_table
 from moetune.kernels import rules
 from moetune.query import installed_toolchain
 from moetune.runtime import shipped
 from moetune.spec import DEFAULT_TOKENS, Entry, Key, Origin, Shape, Toolchain
+from moetune.table import Table
 
 CARD = devices.find_device("NVIDIA L40S")
 LAYER = shipped.LAYERS["qwen3-30b-tp1"]
@@ -75,6 +76,34 @@ def test_doctor_reports_a_source_that_cannot_be_read(cli, tmp_path, monkeypatch)
     monkeypatch.setenv("MOETUNE_SOURCE", str(tmp_path / "absent.json"))
     assert "absent.json" in cli.json("doctor", "--device", CARD.name)["problems"][0]["what"]
     assert "unknown device" in cli.refused("doctor", "--device", "abacus")
+
+
+@pytest.mark.parametrize(("content", "cause"), [(None, "no database"), ("junk" * 99, "damaged")])
+def test_doctor_takes_a_bad_database_for_a_database(cli, tmp_path, content, cause):
+    db = tmp_path / "t.db"
+    if content:
+        db.write_text(content)
+    found = cli.json("doctor", "--device", CARD.name, "--db", db)
+    assert cause in found["problems"][0]["what"]
+    assert fixes(found)[-1].endswith(f"--db {db}")
+
+
+def test_doctor_does_not_offer_to_revalidate_a_replayed_row(cli, tmp_path):
+    db = save(tmp_path / "t.db", row(2, toolchain=Toolchain("3.0.0"), origin=Origin.REPLAYED))
+    (fix,) = fixes(cli.json("doctor", "--device", CARD.name, "--db", db))
+    assert fix.startswith("moetune tune ")
+
+
+def test_the_fix_for_a_table_file_keeps_its_other_rows(cli, tmp_path):
+    path = tmp_path / "table.json"
+    write_table(Table([row(1), row(2, toolchain=Toolchain("3.0.0"))]), path)
+    (fix,) = fixes(cli.json("doctor", "--device", CARD.name, "--db", path))
+    tune, *rest = fix.split(" && ")
+    assert tune.startswith("moetune tune ")
+    save(None, row(2))
+    for command in rest:
+        cli.json(*shlex.split(command)[1:])
+    assert read_table(path).entries == (row(1), row(2))
 
 
 def test_only_measured_rows_of_the_shipped_layers_ship(cli, tmp_path):
