@@ -35,6 +35,12 @@ def check_name(name: str, value: object) -> None:
         )
 
 
+def check_top_k(top_k: int | None, experts: int | None) -> None:
+    """Refuse a top-k above the expert count, where both are known."""
+    if top_k and experts and top_k > experts:
+        raise InputError(f"top-k ({top_k}) is above the expert count ({experts})")
+
+
 @dataclass(frozen=True, slots=True)
 class Query:
     """The five key values, and any of the qualifiers. None leaves a qualifier to the table."""
@@ -62,8 +68,7 @@ class Query:
         check_size("ffn", self.ffn, MAX_WIDTH)
         if self.top_k is not None:
             check_size("top-k", self.top_k, MAX_EXPERTS)
-            if self.top_k > self.experts:
-                raise InputError(f"top-k ({self.top_k}) is above the expert count ({self.experts})")
+            check_top_k(self.top_k, self.experts)
         if self.activation is not None:
             check_choice("activation", self.activation, ACTIVATIONS)
         if self.target is not None:
@@ -138,14 +143,9 @@ def _evidence(entry: Entry) -> dict[str, Any]:
 @cache
 def installed_toolchain(target: str) -> Toolchain:
     """What this installation would run `target` with, as far as is known without importing it."""
-    from importlib.metadata import PackageNotFoundError, version
-
-    from moetune.engines.installed import kernel_revision
+    from moetune.engines.installed import installed_version, kernel_revision
     from moetune.kernels.revision import native_revision
 
-    try:
-        triton = version("triton").partition("+")[0]
-    except PackageNotFoundError:
-        triton = None
+    triton = (installed_version("triton") or "").partition("+")[0] or None
     revision = native_revision() if target == "native" else kernel_revision(target)
     return Toolchain(triton, kernel_revision=revision)

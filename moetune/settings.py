@@ -13,7 +13,7 @@ def _variable(name: str) -> str | None:
 
 def database_location(given: str | os.PathLike[str] | None = None) -> str:
     """The path or URL given, else MOETUNE_DB, else a file in the user's data folder."""
-    if given:
+    if given is not None:
         return os.fspath(given)
     return _variable("MOETUNE_DB") or str(user_data_path("moetune") / "moetune.db")
 

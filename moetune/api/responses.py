@@ -7,8 +7,8 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 from pydantic_core import to_json
-from sqlalchemy.exc import SQLAlchemyError
 
+from moetune.db.errors import UnusableDatabaseError
 from moetune.db.misses import QueueFullError, UnknownLeaseError
 from moetune.errors import InputError, UnknownDeviceError
 
@@ -37,6 +37,7 @@ _STATUSES: dict[type, int] = {
     UnknownSnapshotError: 404,
     TooLargeError: 413,
     QueueFullError: 429,
+    UnusableDatabaseError: 503,
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "60"}}
 _ERROR_SCHEMA = {
@@ -62,9 +63,7 @@ def error_response(error: Exception) -> Response:
         first = error.errors()[0]
         place = ".".join(str(part) for part in first["loc"] if part != "query") or "the body"
         error = InputError(f"{place}: {first['msg'].removeprefix('Value error, ')}")
-    # To a command a damaged database is bad input, but here it is not the caller's.
-    is_ours = not isinstance(error, InputError) or isinstance(error.__cause__, SQLAlchemyError)
-    status = 503 if is_ours else _STATUSES.get(type(error), 422)
+    status = _STATUSES.get(type(error), 422) if isinstance(error, InputError) else 503
     detail = str(error).encode(errors="backslashreplace").decode()  # it may quote any input
     document = {"detail": detail, "error": type(error).__name__}
     return json_response(document, status, _HEADERS.get(status))

@@ -119,8 +119,6 @@ def merge(
 def _existing(location: str | None) -> "Store":
     from moetune.db.store import Store
 
-    if location == "":
-        raise InputError("the name of the database is empty")
     store = Store(location, create=False)
     if not store.exists:
         store.close()

@@ -43,7 +43,7 @@ def _copy(
     source: Store, snapshot: Connection, destination: Store, into: Connection, merged: Merged
 ) -> None:
     def fetch(query: Select[*tuple[Any, ...]], read: Callable[[Any], _T]) -> Iterator[_T]:
-        with source.translated(), rows.decoding(source.name):
+        with source.translated():
             yield from map(read, snapshot.execute(query.execution_options(yield_per=2000)))
 
     columns = schema.results.c

@@ -13,6 +13,7 @@ from sqlalchemy import (
     Connection,
     Double,
     Integer,
+    Select,
     Table,
     Text,
     bindparam,
@@ -23,6 +24,7 @@ from sqlalchemy import (
 )
 
 from moetune.db.database import Database
+from moetune.db.errors import decoding
 from moetune.db.results import batches
 from moetune.db.rows import key_id
 from moetune.db.schema import metadata
@@ -50,7 +52,6 @@ misses = Table(
     Column("worker", Text),
     Column("error", Text),
 )
-_RANKED = select(misses).order_by(misses.c.requests.desc(), misses.c.first_seen_at, misses.c.key)
 
 
 class QueueFullError(InputError):
@@ -131,9 +132,8 @@ class MissQueue:
 
     def pending(self, device: str | None = None) -> list[Miss]:
         """The misses that still need work, most requested first."""
-        query = _RANKED if device is None else _RANKED.filter_by(device_id=device_id(device))
         with self._database.read() as connection:
-            found = [(row, Key(*json.loads(row.key))) for row in connection.execute(query)]
+            found = [(row, _read_key(row)) for row in connection.execute(_ranked(device))]
         now = self._clock()
         return [_miss(row, key, now) for row, key in found if not self._is_over(row, key, now)]
 
@@ -195,10 +195,9 @@ class MissQueue:
         self, connection: Connection, now: float, device: str | None = None
     ) -> list[tuple[Any, Key]]:
         """Delete the misses that are over, and return the rest, most requested first."""
-        query = _RANKED if device is None else _RANKED.filter_by(device_id=device_id(device))
         rest, over = [], []
-        for row in connection.execute(query).all():
-            key = Key(*json.loads(row.key))
+        for row in connection.execute(_ranked(device)).all():
+            key = _read_key(row)
             if self._is_over(row, key, now):
                 over.append(row.key_id)
             else:
@@ -210,6 +209,16 @@ class MissQueue:
 
 def layer_of(key: Key) -> Key:
     return key.identity._replace(tokens=0)
+
+
+def _ranked(device: str | None) -> Select[*tuple[Any, ...]]:
+    query = select(misses).order_by(misses.c.requests.desc(), misses.c.first_seen_at, misses.c.key)
+    return query if device is None else query.filter_by(device_id=device_id(device))
+
+
+@decoding()
+def _read_key(row: Any) -> Key:
+    return Key(*json.loads(row.key))
 
 
 def _miss(row: Any, key: Key, now: float) -> Miss:

@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict, fields
 from functools import lru_cache
 from sys import intern
@@ -11,9 +10,12 @@ from typing import Any
 
 from moetune.bulk import once_per_config
 from moetune.db import schema
-from moetune.errors import InputError
-from moetune.formats.records import MAX_NOTE_LENGTH, TIME_FIELDS, device_from_record
+from moetune.db.errors import UNREADABLE, DamagedRowError, decoding
+from moetune.formats.record_fields import MAX_NOTE_LENGTH
+from moetune.formats.records import TIME_FIELDS, device_from_record, toolchain_from_record
 from moetune.spec import (
+    ACTIVATIONS,
+    TARGETS,
     Config,
     Device,
     Entry,
@@ -24,6 +26,7 @@ from moetune.spec import (
     Status,
     Toolchain,
     Trial,
+    check_choice,
     device_id,
 )
 
@@ -32,15 +35,6 @@ ENTRY_COLUMNS = [
     schema.results.c[name] for name in (*Key._fields, *(f.name for f in fields(Entry)[1:]))
 ]
 _ORIGINS = {origin.value: origin for origin in Origin}
-
-
-@contextmanager
-def decoding(name: str) -> Iterator[None]:
-    """Report a row that cannot be decoded as damage to the database."""
-    try:
-        yield
-    except (ValueError, TypeError, KeyError) as error:
-        raise InputError(f"{name} is damaged: a row cannot be read ({error})") from error
 
 
 def _hash(text: str) -> str:
@@ -75,21 +69,24 @@ def entry_row(entry: Entry) -> Row:
 def read_entry(row: Sequence[Any]) -> Entry:
     """From a row that begins with ENTRY_COLUMNS."""
     values = row[:24]  # a plain tuple, which is quicker to index
-    return Entry(
-        Key._make((intern(values[0]), *values[1:6], *_qualifiers(values[6:12]))),
-        _config(values[12]),
-        _ORIGINS[values[13]],
-        values[14],
-        values[15] and _config(values[15]),
-        values[16],
-        values[17],
-        values[18],
-        values[19],
-        _toolchain(values[20]),
-        values[21],
-        values[22] and intern(values[22]),
-        values[23] and _source(values[23]),
-    )
+    try:  # not `decoding`, which would cost every row a generator
+        return Entry(
+            Key._make((intern(values[0]), *values[1:6], *_qualifiers(values[6:12]))),
+            _config(values[12]),
+            _ORIGINS[values[13]],
+            values[14],
+            values[15] and _config(values[15]),
+            values[16],
+            values[17],
+            values[18],
+            values[19],
+            _toolchain(values[20]),
+            values[21],
+            values[22] and intern(values[22]),
+            values[23] and _source(values[23]),
+        )
+    except UNREADABLE as error:
+        raise DamagedRowError(error) from error
 
 
 def run_row(run: Run) -> Row:
@@ -107,6 +104,7 @@ def run_row(run: Run) -> Row:
     }
 
 
+@decoding()
 def read_run(row: Any) -> Run:
     return Run(
         row.id,
@@ -130,6 +128,7 @@ def trial_row(trial: Trial) -> Row:
     return row | {"config": config, "status": status, "detail": detail}
 
 
+@decoding()
 def read_trial(row: Sequence[Any]) -> Trial:
     run_id, number, tokens, config, status, *rest = row
     return Trial(intern(run_id), number, tokens, _config(config), Status(status), *rest)
@@ -140,6 +139,7 @@ def device_text(device: Device) -> str:
 
 
 @lru_cache(maxsize=256)
+@decoding()
 def read_device(text: str) -> Device:
     return device_from_record(json.loads(text))
 
@@ -169,12 +169,17 @@ def _toolchain_text(toolchain: Toolchain) -> str:
 
 @lru_cache(maxsize=1024)
 def _toolchain(text: str) -> Toolchain:
-    return Toolchain(**json.loads(text))
+    return toolchain_from_record(json.loads(text))
 
 
 @lru_cache(maxsize=1024)
 def _qualifiers(texts: tuple[str, ...]) -> tuple[str, ...]:
+    _, activation, target, *_ = texts
+    check_choice("activation", activation, ACTIVATIONS)
+    check_choice("target", target, TARGETS)
     return texts
 
 
-_source = lru_cache(maxsize=4096)(json.loads)
+@lru_cache(maxsize=4096)
+def _source(text: str) -> dict[str, Any]:
+    return dict(json.loads(text))

@@ -53,7 +53,7 @@ class Store(Database):
             put_trials(connection, trials)
 
     def run(self, run_id: str) -> Run | None:
-        with self.read() as connection, rows.decoding(self.name):
+        with self.read() as connection:
             row = connection.execute(select(schema.runs).filter_by(id=run_id)).first()
             return None if row is None else rows.read_run(row)
 
@@ -69,13 +69,13 @@ class Store(Database):
         columns = schema.runs.c
         query = _matching_runs(shape, device, target, routing)
         query = query.order_by(columns.started_at.desc(), columns.id.desc()).limit(limit)
-        with self.read() as connection, rows.decoding(self.name):
+        with self.read() as connection:
             return [rows.read_run(row) for row in connection.execute(query)][::-1]
 
     def trials(self, run_id: str) -> list[Trial]:
         """One run's trials, in order."""
         query = select(schema.trials).filter_by(run_id=run_id).order_by(schema.trials.c.number)
-        with self.read() as connection, rows.decoding(self.name):
+        with self.read() as connection:
             return [rows.read_trial(row) for row in connection.execute(query)]
 
     def trials_for(
@@ -92,13 +92,13 @@ class Store(Database):
             .join_from(schema.runs, schema.trials)
             .order_by(schema.runs.c.started_at, *schema.trials.primary_key)
         )
-        with self.read() as connection, rows.decoding(self.name):
+        with self.read() as connection:
             runs = {row.id: rows.read_run(row) for row in connection.execute(matching)}
             return [(runs[row.run_id], rows.read_trial(row)) for row in connection.execute(query)]
 
     def best(self, key: Key) -> Entry | None:
         with self.read() as connection:
-            found = list(self._entries(connection, _BEST.filter_by(key_id=rows.key_id(key))))
+            found = list(_entries(connection, _BEST.filter_by(key_id=rows.key_id(key))))
         return found[0] if found else None
 
     def history(self, key: Key) -> list[Entry]:
@@ -106,7 +106,7 @@ class Store(Database):
         return self.histories([key])[0]
 
     def histories(self, keys: Iterable[Key]) -> list[list[Entry]]:
-        with self.read() as connection, rows.decoding(self.name):
+        with self.read() as connection:
             return list(results.histories(connection, keys))
 
     def save_best(self, entry: Entry) -> None:
@@ -153,15 +153,15 @@ class Store(Database):
             query = _ENTRIES.where(columns.revision <= revision, standing)
         filters = _given(device_id=device and device_id(device), experts=experts, ffn=ffn)
         with self.read() as connection:
-            devices = self._devices(connection, 0, revision)
+            devices = _devices(connection, 0, revision)
             if device is not None:
                 devices = [d for d in devices if device_id(d.name) == device_id(device)]
-            return Table(self._entries(connection, query.filter_by(**filters)), devices)
+            return Table(_entries(connection, query.filter_by(**filters)), devices)
 
     def devices(self) -> list[Device]:
         """The devices whose limits were recorded."""
         with self.read() as connection:
-            return self._devices(connection, 0)
+            return _devices(connection, 0)
 
     def check_device(self, name: str) -> None:
         """Raise UnknownDeviceError unless the store or the catalogue knows the device."""
@@ -188,23 +188,9 @@ class Store(Database):
         """The best configs and devices that changed after `revision`; 0 gives them all."""
         query = _BEST.where(schema.results.c.revision > revision)
         with self.read() as connection:
-            entries = list(self._entries(connection, query))
-            devices = self._devices(connection, revision)
+            entries = list(_entries(connection, query))
+            devices = _devices(connection, revision)
             return Changes(results.revision(connection), entries, devices)
-
-    def _entries(self, connection: Connection, query: Select[*tuple[Any, ...]]) -> Iterator[Entry]:
-        with rows.decoding(self.name):
-            for batch in connection.execute(query.execution_options(yield_per=2000)).partitions():
-                yield from map(rows.read_entry, batch)
-
-    def _devices(self, connection: Connection, after: int, upto: int | None = None) -> list[Device]:
-        columns = schema.devices.c
-        query = select(schema.devices).where(columns.revision > after).order_by(columns.revision)
-        if upto is not None:
-            query = query.where(columns.revision <= upto)
-        with rows.decoding(self.name):
-            latest = {row.id: rows.read_device(row.record) for row in connection.execute(query)}
-        return list(latest.values())
 
 
 def count_outcomes(outcomes: list[Outcome]) -> dict[str, int]:
@@ -220,3 +206,17 @@ def _matching_runs(
 ) -> Select[*tuple[Any, ...]]:
     filters = _given(device_id=device and device_id(device), target=target, routing=routing)
     return select(schema.runs).filter_by(**filters, **(asdict(shape) if shape else {}))
+
+
+def _entries(connection: Connection, query: Select[*tuple[Any, ...]]) -> Iterator[Entry]:
+    for batch in connection.execute(query.execution_options(yield_per=2000)).partitions():
+        yield from map(rows.read_entry, batch)
+
+
+def _devices(connection: Connection, after: int, upto: int | None = None) -> list[Device]:
+    columns = schema.devices.c
+    query = select(schema.devices).where(columns.revision > after).order_by(columns.revision)
+    if upto is not None:
+        query = query.where(columns.revision <= upto)
+    latest = {row.id: rows.read_device(row.record) for row in connection.execute(query)}
+    return list(latest.values())

@@ -4,18 +4,25 @@ Fields that a reader does not know are ignored, so that a format can gain some w
 version.
 """
 
-import json
 import re
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, fields
-from enum import StrEnum
 from functools import lru_cache
 from typing import Any, TypeVar
 
 from moetune.bulk import once_per_config
 from moetune.errors import InputError
-from moetune.query import NO_BREAK_SPACE, check_name
+from moetune.formats.record_fields import (
+    MAX_NOTE_LENGTH,
+    read_member,
+    read_name,
+    read_note,
+    read_number,
+    read_object,
+    read_size,
+    read_word,
+)
+from moetune.query import check_name, check_top_k
 from moetune.spec import (
     ACTIVATIONS,
     MAX_EXPERTS,
@@ -33,20 +40,17 @@ from moetune.spec import (
     Toolchain,
     Trial,
     check_choice,
-    check_size,
 )
 
 Record = dict[str, Any]
 MAX_CONFIG_FIELDS = 128
-MAX_NOTE_LENGTH = 16_384  # of a trial's detail, and of an entry's source or a run's settings
 TIME_FIELDS = ("latency_us", "incumbent_us", "default_us", "floor_us", "noise_us")
 TOOLCHAIN_FIELDS = tuple(field.name for field in fields(Toolchain))
 _MAX_INT = 2**31 - 1
-_MAX_FLOAT = 1e11  # a day in microseconds; the year 5138 in seconds
 
 _T = TypeVar("_T")
-_Member = TypeVar("_Member", bound=StrEnum)
 _fields = once_per_config(lambda config: dict(config.items()))
+_shared_toolchain = lru_cache(maxsize=1024)(Toolchain)
 
 
 def entry_to_record(entry: Entry) -> Record:
@@ -64,28 +68,26 @@ def entry_to_record(entry: Entry) -> Record:
 
 
 def entry_from_record(value: object) -> Entry:
-    record = _object(value, "an entry")
+    record = read_object(value, "an entry")
     get = record.get
-    key, origin = _key(record), _member(Origin, "origin", _word(record, "origin"))
-    if key.hidden is None or key.top_k is None:
-        if origin is not Origin.IMPORTED:
-            raise InputError("hidden and top_k may be missing only where origin is imported")
-    elif key.top_k > key.experts:
-        raise InputError(f"top-k ({key.top_k}) is above the expert count ({key.experts})")
+    key, origin = _key(record), read_member(Origin, "origin", read_word(record, "origin"))
+    if (key.hidden is None or key.top_k is None) and origin is not Origin.IMPORTED:
+        raise InputError("hidden and top_k may be missing only where origin is imported")
+    check_top_k(key.top_k, key.experts)
     return Entry(
         key,
         config_from_record(get("config")),
         origin,
-        _number(record, "latency_us", positive=True),
+        read_number(record, "latency_us", positive=True),
         None if get("incumbent") is None else config_from_record(get("incumbent")),
-        _number(record, "incumbent_us"),
-        _number(record, "default_us"),
-        _number(record, "floor_us"),
-        _number(record, "noise_us"),
-        _toolchain(get("toolchain")),
-        _number(record, "created_at") or 0.0,
-        None if get("run_id") is None else _name(record, "run_id"),
-        None if get("source") is None else _note(record, "source"),
+        read_number(record, "incumbent_us"),
+        read_number(record, "default_us"),
+        read_number(record, "floor_us"),
+        read_number(record, "noise_us"),
+        toolchain_from_record(get("toolchain")),
+        read_number(record, "created_at") or 0.0,
+        None if get("run_id") is None else read_name(record, "run_id"),
+        None if get("source") is None else read_note(record, "source"),
     )
 
 
@@ -94,21 +96,21 @@ def run_to_record(run: Run) -> Record:
 
 
 def run_from_record(value: object) -> Run:
-    record = _object(value, "a run")
-    shape = _object(record.get("shape"), "shape")
+    record = read_object(value, "a run")
+    shape = read_object(record.get("shape"), "shape")
     sizes: list[Any] = [shape.get(name) for name in ("experts", "top_k", "hidden", "ffn")]
     check_choice("target", record.get("target"), TARGETS)
     return Run(
-        _name(record, "id"),
+        read_name(record, "id"),
         device_from_record(record.get("device")),
         Shape(*sizes, *(shape.get(f.name, f.default) for f in fields(Shape)[4:])),
         record["target"],
-        _name(record, "routing", "uniform"),
-        _member(Origin, "origin", record.get("origin")),
-        _toolchain(record.get("toolchain")),
-        _number(record, "started_at") or 0.0,
-        {} if record.get("settings") is None else _note(record, "settings"),
-        _number(record, "finished_at"),
+        read_name(record, "routing", "uniform"),
+        read_member(Origin, "origin", record.get("origin")),
+        toolchain_from_record(record.get("toolchain")),
+        read_number(record, "started_at") or 0.0,
+        {} if record.get("settings") is None else read_note(record, "settings"),
+        read_number(record, "finished_at"),
     )
 
 
@@ -118,7 +120,7 @@ def trial_to_record(trial: Trial) -> Record:
 
 
 def trial_from_record(value: object) -> Trial:
-    record = _object(value, "a trial")
+    record = read_object(value, "a trial")
     number, final = record.get("number"), record.get("final", False)
     detail = record.get("detail", "")
     if type(number) is not int or not 0 <= number <= _MAX_INT:
@@ -126,13 +128,13 @@ def trial_from_record(value: object) -> Trial:
     if not isinstance(final, bool) or not isinstance(detail, str):
         raise InputError("final must be true or false, and detail must be text")
     return Trial(
-        _name(record, "run_id"),
+        read_name(record, "run_id"),
         number,
-        _size(record, "tokens", MAX_TOKENS),
+        read_size(record, "tokens", MAX_TOKENS),
         config_from_record(record.get("config")),
-        _member(Status, "status", record.get("status")),
-        _number(record, "latency_us"),
-        _number(record, "noise_us"),
+        read_member(Status, "status", record.get("status")),
+        read_number(record, "latency_us"),
+        read_number(record, "noise_us"),
         final,
         detail[:MAX_NOTE_LENGTH],
     )
@@ -143,28 +145,33 @@ def device_to_record(device: Device) -> Record:
 
 
 def device_from_record(value: object) -> Device:
-    record = _object(value, "a device")
-    arch = _name(record, "arch")
+    record = read_object(value, "a device")
+    arch = read_name(record, "arch")
     if not re.fullmatch(r"sm_[0-9]{2,4}|(?!sm_)\w+", arch):
         raise InputError(f"arch must be like sm_90 or gfx942, not {arch!r}")
     return Device(
-        _name(record, "name"),
+        read_name(record, "name"),
         arch,
-        _size(record, "sm_count", _MAX_INT),
-        _size(record, "smem_bytes", _MAX_INT),
-        _size(record, "l2_bytes", 2**40),
-        _number(record, "tflops", positive=True),
-        _number(record, "bandwidth_gbs", positive=True),
+        read_size(record, "sm_count", _MAX_INT),
+        read_size(record, "smem_bytes", _MAX_INT),
+        read_size(record, "l2_bytes", 2**40),
+        read_number(record, "tflops", positive=True),
+        read_number(record, "bandwidth_gbs", positive=True),
     )
 
 
 def config_from_record(value: object) -> Config:
-    record = _object(value, "config")
+    record = read_object(value, "config")
     try:
         # The values go one by one so that the cache tells true from 1.
         return _shared_config(tuple(record), *record.values())
     except TypeError:
         raise InputError("config fields must be whole numbers or text") from None
+
+
+def toolchain_from_record(value: object) -> Toolchain:
+    record = {} if value is None else read_object(value, "toolchain")
+    return _shared_toolchain(*(read_name(record, name, "") or None for name in TOOLCHAIN_FIELDS))
 
 
 def read_all(values: object, name: str, read: Callable[[object], _T]) -> list[_T]:
@@ -197,87 +204,25 @@ def _shared_config(names: tuple[str, ...], *values: Any) -> Config:
 
 def _key(record: Mapping[str, Any]) -> Key:
     get = record.get
-    activation, target = _word(record, "activation", "silu"), _word(record, "target", "native")
+    activation, target = (
+        read_word(record, "activation", "silu"),
+        read_word(record, "target", "native"),
+    )
     check_choice("activation", activation, ACTIVATIONS)
     check_choice("target", target, TARGETS)
-    hidden = None if get("hidden") is None else _size(record, "hidden", MAX_WIDTH)
+    hidden = None if get("hidden") is None else read_size(record, "hidden", MAX_WIDTH)
     return Key(
         # Some of the engines' files name no device.
-        _name(record, "device", "" if hidden is None else None),
-        _size(record, "experts", MAX_EXPERTS),
-        _size(record, "tokens", MAX_TOKENS),
+        read_name(record, "device", "" if hidden is None else None),
+        read_size(record, "experts", MAX_EXPERTS),
+        read_size(record, "tokens", MAX_TOKENS),
         hidden,
-        _size(record, "ffn", MAX_WIDTH),
-        None if get("top_k") is None else _size(record, "top_k", MAX_EXPERTS),
-        _word(record, "dtype", "bf16"),
+        read_size(record, "ffn", MAX_WIDTH),
+        None if get("top_k") is None else read_size(record, "top_k", MAX_EXPERTS),
+        read_word(record, "dtype", "bf16"),
         activation,
         target,
-        _word(record, "op", "experts"),
-        _name(record, "routing", "uniform"),
-        _name(record, "variant", ""),
+        read_word(record, "op", "experts"),
+        read_name(record, "routing", "uniform"),
+        read_name(record, "variant", ""),
     )
-
-
-def _object(value: object, name: str) -> Mapping[str, Any]:
-    if not isinstance(value, dict):
-        raise InputError(f"{name} must be an object, not {value!r:.80}")
-    return value
-
-
-def _size(record: Mapping[str, Any], name: str, limit: int) -> int:
-    value: Any = record.get(name)
-    if type(value) is not int or not 1 <= value <= limit:
-        check_size(name, value, limit)
-    return int(value)
-
-
-def _name(record: Mapping[str, Any], name: str, default: str | None = None) -> str:
-    value = record.get(name)
-    if value is not None:
-        check_name(name, value)
-        value = value.replace(NO_BREAK_SPACE, " ").strip()
-    if value:
-        return sys.intern(value)
-    if default is None:
-        raise InputError(f"{name} is missing")
-    return default
-
-
-def _word(record: Mapping[str, Any], name: str, default: str | None = None) -> str:
-    return sys.intern(_name(record, name, default).lower())
-
-
-def _number(record: Mapping[str, Any], name: str, positive: bool = False) -> float | None:
-    value = record.get(name)
-    if value is None:
-        return None
-    if type(value) not in (int, float) or not 0 <= value <= _MAX_FLOAT or (positive and not value):
-        least = "above 0" if positive else "from 0"
-        raise InputError(f"{name} must be a number {least} up to 1e11, not {value!r:.80}")
-    return float(value)
-
-
-def _member(kind: type[_Member], name: str, value: Any) -> _Member:
-    try:
-        return kind(value)
-    except ValueError:
-        raise InputError(f"{name} must be one of {', '.join(kind)}, not {value!r:.80}") from None
-
-
-def _toolchain(value: object) -> Toolchain:
-    record = {} if value is None else _object(value, "toolchain")
-    return _shared_toolchain(*(_name(record, name, "") or None for name in TOOLCHAIN_FIELDS))
-
-
-_shared_toolchain = lru_cache(maxsize=1024)(Toolchain)
-
-
-def _note(record: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    value = _object(record[name], name)
-    try:
-        length = len(json.dumps(value, allow_nan=False))
-    except (ValueError, TypeError, RecursionError):
-        raise InputError(f"{name} must hold only JSON values") from None
-    if length > MAX_NOTE_LENGTH:
-        raise InputError(f"{name} is longer than the limit of {MAX_NOTE_LENGTH:,} characters")
-    return value

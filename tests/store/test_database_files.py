@@ -14,7 +14,7 @@ from moetune import settings
 from moetune.db.store import Store
 from moetune.errors import InputError, MoetuneError
 from moetune.formats.text import write_atomic
-from tests.store.samples import entry
+from tests.store.samples import FLAGS, H100, entry
 
 
 @pytest.fixture
@@ -121,3 +121,58 @@ finally:
 """
     query = ["--experts=8", "--hidden=64", "--ffn=64", "--tokens=1", "--device=nvidia_h200"]
     subprocess.run([sys.executable, "-c", code, "lookup", *query, "--db", path], check=True)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        "results SET config = '{'",
+        "results SET config = CAST(x'ff' AS TEXT)",
+        "results SET tokens = 'many'",
+        "results SET latency_us = 'fast'",
+        "results SET latency_us = 9e999",
+        "results SET toolchain = '{\"triton\": 3}'",
+        "results SET source = '[1]'",
+        "results SET target = 'other'",
+    ],
+)
+def test_every_command_refuses_a_damaged_row(cli, path, tmp_path, edit):
+    cli.json("export", "--out", table := tmp_path / "table.json", "--db", path)
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute(f"UPDATE {edit}")
+    data = path.read_bytes()
+    for command in (
+        ["lookup", *FLAGS, "--tokens", 1, "--device", H100.name],
+        ["list"],
+        ["export", "--out", "-"],
+        ["import", table],
+        ["rollback", "--all"],
+    ):
+        assert f"{path} is damaged" in cli.refused(*command, "--db", path, "--json")
+    assert f"{path} is damaged" in cli.refused("merge", path)
+    assert path.read_bytes() == data
+
+
+@pytest.mark.parametrize("location", ["", " ", ":memory:", "sqlite:///:memory:"])
+def test_a_location_that_names_no_file_is_refused(location, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="needs a file name"):
+        Store(location)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_file_name_need_not_be_utf_8(tmp_path):
+    with Store(tmp_path / os.fsdecode(b"caf\xe9.db")) as store:
+        store.offer([entry()])
+        assert store.table().entries == (entry(),)
+
+
+def test_a_reader_that_cannot_write_the_folder_sees_later_writes(path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "access", lambda *_: False)  # root may write anywhere
+        reader = Store(path)
+    with reader:
+        assert reader.best(entry().key) is None
+        with Store(path) as owner:
+            owner.offer([entry()])
+        assert reader.best(entry().key) == entry()
