@@ -55,6 +55,7 @@ def create_app(store: Store, token: str | None = None) -> ASGIApp:
     app.include_router(dashboard_routes(store, live, queue))
     app.mount("/static", StaticFiles(directory=STATIC))
 
+    @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz", tags=["operations"])
     async def check_health() -> Response:
         """503 while the database cannot be read. Lookups then go on from memory."""

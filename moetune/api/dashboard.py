@@ -10,7 +10,7 @@ from fastapi import APIRouter, Query
 from fastapi.responses import FileResponse
 
 from moetune.api.live import LiveTable, Snapshot
-from moetune.api.work import Label
+from moetune.api.work import Filter
 from moetune.db.misses import MissQueue, layer_of
 from moetune.db.store import Store
 from moetune.formats.records import trial_to_record
@@ -90,13 +90,13 @@ def _overview(now: Snapshot, device: str, search: str, triton: str) -> dict[str,
 def dashboard_routes(store: Store, live: LiveTable, queue: MissQueue) -> APIRouter:
     router = APIRouter(include_in_schema=False)
 
-    @router.get("/")
+    @router.api_route("/", methods=["GET", "HEAD"])
     def page() -> FileResponse:
         return FileResponse(STATIC / "index.html", headers=_POLICY)
 
     @router.get("/dashboard/overview")
     def overview(
-        device: Label | None = None,
+        device: Filter = None,
         search: Annotated[str, Query(max_length=200)] = "",
         triton: Annotated[str, Query(max_length=40)] = "",
     ) -> dict[str, Any]:
@@ -122,18 +122,16 @@ def dashboard_routes(store: Store, live: LiveTable, queue: MissQueue) -> APIRout
         key = Key(device, experts, 0, hidden, ffn, top_k, *qualifiers)
         best = live.current.layers.get(layer_of(key), [])[:_MAX_ROWS]
         has_runs = best and key.shape
-        runs = store.runs(key.shape, device, target, routing, _MAX_ROWS) if has_runs else []
+        runs = store.runs(key.shape, device, target, routing, _MAX_ROWS)[::-1] if has_runs else []
         return {
             "layer": _layer_record(key) if best else None,
             "best": [_row(entry) for entry in best],
             "replaced": [_row(past) for entry in best for past in store.history(entry.key)],
-            "runs": [{"id": r.id, "started_at": r.started_at, "origin": r.origin} for r in runs][
-                ::-1
-            ],
+            "runs": [{"id": r.id, "started_at": r.started_at, "origin": r.origin} for r in runs],
         }
 
     @router.get("/dashboard/trials")
-    def trials(run: Label | None = None) -> dict[str, Any]:
+    def trials(run: Filter = None) -> dict[str, Any]:
         found = store.trials(run) if run else []
         return {"trials": [trial_to_record(replace(trial, detail="")) for trial in found]}
 

@@ -11,6 +11,7 @@ from moetune.api.live import LiveTable
 from moetune.api.responses import error_response, json_response
 from moetune.api.telemetry import Metrics
 from moetune.errors import InputError, MoetuneError
+from moetune.formats.model_dtype import dtype_name
 from moetune.query import Query
 from moetune.spec import ACTIVATIONS, TARGETS, Toolchain
 
@@ -35,7 +36,7 @@ _PARAMETERS: dict[str, tuple[str, dict[str, Any]]] = {
     "driver": ("The caller's driver version, for `stale`", _TEXT),
 }
 _REQUIRED = ("device", "E", "T", "H", "F")
-_unquote = lru_cache(maxsize=256)(unquote_plus)
+_unquote = lru_cache(maxsize=1024)(unquote_plus)
 
 
 class Lookups:
@@ -97,13 +98,14 @@ def _read(query_string: str) -> dict[str, Any]:
         name, _, value = pair.partition("=")
         if not value:
             continue
+        name, value = _unquote(name), _unquote(value)
         # A misspelt qualifier, if ignored, would fetch another layer's config.
         if name not in _PARAMETERS:
             raise InputError(f"{name!r:.80} is not one of the parameters: {', '.join(_PARAMETERS)}")
         if name in given:
             raise InputError(f"{name} is given twice")
         if _PARAMETERS[name][1]["type"] == "string":
-            given[name] = _unquote(value)
+            given[name] = dtype_name(value) if name == "dtype" else value
         elif value.isascii() and value.isdigit() and len(value) < 20:
             given[name] = int(value)
         else:

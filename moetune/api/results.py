@@ -1,6 +1,5 @@
 """POST /v1/results."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,7 +9,7 @@ from moetune.api.live import LiveTable
 from moetune.api.plausibility import check_entry, check_trial
 from moetune.api.telemetry import Metrics
 from moetune.api.writes import Body, check_rows, describe_body
-from moetune.db.store import Outcome, Store
+from moetune.db.store import Store, count_outcomes
 from moetune.errors import InputError
 from moetune.formats import json_table, records
 from moetune.spec import Device, Entry, Run, Trial, device_id
@@ -102,11 +101,10 @@ def result_routes(store: Store, live: LiveTable, metrics: Metrics) -> APIRouter:
         An entry becomes best under the tuner's promotion rule. Pushing again changes nothing.
         """
         push = _read_push(body, live.current.table.devices)
-        outcomes = Counter(
+        counts = count_outcomes(
             store.offer(push.entries, devices=push.devices, runs=push.runs, trials=push.trials)
         )
         live.refresh()  # the pusher's next lookup sees what it pushed
-        counts = {outcome.value: outcomes[outcome] for outcome in Outcome}
         for outcome, count in counts.items():
             metrics.pushed.labels(outcome).inc(count)
         return counts | {"trials": len(push.trials), "snapshot": live.current.number}

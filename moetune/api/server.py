@@ -11,6 +11,7 @@ import uvicorn
 
 from moetune.api.app import create_app
 from moetune.api.telemetry import JsonFormatter
+from moetune.bulk import collector_paused
 from moetune.db.store import Store
 from moetune.errors import InputError
 
@@ -29,12 +30,9 @@ def serve(
     # The port is taken first, so that a failure to get it creates no database.
     with _bind(host, port) as listener, Store(database) as store:
         # The collector would walk the whole table again and again, now and between lookups.
-        gc.disable()
-        try:
+        with collector_paused():
             app = create_app(store, token)
-        finally:
             gc.freeze()
-            gc.enable()
         _log_as_json(log_reads)
         config = uvicorn.Config(
             app, log_config=None, access_log=False, server_header=False, ws="none",

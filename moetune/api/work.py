@@ -1,6 +1,6 @@
 """The miss queue and its leases over HTTP."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from fastapi import APIRouter, Query
 from pydantic import AfterValidator, AliasChoices, BaseModel, Field, model_validator
@@ -26,6 +26,8 @@ def _printable(text: str) -> str:
 
 
 Label = Annotated[str, AfterValidator(_label)]
+# An empty query parameter, as a form or a template sends it, filters nothing.
+Filter = Annotated[str | None, AfterValidator(lambda text: _label(text) if text else None)]
 Ttl = Annotated[float, Field(ge=1, le=3600, description="Seconds until the lease expires")]
 
 
@@ -45,6 +47,7 @@ class MissReport(BaseModel):
     dtype: str = "bf16"
     activation: str = "silu"
     target: str = "native"
+    op: Literal["experts"] = "experts"  # the only one that a worker tunes
     # Not any text: a worker would take that for the name of a file of recorded routing.
     routing: str = Field("uniform", pattern=r"^(uniform|zipf:[0-9]{1,2}(\.[0-9]{1,6})?)$")
     count: int = Field(1, ge=1, le=2**31, description="Requests since the last report")
@@ -90,7 +93,7 @@ def work_routes(queue: MissQueue) -> APIRouter:
 
     @router.get("/v1/misses")
     def list_misses(
-        device: Label | None = None, limit: Annotated[int, Query(ge=1, le=MAX_MISSES)] = MAX_MISSES
+        device: Filter = None, limit: Annotated[int, Query(ge=1, le=MAX_MISSES)] = MAX_MISSES
     ) -> dict[str, Any]:
         """What runtimes asked for and did not get, most requested first."""
         pending = queue.pending(device)
@@ -116,10 +119,8 @@ def work_routes(queue: MissQueue) -> APIRouter:
         def can_tune(key: Key) -> bool:
             return key.target in targets and (asked.only is None or key.identity in only)
 
-        lease_id, keys = queue.lease(asked.device, asked.worker, asked.ttl_s, can_tune) or (
-            None,
-            [],
-        )
+        lease = queue.lease(asked.device, asked.worker, asked.ttl_s, can_tune)
+        lease_id, keys = lease or (None, [])
         return {"id": lease_id, "misses": [key._asdict() for key in keys]}
 
     @router.post("/v1/leases/{lease_id}/renew", openapi_extra=_takes(Renewal), status_code=204)

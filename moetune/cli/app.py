@@ -1,9 +1,11 @@
 """The command tree, and the one place where errors become messages and exit codes."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
@@ -64,6 +66,12 @@ def build_app() -> typer.Typer:
     return app
 
 
+def _expand_home(word: str) -> str:
+    """Shells leave the tilde in `--out=~/x` alone, and a folder named ~ is never what is meant."""
+    flag, found, rest = word.partition("=~/")
+    return f"{flag}={Path.home() / rest}" if found and re.fullmatch(r"--[\w-]+", flag) else word
+
+
 def _fail(message: object, code: int) -> NoReturn:
     note(f"moetune: {message}")
     sys.exit(code)
@@ -72,7 +80,8 @@ def _fail(message: object, code: int) -> NoReturn:
 def main(args: Sequence[str] | None = None) -> None:
     try:
         try:
-            build_app()(args, prog_name="moetune")
+            words = sys.argv[1:] if args is None else args
+            build_app()([*map(_expand_home, words)], prog_name="moetune")
         finally:
             sys.stdout.flush()
     except MoetuneError as error:

@@ -21,9 +21,11 @@ _FORMATS = (*WRITERS, *TARGETS[1:])
 @with_shape
 def export(
     shape: PartialShape,
-    out: Annotated[
-        Path,
-        typer.Option("--out", "-o", help="A file, or - for stdout; for an engine, a folder."),
+    destination: Annotated[
+        str,
+        typer.Option(
+            "--out", "-o", metavar="PATH", help="A file, or - for stdout; for an engine, a folder."
+        ),
     ],
     format: Annotated[
         str | None,
@@ -41,8 +43,12 @@ def export(
     """Write the best configs as a table: moetune's own, or the files that an engine reads."""
     from moetune.db.store import Store
 
+    out = Path(destination)
     format = (format or ("csv" if out.suffix.lower() == ".csv" else "json")).lower()
     check_choice("format", format, _FORMATS)
+    if not destination or (format in WRITERS and destination.endswith("/")):
+        kind = "file" if format in WRITERS else "folder"
+        raise InputError(f"--out must name a {kind} for --format {format}, not {destination!r}")
     selection = Selection(shape, device, target, routing)
     with Store(db, create=False) as store:
         if not store.exists and (out.is_file() or format not in WRITERS):

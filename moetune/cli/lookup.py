@@ -1,19 +1,16 @@
 """`moetune lookup`: the config for one layer and token count."""
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from moetune.cli.gpu import local_gpu
 from moetune.cli.options import Db, DeviceName, Json, Routing, Target
 from moetune.cli.output import config_text, print_json, say
 from moetune.cli.shape import PartialShape, with_shape
-from moetune.devices import local_device
-from moetune.errors import InputError, NoGpuError
+from moetune.errors import InputError
 from moetune.query import Answer, Query, installed_toolchain
-from moetune.settings import has_gpu_driver
-from moetune.spec import Device
 
 if TYPE_CHECKING:
     from moetune.db.store import Store
@@ -42,7 +39,7 @@ def lookup(
     if shape.experts is None or shape.hidden is None or shape.ffn is None:
         raise InputError("lookup needs --experts, --hidden and --ffn, or --model")
     with Store(db, create=False) as store:
-        limits = _local_gpu() if device is None else None
+        limits = local_gpu() if device is None else None
         if device is None:
             device = limits.name if limits else _only_device(store)
         query = Query(
@@ -62,12 +59,6 @@ def lookup(
         print_json(answer.to_dict())
     else:
         _show(answer)
-
-
-def _local_gpu() -> Device | None:
-    with suppress(NoGpuError):
-        return local_device() if has_gpu_driver() else None
-    return None
 
 
 def _only_device(store: "Store") -> str:

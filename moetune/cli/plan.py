@@ -1,18 +1,16 @@
 """`moetune plan`: the layer that one rank runs, and the file that each engine will look for."""
 
-from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from moetune.cli.gpu import local_gpu
 from moetune.cli.options import Json
 from moetune.cli.output import print_json, say
 from moetune.cli.shape import ShapeFlags, ask_for_missing, with_shape
-from moetune.devices import local_device
 from moetune.engines.names import ENGINES, file_name
-from moetune.errors import InputError, NoGpuError
+from moetune.errors import InputError
 from moetune.spec import TARGETS, Shape, check_choice
 
 _ANY_DEVICE = "<device>"
@@ -37,7 +35,8 @@ def plan(
     check_choice("target", target, TARGETS)
     known = ask_for_missing(shape, shape.partial(target))
     layer = known.complete()
-    device = device or _local_device_name()
+    if not device and (gpu := local_gpu()):
+        device = gpu.name
     engines: dict[str, dict[str, Any]] = {}
     # A warning's E is one engine's, and says nothing certain of the other's.
     for engine in [target] if shape.missing_table and target in ENGINES else ENGINES:
@@ -68,11 +67,3 @@ def plan(
 
 def _as_flags(layer: Shape) -> str:
     return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in asdict(layer).items())
-
-
-def _local_device_name() -> str | None:
-    # Importing torch takes seconds, so it is not asked where no GPU driver is loaded.
-    if any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")):
-        with suppress(NoGpuError):
-            return local_device().name
-    return None

@@ -9,8 +9,10 @@ import typer
 
 from moetune.cli.output import print_table
 from moetune.cli.shape import PartialShape
-from moetune.errors import InputError
-from moetune.spec import MAX_TOKENS, TARGETS, Entry, Key, check_choice, check_size
+from moetune.formats.engine_export import has_value
+from moetune.query import check_top_k
+from moetune.spec import TARGETS, Entry, Key, check_choice
+from moetune.tuner.request import parse_tokens
 
 if TYPE_CHECKING:
     from moetune.db.store import Store
@@ -35,9 +37,7 @@ class Selection:
         if self.target is not None:
             check_choice("target", self.target, TARGETS)
         _ = self._token_counts  # refuses a bad list even if there is no row to hold it against
-        shape = self.shape
-        if shape.top_k and shape.experts and shape.top_k > shape.experts:
-            raise InputError(f"top-k ({shape.top_k}) is above the expert count ({shape.experts})")
+        check_top_k(self.shape.top_k, self.shape.experts)
 
     @cached_property
     def fields(self) -> dict[str, int | str]:
@@ -60,17 +60,13 @@ class Selection:
         """Whether a key has every value given, the device aside."""
         if self._token_counts and key.tokens not in self._token_counts:
             return False
+        if self.shape.experts and self.shape.ffn:  # all that an imported file's name says
+            return all(has_value(key, name, value) for name, value in self.fields.items())
         return all(getattr(key, name) == value for name, value in self.fields.items())
 
     @cached_property
     def _token_counts(self) -> set[int]:
-        words = (self.tokens or "").replace(",", " ").split()
-        if self.tokens is not None and not words:
-            raise InputError("--tokens names no token count")
-        for word in words:
-            is_number = word.isdecimal() and len(word) < 20
-            check_size("tokens", int(word) if is_number else word, MAX_TOKENS)
-        return set(map(int, words))
+        return set() if self.tokens is None else set(parse_tokens(self.tokens))
 
 
 def key_cells(key: Key) -> list[object]:

@@ -14,7 +14,7 @@ from moetune.cli.output import note
 from moetune.engines.names import ENGINE_FP8, ENGINES
 from moetune.errors import InputError
 from moetune.formats.model_config import Model, read_model
-from moetune.formats.model_dtype import DTYPE_SPELLINGS, unsupported
+from moetune.formats.model_dtype import dtype_name, unsupported
 from moetune.formats.model_shard import SIZE_FLAGS, Deployment, PartialShape, shard
 from moetune.formats.warning_line import MAX_WARNING_LENGTH, MissingTable, parse_warning
 from moetune.spec import ACTIVATIONS, DTYPES, MAX_WIDTH, Shape, check_choice, check_size
@@ -136,8 +136,7 @@ class ShapeFlags:
             if self.whole_model.dtype != "fp8_block":
                 raise unsupported(f"--dtype {name} on {self.model}", "per-tensor FP8")
             return "fp8_block"
-        # Any other word can still select imported rows; a whole shape refuses it.
-        return DTYPE_SPELLINGS.get(name, name)
+        return dtype_name(name)
 
     def _with_warning(self, known: PartialShape, table: MissingTable) -> PartialShape:
         dtype = known.dtype or table.dtype

@@ -1,7 +1,6 @@
 """The engine that is installed beside moetune, found without importing it."""
 
 import ast
-import gc
 import re
 import sys
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from functools import cache
 from importlib import metadata, util
 from pathlib import Path
 
+from moetune.bulk import collector_paused
 from moetune.engines.names import ENGINES, folder_version, version_folder
 from moetune.errors import InputError
 from moetune.kernels.revision import source_revision
@@ -52,11 +52,10 @@ def require_engine(engine: str) -> str:
 def importing(engine: str) -> Iterator[None]:
     """Around imports of the engine: whatever goes wrong in them becomes one InputError."""
     version, title = require_engine(engine), ENGINES[engine].title
-    collecting = gc.isenabled()
-    gc.disable()  # thousands of modules are about to load, and leave next to no garbage
     try:
         # vLLM's log goes for good to whatever is stdout now, which must hold only our report.
-        with redirect_stdout(sys.stderr):
+        # Thousands of modules are about to load, and leave next to no garbage.
+        with collector_paused(), redirect_stdout(sys.stderr):
             yield
     except Exception as error:
         raise InputError(
@@ -64,9 +63,6 @@ def importing(engine: str) -> Iterator[None]:
             f"{error}). Check that {title} itself runs here; moetune supports "
             f"{_oldest(engine)}, and later releases that keep its interface"
         ) from error
-    finally:
-        if collecting:
-            gc.enable()
 
 
 @cache

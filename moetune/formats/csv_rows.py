@@ -10,6 +10,7 @@ from itertools import islice
 from moetune.errors import InputError
 
 MAX_LINES_ABOVE_HEADER = 100
+MAX_LINE_LENGTH = 2**17
 _DELIMITERS = ",;\t|"
 _FORMULA_STARTS = tuple("=+-@\t\r\n'\uff1d\uff0b\uff0d\uff20")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([,. '\u2019\u00a0\u202f])[0-9]{3}(\1[0-9]{3})*")
@@ -34,6 +35,9 @@ class CsvFile:
 def parse_csv(text: str, name: str, required: Collection[str]) -> CsvFile:
     """Find the header that has the `required` column ids, whatever the delimiter or title."""
     lines = io.StringIO(text)
+    if max(map(len, lines), default=0) > MAX_LINE_LENGTH:
+        raise InputError(f"{name} has a line over the limit of {MAX_LINE_LENGTH:,} characters")
+    lines.seek(0)
     preamble: list[str] = []
     missing = set(required)
     for line in islice(lines, MAX_LINES_ABOVE_HEADER + 1):

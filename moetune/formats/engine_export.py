@@ -41,8 +41,8 @@ def export_engine_tables(
     version under which the results were measured.
     """
     check_choice("engine", engine, tuple(ENGINES))
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file; {ENGINES[engine].title}'s tables go into a folder")
+    if not out.is_dir() and (out.exists() or TableName.parse(out.name)):
+        raise InputError(f"{out} names a file; {ENGINES[engine].title}'s tables go into a folder")
     tuned, imported = _group(list(entries), engine)
     limits = {device_id(device.name): device for device in devices}
     files: dict[Path, ExportedFile] = {}
@@ -75,16 +75,19 @@ def choose(entries: Iterable[Entry], **wanted: int | str | None) -> list[Entry]:
     return [
         entry
         for entry in entries
-        if all(value is None or _has(entry.key, field, value) for field, value in wanted.items())
+        if all(
+            value is None or has_value(entry.key, field, value) for field, value in wanted.items()
+        )
     ]
 
 
-def _has(key: Key, field: str, value: int | str) -> bool:
+def has_value(key: Key, field: str, value: int | str) -> bool:
+    """Whether a key fits a filter. An imported file fits every layer that would read it."""
     whole_file = key.hidden is None and key.target in ENGINES
     if field == "device":
         alias = spell_device(key.target, str(value)) if whole_file else str(value)
         return device_id(key.device) in (device_id(alias), device_id(str(value)))
-    if whole_file and field not in ("experts", "ffn"):
+    if whole_file and field not in ("experts", "ffn", "target"):
         return field != "dtype" or key.dtype in _FILE_DTYPES.get(str(value), (value,))
     return bool(getattr(key, field) == value)
 

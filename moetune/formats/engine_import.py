@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from moetune.engines.names import ENGINES, TableName, folder_version
 from moetune.errors import InputError
-from moetune.formats.engine_table import EngineTable, check_name, read_rows
+from moetune.formats.engine_table import EngineTable, check_table_name, read_rows
 from moetune.spec import Entry, Key, check_choice
 
 
@@ -71,7 +71,7 @@ def read_engine_table(path: Path, engine: str | None = None) -> list[Entry]:
     if name is None:
         raise InputError(f"{path}: not named like an engine's table (E=...,N=...,device_name=...)")
     try:
-        check_name(name)
+        check_table_name(name)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     rows, tag = read_rows(path)

@@ -122,7 +122,7 @@ def read_rows(path: Path) -> tuple[dict[int, Config], str | None]:
         raise InputError(f"{path}: {error}") from None
 
 
-def check_name(name: TableName) -> None:
+def check_table_name(name: TableName) -> None:
     if name.backend:
         kernel = "FlyDSL" if name.backend == "flydsl" else name.backend
         raise InputError(f"a table for the {kernel} kernel (backend={name.backend}), not Triton's")

@@ -28,7 +28,7 @@ _FFN = (
     "moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size",
     "moe_ffn_hidden_size", "expert_hidden_dim", "moe_inter_dim", "moe_expert_inner_dim",
 )  # fmt: skip
-_DENSE_FFN = ("intermediate_size", "ffn_hidden_size", "ffn_dim", "d_ff")
+_DENSE_FFN = ("intermediate_size", "ffn_hidden_size", "ffn_dim", "d_ff", "hidden_dim")
 # An expert's width under a name not listed yet, which must not lose to the dense layers' width.
 _OTHER_FFN = re.compile(r"(moe|experts?|routed)_(\w+_)?(intermediate|ffn|inter|mlp)_(size|dim)")
 _SHARED_COUNT = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")

@@ -6,14 +6,19 @@ from typing import Any
 from moetune.errors import InputError
 from moetune.spec import DTYPES, FP8_BLOCK
 
-DTYPE_SPELLINGS = {
+_SPELLINGS = {
     **{name: name for name in DTYPES},
     "bfloat16": "bf16",
     "float16": "fp16",
     "half": "fp16",
 }
-_BLOCK = [FP8_BLOCK, FP8_BLOCK]
+_BLOCK = [str(FP8_BLOCK)] * 2
 _PLAIN_FP8 = "FP8 without block scales (per-tensor or per-channel)"
+
+
+def dtype_name(text: str) -> str:
+    """moetune's name for a dtype. Any other word is kept, since it may select imported rows."""
+    return _SPELLINGS.get(word := text.lower(), word)
 
 
 def unsupported(subject: str, scheme: str) -> InputError:
@@ -43,9 +48,9 @@ def weight_dtype(fields: Mapping[str, Any], subject: str) -> str:
     # Both engines serve an fp32 checkpoint in 16 bits, and those dtypes share one table.
     if name in ("float32", "auto"):
         return "bf16"
-    if name not in DTYPE_SPELLINGS:
+    if name not in _SPELLINGS:
         raise unsupported(subject, name[:200])
-    return DTYPE_SPELLINGS[name]
+    return _SPELLINGS[name]
 
 
 def _scheme(quant: dict[str, Any]) -> str:
@@ -84,7 +89,7 @@ def _group_scheme(group: dict[str, Any]) -> str:
 
 
 def _fp8_scheme(block: object) -> str:
-    if block == _BLOCK:
+    if isinstance(block, list) and [str(side).removesuffix(".0") for side in block] == _BLOCK:
         return "fp8_block"
     return f"FP8 in blocks of {block}" if block else _PLAIN_FP8
 

@@ -280,3 +280,13 @@ def test_a_warning_asks_at_a_terminal_and_names_flags_elsewhere(cli, monkeypatch
 )
 def test_unusable_warnings(cli, line, cause):
     assert cause in cli.refused("plan", line, "--hidden", 4096, "--top-k", 8)
+
+
+def test_block_sizes_saved_as_text_or_decimals_are_read(cli, model):
+    quant = FP8 | {"weight_block_size": ["128", 128.0]}
+    assert cli.json("plan", *model(BASE | {"quantization_config": quant}))["dtype"] == "fp8_block"
+
+
+def test_mistrals_own_parameter_file_is_read(cli, model):
+    params = {"dim": 4096, "hidden_dim": 14336, "moe": {"num_experts": 8, "num_experts_per_tok": 2}}
+    assert sizes(cli.json("plan", *model(params))) == (8, 2, 4096, 14336)

@@ -161,3 +161,29 @@ def test_neither_the_service_nor_the_client_imports_torch():
     client, service = json.loads(subprocess.check_output([sys.executable, "-c", code]))
     assert not {"torch", "triton", "optuna"} & set(service)
     assert not {"sqlalchemy", "fastapi"} & set(client)
+
+
+def test_a_question_may_be_spelled_as_clients_and_the_command_spell_it(http):
+    http.post("/v1/results", json=document(entry(16)))
+    plain = ask(http).json()
+    assert [ask(http, dtype=name).json() for name in ("BF16", "bfloat16")] == [plain, plain]
+    escaped = "device=nvidia%5Fh100+80gb%20hbm3&%45=128&T=%31%36&H=2048&F=1024&top%5Fk=8"
+    assert http.get(f"/v1/config?{escaped}").json() == plain
+
+
+def test_an_empty_filter_filters_nothing(http):
+    http.post("/v1/results", json=document(entry(16)))
+    for path in ("/v1/table", "/v1/misses", "/dashboard/overview"):
+        assert http.get(f"{path}?device=").raise_for_status().text == http.get(path).text
+
+
+def test_probes_may_use_head(http):
+    assert [http.head(path).status_code for path in ("/healthz", "/")] == [200, 200]
+
+
+def test_a_damaged_row_is_not_the_callers_fault(http, store):
+    http.post("/v1/results", json=document(entry(16)))
+    with store.write() as connection:
+        connection.exec_driver_sql("UPDATE results SET config = '{'")
+    answer = http.post("/v1/results", json=document(entry(16, 4000.0, 32)))
+    assert (answer.status_code, "is damaged" in answer.text) == (503, True)

@@ -114,3 +114,9 @@ def test_reports_are_checked(http):
         response = http.post("/v1/misses", json={"misses": [miss | changes]})
         assert (response.status_code, words in response.json()["detail"]) == (422, True), changes
     assert http.post("/v1/misses", json={"misses": [miss]}).json() == {"queued": 1}
+
+
+def test_a_miss_of_another_op_is_not_queued_as_an_expert_layer(http):
+    miss = key()._asdict() | {"op": "grouped_mm"}
+    assert http.post("/v1/misses", json={"misses": [miss]}).status_code == 422
+    assert http.get("/v1/misses").json()["total"] == 0

@@ -7,18 +7,18 @@ from pathlib import Path
 import pytest
 
 from moetune import __version__
-from moetune.cli import lookup
+from moetune.cli import gpu
 from moetune.db.store import Store
 from moetune.formats.tables import write_table
 from moetune.table import Table
-from tests.store.samples import FLAGS, H100, entry, run, tile, trial
+from tests.store.samples import FLAGS, H100, entry, imported, run, tile, trial
 
 ENGINE_FILE = "E=128,N=1024,device_name=NVIDIA_H200.json"
 
 
 @pytest.fixture(autouse=True)
 def _no_gpu_and_a_scratch_folder(monkeypatch, tmp_path):
-    monkeypatch.setattr(lookup, "has_gpu_driver", lambda: False)
+    monkeypatch.setattr(gpu, "has_gpu_driver", lambda: False)
     monkeypatch.chdir(tmp_path)
 
 
@@ -47,8 +47,8 @@ def test_lookup(cli, store):
 
 def test_lookup_defaults_to_the_local_gpu(cli, store, monkeypatch):
     store.save_best(entry(device="Next GPU"))
-    monkeypatch.setattr(lookup, "has_gpu_driver", lambda: True)
-    monkeypatch.setattr(lookup, "local_device", lambda: H100)
+    monkeypatch.setattr(gpu, "has_gpu_driver", lambda: True)
+    monkeypatch.setattr(gpu, "local_device", lambda: H100)
     assert cli.json("lookup", *FLAGS, "--tokens", 512)["config"] == tile(32)
 
 
@@ -196,3 +196,33 @@ def test_a_closed_pipe_ends_quietly(store):
             env=os.environ | {"PYTHONUNBUFFERED": ""},
         )
     assert (done.returncode, done.stderr) == (1, b"")
+
+
+def test_a_layers_filter_finds_the_imported_table_that_answers_for_it(cli):
+    with Store() as store:
+        store.offer([imported(), imported(dtype="fp8_block"), imported(ffn=64)])
+    layer = [*FLAGS, "--top-k", 8, "--dtype", "fp16"]
+    assert cli.json("lookup", *layer, "--tokens", 512)["origin"] == "imported"
+    assert [(e["ffn"], e["dtype"]) for e in cli.json("list", *layer)["entries"]] == [(1024, "bf16")]
+    assert cli.json("export", *layer, "--out", "table.json")["rows"] == 1
+    assert cli.json("list", *layer, "--target", "native")["entries"] == []
+    assert cli.json("list", "--hidden", 2048)["entries"] == []
+
+
+@pytest.mark.parametrize(
+    ("form", "out"), [("json", "new/"), ("csv", ""), ("vllm", ""), ("vllm", ENGINE_FILE)]
+)
+def test_export_takes_no_folder_for_a_file_nor_the_reverse(cli, store, tmp_path, form, out):
+    cli.refused("export", "--format", form, "--out", out)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_tilde_after_an_equals_sign_is_the_home_folder(cli, store, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    cli.json("export", "--out=~/table.json")
+    assert list(tmp_path.rglob("*.json")) == [tmp_path / "home" / "table.json"]
+
+
+def test_a_line_without_end_is_refused_at_a_stated_limit(cli):
+    Path("wide.csv").write_text("a," * 10**6)
+    assert "limit of 131,072 characters" in cli.refused("import", "wide.csv")
