@@ -167,9 +167,9 @@ def _tune_on_ray(
     stack: ExitStack,
 ) -> tuple["Store", list["TuneReport"]]:
     from moetune.db.store import Store
-    from moetune.tuner.cluster import connect, place, run_tasks
+    from moetune.tuner.cluster import join_cluster, place, run_tasks
 
-    with connect(address) as resources:
+    with join_cluster(address) as resources:
         tasks = place(requests, accelerators, resources)
         store = stack.enter_context(Store(db))
         with progress_bar() as progress:

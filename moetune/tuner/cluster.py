@@ -1,6 +1,7 @@
 """Tuning on a Ray cluster: one task for each layer and GPU type."""
 
 import logging
+import os
 import re
 import socket
 import sys
@@ -10,6 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
 from importlib import import_module
+from importlib.util import find_spec
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -39,14 +42,11 @@ class Task:
 
 
 def _ray() -> Any:
-    try:
-        return import_module("ray")
-    except ImportError:
-        raise InputError("--ray needs Ray: install moetune with the ray extra") from None
+    return import_module("ray")
 
 
-def _check_reachable(address: str) -> None:
-    """Ray itself would retry a wrong address for many minutes."""
+def _reach(address: str) -> str:
+    """The IP address that answers. Ray itself would retry a wrong one for many minutes."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
         host, port = parts.hostname, parts.port
@@ -55,17 +55,22 @@ def _check_reachable(address: str) -> None:
     if not host or not port:
         raise InputError(f"a Ray address is HOST:PORT, ray://HOST:PORT or auto, not {address!r}")
     try:
-        socket.create_connection((host, port), _CONNECT_S).close()
+        with socket.create_connection((host, port), _CONNECT_S) as connection:
+            return str(connection.getpeername()[0])
     except (OSError, UnicodeError) as error:
         raise MoetuneError(f"no Ray cluster answers at {address}: {error}") from None
 
 
 @contextmanager
-def connect(address: str) -> Iterator[Mapping[str, float]]:
+def join_cluster(address: str) -> Iterator[Mapping[str, float]]:
     """Join a running cluster for the length of the block. Gives its resources."""
+    if find_spec("ray") is None:
+        raise InputError("--ray needs Ray: install moetune with the ray extra")
+    if address != "auto" and ip_address(_reach(address)).is_loopback:
+        # Ray reads this on import. Without it, Ray swaps a loopback address for this machine's
+        # outward one, which it finds by routing to a public host, and where nobody may listen.
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     ray = _ray()
-    if address != "auto":
-        _check_reachable(address)
     with redirect_stdout(sys.stderr):  # where Ray announces lost nodes
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
@@ -131,9 +136,8 @@ def _run_task(task: Task, data: bytes, entries: Sequence[Entry]) -> tuple[TuneRe
         settings = {**report.run.settings, "ray_node": _ray().get_runtime_context().get_node_id()}
         if task.file is not None and not request.replay:
             settings["routing_file"] = str(task.file)
-        return replace(report, run=replace(report.run, settings=settings)), store.trials(
-            report.run.id
-        )
+        run = replace(report.run, settings=settings)
+        return replace(report, run=run), store.trials(run.id)
 
 
 def _submit(task: Task, entries: object) -> Any:

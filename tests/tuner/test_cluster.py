@@ -1,6 +1,7 @@
 """`tune --ray` on a real cluster of several nodes, all on this machine's loopback."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -11,10 +12,12 @@ from unittest import mock
 import pytest
 
 from moetune.errors import InputError, NoGpuError
-from moetune.tuner.cluster import place
+from moetune.tuner.cluster import join_cluster, place
 from moetune.tuner.request import TuneRequest
 from tests.tuner.common import SHAPE, SWEEPS
 
+# Unless this is 0, Ray leaves the loopback, and finds its address by way of a public one.
+OUTWARD = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 MIXED = {"GPU": 4, "CPU": 8, "accelerator_type:H20": 1, "accelerator_type:H200": 1}
 
 
@@ -23,8 +26,7 @@ def cluster(monkeypatch):
     with tempfile.TemporaryDirectory(prefix="ray") as folder:  # short, as it holds sockets
         monkeypatch.setenv("RAY_TMPDIR", folder)
         monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        # Keeps Ray on the loopback. It would otherwise find its address by way of a public one.
-        monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        monkeypatch.setenv(OUTWARD, "0")
         utils = pytest.importorskip("ray.cluster_utils")
         monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
         quick = {"health_check_period_ms": 500, "health_check_initial_delay_ms": 0}
@@ -102,3 +104,21 @@ def test_a_wrong_address_is_one_message(cli):
         deaf.bind(("127.0.0.1", 0))
         done = cli("tune", "--replay", SWEEPS[0], "--ray", f"127.0.0.1:{deaf.getsockname()[1]}")
     assert (done.code, "no Ray cluster answers" in done.err) == (1, True)
+
+
+def test_a_loopback_address_keeps_ray_on_the_loopback():
+    pytest.importorskip("ray")
+    seen = []
+
+    def import_ray():
+        seen.append(os.environ.get(OUTWARD))
+        return mock.Mock()
+
+    with (
+        socket.create_server(("127.0.0.1", 0)) as head,
+        mock.patch.dict(os.environ),
+        mock.patch("moetune.tuner.cluster._ray", import_ray),
+    ):
+        os.environ.pop(OUTWARD, None)
+        with join_cluster(f"127.0.0.1:{head.getsockname()[1]}"):
+            assert seen == ["0"]
