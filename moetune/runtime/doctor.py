@@ -12,7 +12,7 @@ from moetune.devices import cautious_device, local_device
 from moetune.engines.installed import installed_version
 from moetune.errors import MoetuneError, NoGpuError
 from moetune.kernels.revision import native_revision
-from moetune.query import Query
+from moetune.query import Query, installed_toolchain
 from moetune.runtime.resolver import Resolver
 from moetune.runtime.shipped import shipped_table
 from moetune.runtime.sources import is_service, is_table_file, printable, read_source
@@ -74,12 +74,21 @@ def examine(db: str | None, device_name: str | None, shape: Shape | None) -> Fin
     if found.device is not None:
         shipped = shipped_table(found.device.name).entries
         found.shipped_rows = len(shipped)
+        tuned = any(layer["target"] == "native" for layer in found.layers)
         if shape is not None:
             _look_up(found, resolver, found.device, shape, store)
-        elif not shipped and not any(layer["target"] == "native" for layer in found.layers):
-            what = f"nothing is tuned for {found.device.name}, so the ops use the default rule"
+        elif not tuned and (what := _shipped_problem(found.device, shipped)):
             found.problems.append(Problem(what, f"moetune tune --model MODEL{store}"))
     return found
+
+
+def _shipped_problem(device: Device, shipped: Sequence[Entry]) -> str | None:
+    """What is wrong with relying on the package's own rows, if anything."""
+    if not shipped:
+        return f"nothing is tuned for {device.name}, so the ops use the default rule"
+    installed = installed_toolchain("native")
+    changes = sorted({text for row in shipped for text in row.toolchain.differences(installed)})
+    return f"the shipped rows are stale: {'; '.join(changes)}" if changes else None
 
 
 def _read(found: Findings, resolver: Resolver, location: str | None) -> Table:

@@ -19,6 +19,7 @@ from moetune.tuner.search import Search, connect
 from moetune.tuner.track import Track
 
 _OLD_FINALISTS = 3
+_STARTUP_SHARE = 0.75  # of the budget, above which the user is told
 _COMPILE_COST = 3  # in trials; low, because compiling overlaps with measuring
 
 
@@ -74,6 +75,11 @@ def run_session(
             store.finish_run(ended.id)
         run = replace(run, finished_at=time.time())
     costs.total_s = time.monotonic() - started_at
+    if budget_s and costs.startup_s > _STARTUP_SHARE * budget_s:
+        ledger.warnings.append(
+            f"start-up took {costs.startup_s:.1f} s of the {budget_s:g} s, "
+            "so little was searched; raise --budget"
+        )
     warnings = list(dict.fromkeys([*setup.warnings, *ledger.warnings]))
     return TuneReport(run, results, missing, ledger.failures, warnings, costs)
 

@@ -88,6 +88,14 @@ def test_doctor_takes_a_bad_database_for_a_database(cli, tmp_path, content, caus
     assert fixes(found)[-1].endswith(f"--db {db}")
 
 
+@pytest.mark.parametrize(("triton", "count"), [(None, 0), ("3.0.0", 1)])
+def test_doctor_says_when_the_shipped_rows_are_stale(cli, monkeypatch, triton, count):
+    table = Table([row(1, toolchain=Toolchain(triton))])
+    monkeypatch.setattr("moetune.runtime.doctor.shipped_table", lambda _: table)
+    problems = cli.json("doctor", "--device", CARD.name)["problems"]
+    assert ["stale: Triton 3.0.0" in problem["what"] for problem in problems] == [True] * count
+
+
 def test_doctor_does_not_offer_to_revalidate_a_replayed_row(cli, tmp_path):
     db = save(tmp_path / "t.db", row(2, toolchain=Toolchain("3.0.0"), origin=Origin.REPLAYED))
     (fix,) = fixes(cli.json("doctor", "--device", CARD.name, "--db", db))

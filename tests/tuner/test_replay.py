@@ -137,6 +137,12 @@ def test_a_sweep_that_lacks_the_incumbent_does_not_displace_it(cli, rows, sweep,
     assert cli.json("lookup", *SHAPE, "--tokens", 512)["config"] == best["config"]
 
 
+def test_a_budget_that_start_up_uses_up_is_warned_of(cli, sweep):
+    report = cli.json("tune", "--replay", sweep, "--budget", "1ms")
+    assert [result["trials"] for result in report["results"]] == [1, 1]
+    assert "raise --budget" in report["warnings"][0]
+
+
 def test_the_budget_does_not_count_the_callers_past(cli, sweep, monkeypatch):
     monkeypatch.setattr("time.process_time", lambda: 3600.0)
     results = cli.json("tune", "--replay", sweep, "--budget", "10m", "--trials", 5)["results"]
