@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 
 from moetune.bulk import collector_paused
 from moetune.devices import CATALOGUE, cautious_device, find_device
-from moetune.errors import IllegalConfigError, UnknownDeviceError
+from moetune.errors import IllegalConfigError, InputError, UnknownDeviceError
 from moetune.query import Answer, Match, Query, installed_toolchain
 from moetune.rules import rules_for
 from moetune.series import MAX_TOKEN_RATIO, Series, choose_imported, choose_tuned
@@ -222,6 +222,9 @@ def misfit(config: Config, device: Device, key: Key) -> str | None:
 @lru_cache(maxsize=4096)
 def _from_rule(key: Key, device: Device | None, why: str) -> Answer:
     check_choice("op", key.op, ("experts",))
+    if key.dtype not in DTYPES:
+        known = ", ".join(DTYPES)
+        raise InputError(f"{why}; for a default, dtype must be one of {known}, not {key.dtype!r}")
     shape = _layer(key)
     limits = device or cautious_device(key.device)
     config = rules_for(key.target).default_config(limits, shape, key.tokens)

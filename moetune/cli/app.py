@@ -1,5 +1,6 @@
 """The command tree, and the one place where errors become messages and exit codes."""
 
+import io
 import os
 import re
 import sys
@@ -78,6 +79,8 @@ def _fail(message: object, code: int) -> NoReturn:
 
 
 def main(args: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale lacks is spelled out
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
             words = sys.argv[1:] if args is None else args

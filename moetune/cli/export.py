@@ -16,6 +16,7 @@ from moetune.spec import TARGETS, check_choice, device_id
 from moetune.table import Table
 
 _FORMATS = (*WRITERS, *TARGETS[1:])
+_NO_MATCH = "nothing to export: no stored row has the values given"
 
 
 @with_shape
@@ -64,7 +65,7 @@ def export(
     if format not in WRITERS:
         _for_engine(table, selection, format, out, triton, as_json)
     elif not table.entries and selection.narrows:
-        raise InputError("nothing to export: no stored row has the values given")
+        raise InputError(_NO_MATCH)
     else:
         _own_table(table, format, out, as_json)
 
@@ -75,7 +76,7 @@ def _own_table(table: Table, format: str, out: Path, as_json: bool) -> None:
     if str(out) == "-":
         if as_json and format != "json":
             raise InputError("--json and a CSV table cannot both go to stdout")
-        sys.stdout.writelines(WRITERS[format](table))
+        sys.stdout.buffer.writelines(line.encode() for line in WRITERS[format](table))
         return
     if is_database(out):
         raise InputError(f"{out} is a database, and export will not overwrite it")
@@ -96,6 +97,8 @@ def _for_engine(
     if str(out) == "-":
         raise InputError(f"{engine}'s tables go into a folder, not to stdout")
     entries = choose(table.entries, device=selection.device, **selection.fields)
+    if selection.narrows and not entries:
+        raise InputError(_NO_MATCH)
     done = export_engine_tables(entries, engine, out, devices=table.devices, triton=triton)
     if as_json:
         print_json(done.to_dict())

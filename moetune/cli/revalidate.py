@@ -8,12 +8,10 @@ import typer
 
 from moetune.cli.options import Db, Json, Target
 from moetune.cli.output import print_json, say
+from moetune.cli.rows import Selection, TokenFilter
 from moetune.cli.shape import PartialShape, with_shape
 from moetune.cli.tuning import Gpus, parse_gpus, print_report, progress_bar, require_complete
-from moetune.spec import TARGETS, check_choice
-from moetune.tuner.request import TuneRequest, parse_tokens
-
-_LAYER_FIELDS = ("experts", "top_k", "hidden", "ffn", "dtype", "activation")
+from moetune.tuner.request import TuneRequest
 
 
 def register(app: typer.Typer) -> None:
@@ -23,9 +21,7 @@ def register(app: typer.Typer) -> None:
 @with_shape
 def revalidate(
     shape: PartialShape,
-    tokens: Annotated[
-        str | None, typer.Option(metavar="T,...", help="Only these token counts.")
-    ] = None,
+    tokens: TokenFilter = None,
     target: Target = None,
     everything: Annotated[
         bool, typer.Option("--all", help="Also re-time the rows that are not stale.")
@@ -41,17 +37,9 @@ def revalidate(
     from moetune.db.store import Store
     from moetune.tuner.revalidate import Revalidator
 
-    if target is not None:
-        check_choice("target", target, TARGETS)
-    counts = None if tokens is None else parse_tokens(tokens)
-    wanted = {name: getattr(shape, name) for name in _LAYER_FIELDS} | {"target": target}
+    selection = Selection(shape, target=target, tokens=tokens)
     with Store(db, create=False) as store, progress_bar() as progress:
-        entries = [
-            entry
-            for entry in store.table().entries
-            if all(value in (None, getattr(entry.key, name)) for name, value in wanted.items())
-            and (counts is None or entry.key.tokens in counts)
-        ]
+        entries = selection.read(store)
         revalidator = Revalidator(store, everything, parse_gpus(gpus), progress)
         if replay is None:
             outcome = revalidator.on_gpu(entries)

@@ -15,7 +15,7 @@ from moetune.engines.names import ENGINE_FP8, ENGINES
 from moetune.errors import InputError
 from moetune.formats.model_config import Model, read_model
 from moetune.formats.model_dtype import dtype_name, unsupported
-from moetune.formats.model_shard import SIZE_FLAGS, Deployment, PartialShape, shard
+from moetune.formats.model_shard import SIZE_FLAGS, Deployment, PartialShape, is_share, shard
 from moetune.formats.warning_line import MAX_WARNING_LENGTH, MissingTable, parse_warning
 from moetune.spec import ACTIVATIONS, DTYPES, MAX_WIDTH, Shape, check_choice, check_size
 
@@ -148,10 +148,23 @@ class ShapeFlags:
                 dtype = "fp16" if self.whole_model.dtype == "fp16" else dtype
         return replace(
             known,
+            notes=self._doubts(table),
             experts=known.experts or table.name.experts,
             ffn=known.ffn or table.name.ffn,
             dtype=dtype,
         )
+
+    def _doubts(self, table: MissingTable) -> tuple[str, ...]:
+        """H and top-k from the wrong model would tune a layer that nobody runs."""
+        with suppress(InputError):  # a flag may stand in for what the model lacks
+            if (model := self.whole_model) and not is_share(
+                model, table.name.experts, table.name.ffn
+            ):
+                return (
+                    f"the warning's E and N are no rank's share of {model.experts} experts of"
+                    f" width {model.ffn}; unless the engine pads them, --model is another model",
+                )
+        return ()
 
 
 def ask_for_missing(flags: ShapeFlags, known: PartialShape) -> PartialShape:

@@ -27,6 +27,9 @@ _RANGES = {
     "matrix_instr_nonkdim": (0, 32),
     "kpack": (1, 2),
 }
+WHOLE_NUMBER_FIELDS = tuple(_RANGES)
+# Every known field, by its name in lower case. The kernels take no other spelling.
+SPELLINGS = {name.lower(): name for name in (*_RANGES, "USE_TMA", "grf_mode")}
 _POWERS_OF_TWO = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "num_warps")
 _AMD_FIELDS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
 _WGMMA_ROWS = 64

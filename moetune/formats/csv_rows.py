@@ -113,9 +113,11 @@ def decimal(cell: str, name: str, delimiter: str = ",") -> float:
 
 def guard(text: str) -> str:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    return f"'{text}" if text.lstrip(" ").startswith(_FORMULA_STARTS) else text
+    if ";" in text:  # where that is the locale's delimiter, a cell starts after each one too
+        return ";".join(map(guard, text.split(";")))
+    return f"'{text}" if text.lstrip(' "').startswith(_FORMULA_STARTS) else text
 
 
 def unguard(cell: str) -> str:
     """The inverse of `guard`."""
-    return cell.removeprefix("'")
+    return cell.removeprefix("'").replace(";'", ";")

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from moetune.bulk import once_per_config
+from moetune.engines.rows import SPELLINGS
 from moetune.errors import InputError
 from moetune.formats import records
 from moetune.formats.csv_rows import decimal, guard, parse_csv, unguard, whole_number
@@ -59,8 +60,9 @@ def from_text(text: str, name: str) -> Table:
     for line, cells in file.rows:
         try:
             check_version(whole_number(cells["format_version"], "format_version"))
+            is_native = cells["target"].lower() in ("", "native")
             record = {
-                column: _read_cell(column, cell, file.delimiter)
+                column: _read_cell(column, cell, file.delimiter, is_native)
                 for column, cell in cells.items()
                 if cell
             }
@@ -74,26 +76,35 @@ def from_text(text: str, name: str) -> Table:
     return Table(entries, devices.values())
 
 
-def _read_cell(column: str, cell: str, delimiter: str) -> Any:
+def _read_cell(column: str, cell: str, delimiter: str, is_native: bool) -> Any:
     if column in _WHOLE:
         return whole_number(unguard(cell), column)
     if column in _DECIMAL:
         return decimal(cell, column, delimiter)
     if column in _PAIRS:
-        return _read_pairs(cell)
-    return parse_json(cell, column) if column == "source" else unguard(cell)
+        return _read_pairs(unguard(cell), lower_case=is_native or column == "device_limits")
+    return parse_json(unguard(cell), column) if column == "source" else unguard(cell)
 
 
 def _write_pairs(values: Mapping[str, Any]) -> str:
-    # One cell rather than a column per field: field names are case-sensitive, titles are not.
+    # One cell rather than a column per field, since each target has fields of its own.
     texts = {name: json.dumps(value).replace(" ", "\\u0020") for name, value in values.items()}
     return " ".join(f"{name}={text}" for name, text in texts.items())
 
 
 @lru_cache(maxsize=16384)
-def _read_pairs(cell: str) -> dict[str, Any]:
-    pairs = [pair.partition("=") for pair in cell.split()]
+def _read_pairs(cell: str, lower_case: bool) -> dict[str, Any]:
+    """With `lower_case`, all of the cell is known to be so; else only known names are respelled."""
+    pairs = [pair.partition("=") for pair in (cell.lower() if lower_case else cell).split()]
     try:
-        return {name: json.loads(value) for name, _, value in pairs}
+        return {
+            _engine_spelling(name): json.loads(value if '"' in value else value.lower())
+            for name, _, value in pairs
+        }
     except (ValueError, RecursionError):
         raise InputError(f"expected name=value pairs, not {cell!r:.80}") from None
+
+
+def _engine_spelling(name: str) -> str:
+    prefix, field = ("down_", name[5:]) if name.lower().startswith("down_") else ("", name)
+    return prefix + SPELLINGS[field.lower()] if field.lower() in SPELLINGS else name

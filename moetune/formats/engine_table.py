@@ -8,6 +8,7 @@ from pathlib import Path
 
 from moetune.devices import find_device
 from moetune.engines.names import TableName, folder_version
+from moetune.engines.rows import SPELLINGS, WHOLE_NUMBER_FIELDS
 from moetune.errors import InputError
 from moetune.formats.text import read_json
 from moetune.spec import (
@@ -30,11 +31,6 @@ DOWN_OP = "experts_down"
 UNNAMED_DEVICE = "(unnamed)"
 
 _TAG = "triton_version"
-_NUMBERS = (
-    "BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "SPLIT_K",
-    "num_warps", "num_stages", "num_ctas", "waves_per_eu", "matrix_instr_nonkdim", "kpack",
-)  # fmt: skip
-_SPELLINGS = {name.lower(): name for name in (*_NUMBERS, "USE_TMA", "grf_mode")}
 _MAX_FIELDS = 32
 _MAX_FIELD_LENGTH = 64
 
@@ -162,7 +158,7 @@ def _parse_row(tokens: int, row: object) -> Config:
         raise InputError(f"row {tokens} must be an object of at most {_MAX_FIELDS} fields")
     values: dict[str, Value] = {}
     for text, value in row.items():
-        field = _SPELLINGS.get(text.strip().lower()) or text
+        field = SPELLINGS.get(text.strip().lower()) or text
         if field in values:
             raise InputError(f"row {tokens} gives {field} twice")
         if not (field.isascii() and field.isidentifier()) or len(field) > _MAX_FIELD_LENGTH:
@@ -175,7 +171,7 @@ def _parse_row(tokens: int, row: object) -> Config:
 
 
 def _parse_value(tokens: int, field: str, value: object) -> Value:
-    if field in _NUMBERS:
+    if field in WHOLE_NUMBER_FIELDS:
         number = re.fullmatch(r"\s*([0-9]{1,6})(\.0)?\s*", str(value))
         least = 1 if field.isupper() or field == "num_warps" else 0
         if number and int(number[1]) >= least:

@@ -92,6 +92,12 @@ def shard(model: Model, deployment: Deployment, target: str, given: PartialShape
     return PartialShape(experts, top_k, hidden, ffn, dtype, activation, tuple(notes))
 
 
+def is_share(model: Model, experts: int, ffn: int) -> bool:
+    """Whether some split of the model gives a rank these sizes, shared experts fused or not."""
+    counts = (experts, experts - model.shared_experts)
+    return not model.ffn % ffn and any(n > 0 and not model.experts % n for n in counts)
+
+
 def _check_blocks(shape: Shape, target: str, tp: int) -> None:
     if shape.ffn % fp8_block_size(target, shape):
         block = fp8_block_size("vllm", shape)

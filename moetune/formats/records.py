@@ -105,7 +105,7 @@ def run_from_record(value: object) -> Run:
         device_from_record(record.get("device")),
         Shape(*sizes, *(shape.get(f.name, f.default) for f in fields(Shape)[4:])),
         record["target"],
-        read_name(record, "routing", "uniform"),
+        read_word(record, "routing", "uniform"),
         read_member(Origin, "origin", record.get("origin")),
         toolchain_from_record(record.get("toolchain")),
         read_number(record, "started_at") or 0.0,
@@ -223,6 +223,6 @@ def _key(record: Mapping[str, Any]) -> Key:
         activation,
         target,
         read_word(record, "op", "experts"),
-        read_name(record, "routing", "uniform"),
-        read_name(record, "variant", ""),
+        read_word(record, "routing", "uniform"),
+        read_word(record, "variant", ""),
     )

@@ -9,7 +9,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from moetune.engines.rows import FIELDS
+from moetune.engines.rows import SPELLINGS
 from moetune.errors import InputError
 from moetune.formats.csv_rows import (
     CsvFile,
@@ -21,8 +21,8 @@ from moetune.formats.csv_rows import (
     whole_number,
 )
 from moetune.formats.text import MIB, read_text, write_atomic
+from moetune.query import check_name
 from moetune.spec import (
-    MAX_NAME_LENGTH,
     MAX_TOKENS,
     TARGETS,
     Config,
@@ -41,7 +41,6 @@ _LAYER = ("device", "target", "triton", "dtype", "activation", "E", "top_k", "H"
 _TIMES = ("latency_us", "retimed_us", "compile_s")
 _NOT_CONFIG = {column_id(title) for title in (*_LAYER, "T", "status", *_TIMES)}
 _REQUIRED = ("device", "target", "e", "top_k", "h", "f", "t", "status", "latency_us")
-_ENGINE_SPELLINGS = {column_id(name): name for name in (*FIELDS, "USE_TMA", "SPLIT_K")}
 _STATUSES = {
     **{status.value: status for status in Status},
     "shared_memory": Status.OUT_OF_RESOURCES,
@@ -91,9 +90,7 @@ class _Layer(NamedTuple):
 def read_sweep(path: str | Path) -> Sweep:
     """Read a sweep, gzipped or not. Other columns than the format's are the config's."""
     file = parse_csv(read_text(path, LIMIT_BYTES), str(path), _REQUIRED)
-    columns = {
-        id_: _ENGINE_SPELLINGS.get(id_, id_) for id_ in file.titles if id_ not in _NOT_CONFIG
-    }
+    columns = {id_: SPELLINGS.get(id_, id_) for id_ in file.titles if id_ not in _NOT_CONFIG}
     if not 1 <= len(columns) <= MAX_CONFIG_COLUMNS:
         raise InputError(f"{path} must have from 1 to {MAX_CONFIG_COLUMNS} config columns")
     layer_cells = itemgetter(*(id_ for id_ in map(column_id, _LAYER) if id_ in file.titles))
@@ -125,8 +122,9 @@ def read_sweep(path: str | Path) -> Sweep:
 
 def _layer(row: Mapping[str, str], first: _Layer | None) -> _Layer:
     device, target = " ".join(unguard(row["device"]).split()), row["target"].casefold()
-    if not device_id(device) or len(device) > MAX_NAME_LENGTH or not device.isprintable():
-        raise InputError(f"device must be a name of 1 to {MAX_NAME_LENGTH} printable characters")
+    check_name("device", device)
+    if not device_id(device):
+        raise InputError("device must be a name, not empty")
     check_choice("target", target, TARGETS)
     e, top_k, h, f = (whole_number(row[column_id(name)], name) for name in _LAYER[-4:])
     dtype, activation = row.get("dtype") or "bf16", row.get("activation") or "silu"
@@ -145,7 +143,7 @@ def _config(row: Mapping[str, str], columns: Mapping[str, str]) -> Config:
             values[name] = whole_number(row[id_], name) if switch is None else switch
         except InputError:
             # An empty cell omits a field, and text under a title that no kernel has is a remark.
-            if row[id_] and (id_ in _ENGINE_SPELLINGS or id_.startswith(_KERNEL_PREFIXES)):
+            if row[id_] and (id_ in SPELLINGS or id_.startswith(_KERNEL_PREFIXES)):
                 raise
     if not values:
         raise InputError("the row has no config")

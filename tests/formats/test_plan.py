@@ -290,3 +290,8 @@ def test_block_sizes_saved_as_text_or_decimals_are_read(cli, model):
 def test_mistrals_own_parameter_file_is_read(cli, model):
     params = {"dim": 4096, "hidden_dim": 14336, "moe": {"num_experts": 8, "num_experts_per_tok": 2}}
     assert sizes(cli.json("plan", *model(params))) == (8, 2, 4096, 14336)
+
+
+def test_a_warning_beside_another_model_gets_a_note(cli, model):
+    assert "another model" in str(cli.json("plan", SGLANG_LINE, *model(BASE))["notes"])
+    assert "another model" not in str(cli.json("plan", SGLANG_LINE, *model(SHARED))["notes"])

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,9 +10,10 @@ import pytest
 from moetune import __version__
 from moetune.cli import gpu
 from moetune.db.store import Store
-from moetune.formats.tables import write_table
+from moetune.formats.tables import read_table, write_table
+from moetune.rules import rules_for
 from moetune.table import Table
-from tests.store.samples import FLAGS, H100, entry, imported, run, tile, trial
+from tests.store.samples import FLAGS, H100, SHAPE, entry, imported, run, tile, trial
 
 ENGINE_FILE = "E=128,N=1024,device_name=NVIDIA_H200.json"
 
@@ -149,7 +151,7 @@ def test_merging_twice_changes_nothing(cli, store):
         (["lookup", *FLAGS, "--tokens", 1, "--device", "abacus"], "unknown device"),
         (["lookup", "--tokens", 1], "needs --experts"),
         (["list", "--device", "abacus"], "unknown device"),
-        (["list", "--tokens", "1,x"], "tokens must be"),
+        (["list", "--tokens", "1,x"], "token counts must be"),
         (["list", "--db", "junk"], "damaged"),
         (["export", "--out", "x", "--format", "xml"], "format must be"),
         (["export", "--out", "junk/x"], "cannot write"),
@@ -226,3 +228,52 @@ def test_a_tilde_after_an_equals_sign_is_the_home_folder(cli, store, tmp_path, m
 def test_a_line_without_end_is_refused_at_a_stated_limit(cli):
     Path("wide.csv").write_text("a," * 10**6)
     assert "limit of 131,072 characters" in cli.refused("import", "wide.csv")
+
+
+@pytest.mark.parametrize("recase", [str.upper, str.lower])
+def test_a_csv_table_in_one_letter_case_reads_the_same(cli, recase):
+    native = rules_for("native").default_config(H100, SHAPE, 512)
+    both_gemms = tile(USE_TMA=True, down_BLOCK_SIZE_N=32, down_num_warps=8)
+    rows = [
+        entry(target="native", config=native, routing="zipf:1.2"),
+        entry(target="sglang", config=both_gemms),
+        imported(target="sglang", variant="triton_3_6_0"),
+    ]
+    write_table(table := Table(rows, [H100]), path := Path("table.csv"), "csv")
+    path.write_text(recase(path.read_text()))
+    found = read_table(path)
+    assert [(e.key.identity, e.config) for e in found.entries] == [
+        (e.key.identity, e.config) for e in table.entries
+    ]
+    assert found.devices == (replace(H100, name=recase(H100.name)),)
+
+
+def test_no_formula_starts_after_a_semicolon_either(cli):
+    row = entry(device="""x;=1+1; @a;"=b";'c""", source={"note": "y;-2"})
+    write_table(Table([row]), path := Path("table.csv"), "csv")
+    cells = [cell for line in path.read_text().splitlines() for cell in line.split(";")]
+    assert not [cell for cell in cells if cell.lstrip(' "').startswith(tuple("=+-@"))]
+    assert read_table(path).entries == (row,)
+
+
+def test_a_name_that_the_locale_lacks_is_listed_and_exported(store):
+    store.save_best(entry(device="\u6469 S4000"))
+
+    def output(*args):
+        environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+        return subprocess.check_output([sys.executable, "-m", "moetune", *args], env=environment)
+
+    assert b"\\u6469 S4000" in output("list")
+    assert "\u6469 S4000".encode() in output("export", "--format", "csv", "--out", "-")
+
+
+def test_an_engines_export_says_when_the_filters_leave_nothing(cli, store):
+    assert "values given" in cli.refused("export", "--format", "vllm", "--out", "o", "--hidden", 9)
+
+
+def test_an_imported_dtype_out_of_range_says_why_nothing_answers(cli):
+    with Store() as store:
+        store.offer([imported(dtype="int8_w8a16")])
+    lookup = ["lookup", *FLAGS, "--dtype", "int8_w8a16", "--tokens"]
+    assert cli.json(*lookup, 512)["match"] == "exact"
+    assert "within 2x of T=1" in cli.refused(*lookup, 1)
