@@ -70,6 +70,8 @@ def check_tensor(
         raise InputError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
     if beside is not None and tensor.device != beside.device:
         raise InputError(f"{name} is on {tensor.device}, but the other inputs on {beside.device}")
+    if tensor.is_neg():  # its memory holds the opposite of its values
+        raise InputError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
     if INTERPRETED and tensor.dtype == torch.bfloat16:
         raise InputError(f"{name} is bf16, which Triton's interpreter gets wrong; use fp16 or fp32")
 

@@ -154,6 +154,7 @@ def test_block_fp8(tokens):
     [
         (0, lambda x: x[None], "hidden must have shape"),
         (0, lambda x: x.double(), "hidden must be"),
+        (0, lambda x: x._neg_view(), "lazily negated"),
         (1, lambda x: x[:, :-2], "w_gate_up must have shape"),
         (2, lambda x: x.float(), "w_down must be"),
         (2, lambda x: x.to("meta"), "w_down is on meta"),
