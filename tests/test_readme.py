@@ -3,14 +3,18 @@
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 def test_the_examples_run_in_order(tmp_path):
     blocks = re.findall(r"```sh no-gpu\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     with socket.create_server(("127.0.0.1", 0)) as probe:
