@@ -33,8 +33,8 @@ def check(source: str, db: str, shape_text: str) -> bool:
     moetune.configure(source)
     with Store(db, create=False) as store:
         entries = store.table(device.name).entries
-    layer = Key.of(device.name, shape, 1).identity
-    stored = {e.key.tokens: e.config for e in entries if e.key._replace(tokens=1).identity == layer}
+    layer = Key.of(device.name, shape, 1).layer
+    stored = {e.key.tokens: e.config for e in entries if e.key.layer == layer}
     if not stored:
         print(f"{db} holds no native rows of this layer for {device.name}")
     place = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -19,6 +19,7 @@ from moetune.spec import (
     Toolchain,
     check_choice,
     check_size,
+    check_top_k,
 )
 
 Match = Literal["exact", "nearest", "default"]
@@ -33,12 +34,6 @@ def check_name(name: str, value: object) -> None:
             f"{name} must be printable text of at most {MAX_NAME_LENGTH} characters, "
             f"not {value!r:.80}"
         )
-
-
-def check_top_k(top_k: int | None, experts: int | None) -> None:
-    """Refuse a top-k above the expert count, where both are known."""
-    if top_k and experts and top_k > experts:
-        raise InputError(f"top-k ({top_k}) is above the expert count ({experts})")
 
 
 @dataclass(frozen=True, slots=True)

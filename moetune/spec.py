@@ -7,7 +7,7 @@ and F their width on this rank.
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -41,6 +41,16 @@ def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     """Refuse anything that is not one of `choices`."""
     if value not in choices:
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def check_top_k(top_k: int | None, experts: int | None) -> None:
+    """Refuse a top-k above the expert count, where both are known."""
+    if top_k and experts and top_k > experts:
+        raise InputError(f"top-k ({top_k}) is above the expert count ({experts})")
+
+
+def is_gated(activation: str) -> bool:
+    return not activation.endswith("_no_mul")
 
 
 @lru_cache(maxsize=1024)
@@ -89,12 +99,11 @@ class Shape:
         check_size("ffn", self.ffn, MAX_WIDTH)
         check_choice("dtype", self.dtype, DTYPES)
         check_choice("activation", self.activation, ACTIVATIONS)
-        if self.top_k > self.experts:
-            raise InputError(f"top-k ({self.top_k}) is above the expert count ({self.experts})")
+        check_top_k(self.top_k, self.experts)
 
     @property
     def gated(self) -> bool:
-        return not self.activation.endswith("_no_mul")
+        return is_gated(self.activation)
 
     @property
     def up_width(self) -> int:
@@ -104,6 +113,10 @@ class Shape:
     @property
     def weight_itemsize(self) -> int:
         return 1 if self.dtype == "fp8_block" else 2
+
+    def as_flags(self) -> str:
+        """The command-line flags that name this layer."""
+        return " ".join(f"--{k.replace('_', '-')} {value}" for k, value in asdict(self).items())
 
 
 class Config(Mapping[str, Value]):
@@ -188,6 +201,11 @@ class Key(NamedTuple):
     def identity(self) -> "Key":
         """Equal for keys that differ only in how the device is spelled."""
         return Key(device_id(self.device), *self[1:])
+
+    @property
+    def layer(self) -> "Key":
+        """Equal for keys that differ only in that spelling and in their token count."""
+        return self.identity._replace(tokens=0)
 
     @property
     def shape(self) -> Shape | None:

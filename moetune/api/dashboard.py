@@ -11,7 +11,7 @@ from fastapi.responses import FileResponse
 
 from moetune.api.live import LiveTable, Snapshot
 from moetune.api.work import Filter
-from moetune.db.misses import MissQueue, layer_of
+from moetune.db.misses import MissQueue
 from moetune.db.store import Store
 from moetune.formats.records import trial_to_record
 from moetune.promotion import release
@@ -120,7 +120,7 @@ def dashboard_routes(store: Store, live: LiveTable, queue: MissQueue) -> APIRout
     ) -> dict[str, Any]:
         qualifiers = dtype, activation, target, op, routing, variant
         key = Key(device, experts, 0, hidden, ffn, top_k, *qualifiers)
-        best = live.current.layers.get(layer_of(key), [])[:_MAX_ROWS]
+        best = live.current.layers.get(key.layer, [])[:_MAX_ROWS]
         has_runs = best and key.shape
         runs = store.runs(key.shape, device, target, routing, _MAX_ROWS)[::-1] if has_runs else []
         return {

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 
-from moetune.db.misses import has_close, layer_of
+from moetune.db.misses import has_close
 from moetune.db.store import Store
 from moetune.spec import Entry, Key, device_id
 from moetune.table import Table
@@ -35,7 +35,7 @@ class Snapshot:
             self.table.entries, lambda e: (device_id(e.key.device), e.key.experts, e.key[3:])
         )
         series = (list(rows) for _, rows in groups)
-        return {layer_of(rows[0].key): rows for rows in series}
+        return {rows[0].key.layer: rows for rows in series}
 
 
 class LiveTable:
@@ -65,7 +65,7 @@ class LiveTable:
             )
 
     def is_tuned(self, key: Key) -> bool:
-        rows = self.current.layers.get(layer_of(key), ())
+        rows = self.current.layers.get(key.layer, ())
         return has_close(key.tokens, (entry.key.tokens for entry in rows))
 
     @contextmanager

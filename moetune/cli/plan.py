@@ -11,7 +11,7 @@ from moetune.cli.output import print_json, say
 from moetune.cli.shape import ShapeFlags, ask_for_missing, with_shape
 from moetune.engines.names import ENGINES, file_name
 from moetune.errors import InputError
-from moetune.spec import TARGETS, Shape, check_choice
+from moetune.spec import TARGETS, check_choice
 
 _ANY_DEVICE = "<device>"
 
@@ -54,7 +54,7 @@ def plan(
         context = {"target": target, "device": device, "tp": deployment.tp, "ep": deployment.ep}
         print_json({**asdict(layer), **context, "notes": known.notes, "engines": engines})
         return
-    say(f"Per rank  {_as_flags(layer)}")
+    say(f"Per rank  {layer.as_flags()}")
     for note in known.notes:
         say(f"{'':10}{note}")
     for engine, found in engines.items():
@@ -63,7 +63,3 @@ def plan(
             say(f"{'':10}{note}")
     if device is None:
         say(f"No GPU here: give --device to fill in {_ANY_DEVICE}.")
-
-
-def _as_flags(layer: Shape) -> str:
-    return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in asdict(layer).items())

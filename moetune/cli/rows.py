@@ -10,8 +10,7 @@ import typer
 from moetune.cli.output import print_table
 from moetune.cli.shape import PartialShape
 from moetune.formats.engine_export import has_value
-from moetune.query import check_top_k
-from moetune.spec import TARGETS, Entry, Key, check_choice
+from moetune.spec import TARGETS, Entry, Key, check_choice, check_top_k
 from moetune.tuner.request import parse_tokens
 
 if TYPE_CHECKING:

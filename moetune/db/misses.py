@@ -144,22 +144,22 @@ class MissQueue:
         with self._database.write() as connection:
             now = self._clock()
             queued = self._prune(connection, now, device)
-            busy = {layer_of(key) for row, key in queued if row.lease_id and row.available_at > now}
+            busy = {key.layer for row, key in queued if row.lease_id and row.available_at > now}
             free = [
                 (row, key)
                 for row, key in queued
-                if row.available_at <= now and layer_of(key) not in busy and can_tune(key)
+                if row.available_at <= now and key.layer not in busy and can_tune(key)
             ]
             if not free:
                 return None
             demand = Counter[Key]()
             for row, key in free:
-                demand[layer_of(key)] += row.requests
+                demand[key.layer] += row.requests
             [(layer, _)] = demand.most_common(1)
             taken: dict[int, Key] = {}
             for _, key in free:
                 has_room = len(taken) < len(DEFAULT_TOKENS)
-                if has_room and layer_of(key) == layer and not has_close(key.tokens, taken):
+                if has_room and key.layer == layer and not has_close(key.tokens, taken):
                     taken[key.tokens] = key
             lease = Lease(uuid.uuid4().hex, sorted(taken.values()))
             connection.execute(
@@ -205,10 +205,6 @@ class MissQueue:
         for batch in batches(over):
             connection.execute(delete(misses).where(misses.c.key_id.in_(batch)))
         return rest
-
-
-def layer_of(key: Key) -> Key:
-    return key.identity._replace(tokens=0)
 
 
 def _ranked(device: str | None) -> Select[*tuple[Any, ...]]:

@@ -99,7 +99,7 @@ def _group(
     layers: dict[Key, list[Entry]] = defaultdict(list)
     for entry in entries:
         if entry.key.target == engine:
-            layers[entry.key.identity._replace(tokens=0)].append(entry)
+            layers[entry.key.layer].append(entry)
     if not layers:
         raise InputError(_nothing_to_export(entries, engine))
     named: dict[TableName, list[tuple[Shape, list[Entry]]]] = defaultdict(list)

@@ -46,7 +46,7 @@ def read_engine_tables(path: Path, engine: str | None = None) -> EngineImport:
             continue
         table = ImportedTable(file, entries[0].key.target, entries)
         # Engines never merge two files of one name, so neither may their rows be.
-        twin = first.setdefault(entries[0].key.identity._replace(tokens=0), table)
+        twin = first.setdefault(entries[0].key.layer, table)
         if _rows(twin) == _rows(table):
             found.tables.append(table)
         else:

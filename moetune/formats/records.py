@@ -22,7 +22,7 @@ from moetune.formats.record_fields import (
     read_size,
     read_word,
 )
-from moetune.query import check_name, check_top_k
+from moetune.query import check_name
 from moetune.spec import (
     ACTIVATIONS,
     MAX_EXPERTS,
@@ -40,6 +40,7 @@ from moetune.spec import (
     Toolchain,
     Trial,
     check_choice,
+    check_top_k,
 )
 
 Record = dict[str, Any]

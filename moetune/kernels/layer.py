@@ -10,7 +10,7 @@ from moetune.kernels.limits import INLINE_ROUTES, checked_layer_config
 from moetune.kernels.permute import combine
 from moetune.kernels.quantize import FP8, check_scales, quantize
 from moetune.kernels.schedule import Routes, new_tile_table, sort_routes
-from moetune.spec import ACTIVATIONS, Config, check_choice
+from moetune.spec import ACTIVATIONS, Config, check_choice, is_gated
 
 
 def fused_experts(
@@ -41,7 +41,7 @@ def fused_experts(
         [T, H], in the dtype of `hidden`.
     """
     check_choice("activation", activation, ACTIVATIONS)
-    gated = not activation.endswith("_no_mul")
+    gated = is_gated(activation)
     checks.check_tensor("hidden", hidden, (None, None), checks.FLOATS)
     device = checks.tensor_device(hidden)
     width = hidden.shape[1]

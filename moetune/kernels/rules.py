@@ -6,7 +6,7 @@ from dataclasses import replace
 from moetune.kernels.config import GemmConfig, LayerConfig, SchedConfig, flatten
 from moetune.kernels.limits import INLINE_ROUTES, checked_layer_config, objection
 from moetune.kernels.sizes import cdiv, power_of_two
-from moetune.kernels.space import gemm_space, sched_space, specialized_gemm
+from moetune.kernels.space import gemm_space, sched_space, specialized_config
 from moetune.spec import FP8_BLOCK, Config, Device, Shape
 
 
@@ -50,7 +50,7 @@ def _tma_gemm(device: Device, groups: int, rows: int, n: int, k: int, itemsize: 
         block_m = 96 if tall <= 96 else 128 if tall <= 128 or tall > 640 else 160
         # With few rows and a short reduction, a deep ring matters more than a wide tile.
         block_n = 128 if block_m == 96 and (tall <= 64 or k < 2048) else 256
-        if gemm := specialized_gemm(device, block_m, block_n, swap=int(block_m == 96)):
+        if gemm := specialized_config(device, block_m, block_n, swap=int(block_m == 96)):
             return gemm
     if tall <= 64:
         return GemmConfig(64, 128, 128, 4, 4, tma=1, swap=1)

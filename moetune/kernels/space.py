@@ -64,7 +64,7 @@ def _sensible_on_hopper(gemm: GemmConfig, itemsize: int) -> bool:
     )
 
 
-def specialized_gemm(
+def specialized_config(
     device: Device, block_m: int, block_n: int, swap: int, programs: int = 1
 ) -> GemmConfig | None:
     """The deepest ring that lets this many programs share a multiprocessor."""
@@ -78,7 +78,7 @@ def specialized_gemm(
 def _specialized(device: Device) -> Iterator[GemmConfig | None]:
     for block_m, (block_n, programs) in product(SPECIALIZED_ROWS, ((256, 1), (128, 1), (128, 2))):
         for swap in (0, 1) if block_m >= 128 else (1,):
-            yield specialized_gemm(device, block_m, block_n, swap, programs)
+            yield specialized_config(device, block_m, block_n, swap, programs)
 
 
 @cache

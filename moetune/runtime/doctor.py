@@ -122,15 +122,10 @@ def _store_flag(location: str | None) -> str:
     return f" --db {quoted}"
 
 
-def _shape_flags(shape: Shape) -> str:
-    flags = (f"--{name.replace('_', '-')} {value}" for name, value in asdict(shape).items())
-    return " ".join(flags)
-
-
 def _series(table: Table) -> Iterator[tuple[Shape, list[Entry]]]:
     grouped = defaultdict(list)
     for entry in table.entries:
-        grouped[entry.key._replace(tokens=1).identity].append(entry)
+        grouped[entry.key.layer].append(entry)
     return ((key.shape, entries) for key, entries in grouped.items() if key.shape)
 
 
@@ -148,7 +143,7 @@ def _survey(found: Findings, table: Table, store: str) -> None:
             {"device": key.device, **asdict(shape), "target": key.target, "routing": key.routing}
             | {"rows": len(entries), "stale": len(stale), "unusable": len(unusable)}
         )
-        flags = f"{_shape_flags(shape)} --target {key.target}"
+        flags = f"{shape.as_flags()} --target {key.target}"
         if stale:
             # `revalidate` re-times measured rows beside finalists that only a database holds.
             measured = all(e.origin == Origin.MEASURED for e in entries if e.key.tokens in stale)
@@ -178,7 +173,7 @@ def _look_up(found: Findings, resolver: Resolver, device: Device, shape: Shape, 
             untuned.append(tokens)
     if untuned:
         what = f"this layer has no fresh, exact config at T={_listed(untuned)}"
-        fix = f"moetune tune {_shape_flags(shape)} --tokens {_listed(untuned)}{store}"
+        fix = f"moetune tune {shape.as_flags()} --tokens {_listed(untuned)}{store}"
         found.problems.append(Problem(what, fix))
 
 
