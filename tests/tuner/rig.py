@@ -1,6 +1,7 @@
 """Runs the tuner on the fake GPU; also as a script: `python -m tests.tuner.rig DB OPTIONS`."""
 
 import json
+import signal
 import sys
 import time
 from contextlib import closing
@@ -42,6 +43,8 @@ class Rig:
 
 
 if __name__ == "__main__":
+    # A test run that a shell started in the background inherits SIGINT as ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with closing(Rig()) as rig, Store(sys.argv[1]) as store:
         rig.options = json.loads(sys.argv[2])
         rig.tune(store, tokens=(4, 8))

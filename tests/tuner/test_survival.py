@@ -61,7 +61,7 @@ def test_a_killed_run_leaves_no_process_and_resumes(rig, store, tmp_path, ending
         wait_for(lambda: len(store.trials_for()) >= 6)
         workers = descendants(tuner.pid)
         os.kill(tuner.pid, ending)
-        tuner.wait(30)
+        assert tuner.wait(30) == -ending
     assert len(workers) >= 3
     wait_for(lambda: not any(map(is_running, workers)))
     committed = {(trial.tokens, trial.config) for _, trial in store.trials_for()}
