@@ -7,27 +7,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import (
-    BigInteger,
-    Column,
-    Connection,
-    Double,
-    Integer,
-    Select,
-    Table,
-    Text,
-    bindparam,
-    delete,
-    insert,
-    select,
-    update,
-)
+from sqlalchemy import Connection, Select, bindparam, delete, insert, select, update
 
 from moetune.db.database import Database
 from moetune.db.errors import decoding
 from moetune.db.results import batches
 from moetune.db.rows import key_id
-from moetune.db.schema import metadata
+from moetune.db.schema import misses
 from moetune.errors import InputError
 from moetune.spec import DEFAULT_TOKENS, Key, device_id
 
@@ -36,22 +22,6 @@ FORGET_AFTER_S = 7 * 86_400
 # Prefill brings every token count there is, and counts this close share their best config.
 SAME_TOKENS_RATIO = 1.1
 _FIRST_RETRY_S, _LAST_RETRY_S = 60, 86_400
-
-misses = Table(
-    "misses",
-    metadata,
-    Column("key_id", Text, primary_key=True),
-    Column("device_id", Text, nullable=False),
-    Column("key", Text, nullable=False),  # JSON
-    Column("requests", BigInteger, nullable=False),
-    Column("first_seen_at", Double, nullable=False),
-    Column("last_seen_at", Double, nullable=False),
-    Column("available_at", Double, nullable=False),  # when its lease, or its pause, ends
-    Column("attempts", Integer, nullable=False),
-    Column("lease_id", Text),
-    Column("worker", Text),
-    Column("error", Text),
-)
 
 
 class QueueFullError(InputError):

@@ -112,3 +112,19 @@ results = Table(
     ),
     Index("ix_results_layer", "device_id", "experts", "ffn"),
 )
+
+misses = Table(
+    "misses",
+    metadata,
+    Column("key_id", Text, primary_key=True),
+    Column("device_id", Text, nullable=False),
+    Column("key", Text, nullable=False),  # JSON
+    Column("requests", BigInteger, nullable=False),
+    Column("first_seen_at", Double, nullable=False),
+    Column("last_seen_at", Double, nullable=False),
+    Column("available_at", Double, nullable=False),  # when its lease, or its pause, ends
+    Column("attempts", Integer, nullable=False),
+    Column("lease_id", Text),
+    Column("worker", Text),
+    Column("error", Text),
+)

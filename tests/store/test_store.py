@@ -10,7 +10,6 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import text
 
-import moetune.db.misses  # noqa: F401 - adds its table to the metadata
 from moetune.db.merge import merge
 from moetune.db.schema import metadata
 from moetune.db.store import Store
