@@ -5,6 +5,7 @@ from functools import cache
 from importlib import import_module
 from typing import Protocol, cast
 
+from moetune.errors import IllegalConfigError
 from moetune.spec import TARGETS, Config, Device, Shape, check_choice
 
 
@@ -38,3 +39,12 @@ _MODULES = {
 def rules_for(target: str) -> Rules:
     check_choice("target", target, TARGETS)
     return cast(Rules, import_module(_MODULES[target]))
+
+
+def refusal(rules: Rules, config: Config, device: Device, shape: Shape) -> str | None:
+    """Why the device cannot run this config, if it cannot."""
+    try:
+        rules.check_config(config, device, shape)
+    except IllegalConfigError as error:
+        return str(error)
+    return None

@@ -1,16 +1,16 @@
 """The tuning table, and the one lookup that the CLI, the service and the ops share."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import cached_property, lru_cache
 
 from moetune.bulk import collector_paused
 from moetune.devices import CATALOGUE, cautious_device, find_device
-from moetune.errors import IllegalConfigError, InputError, UnknownDeviceError
+from moetune.errors import InputError, UnknownDeviceError
 from moetune.query import Answer, Match, Query, installed_toolchain
-from moetune.rules import rules_for
+from moetune.rules import refusal, rules_for
 from moetune.series import MAX_TOKEN_RATIO, Series, choose_imported, choose_tuned
 from moetune.spec import (
     DTYPES,
@@ -68,11 +68,16 @@ class Table:
         return table
 
     @cached_property
-    def entries(self) -> tuple[Entry, ...]:
-        """Every row, ordered by device, layer, qualifiers and token count."""
+    def layers(self) -> Mapping[Key, Sequence[Entry]]:
+        """The rows under each `Key.layer`, by ascending token count."""
         every = [series for layer in self._layers.values() for series in layer]
         every.sort(key=lambda series: _order(series.key))
-        return tuple(entry for series in every for entry in series.entries)
+        return {series.key.layer: series.entries for series in every}
+
+    @cached_property
+    def entries(self) -> tuple[Entry, ...]:
+        """Every row, ordered by device, layer, qualifiers and token count."""
+        return tuple(entry for rows in self.layers.values() for entry in rows)
 
     @property
     def devices(self) -> tuple[Device, ...]:
@@ -169,13 +174,13 @@ def _from_series(
     series: Series, key: Key, toolchain: Toolchain | None, device: Device | None
 ) -> Answer | str:
     """The closest row that the device can run, or why there is none."""
-    refusal = ""
+    unusable = ""
     for index in series.near(key.tokens):
         entry = series.entries[index]
         tuned_at = entry.key.tokens
         if device and series.checked_on[index] is not device:
             if why := misfit(entry.config, device, key):
-                refusal = refusal or f"the config stored at T={tuned_at} is not usable ({why})"
+                unusable = unusable or f"the config stored at T={tuned_at} is not usable ({why})"
                 continue
             if entry.key.hidden is not None:  # else the verdict depends on the caller's layer
                 series.checked_on[index] = device
@@ -183,13 +188,13 @@ def _from_series(
         reasons = [_provenance(entry)]
         if match == "nearest":
             reasons.append(f"the closest usable row to T={key.tokens}")
-        if refusal:
-            reasons.append(refusal)
+        if unusable:
+            reasons.append(unusable)
         changes = entry.toolchain.differences(toolchain or installed_toolchain(key.target))
         if changes:
             reasons.append(f"stale: {', '.join(changes)}")
         return Answer(match, entry.config, bool(changes), "; ".join(reasons), entry, key)
-    return refusal or f"no stored token count is within {MAX_TOKEN_RATIO}x of T={key.tokens}"
+    return unusable or f"no stored token count is within {MAX_TOKEN_RATIO}x of T={key.tokens}"
 
 
 def _provenance(entry: Entry) -> str:
@@ -212,11 +217,7 @@ def misfit(config: Config, device: Device, key: Key) -> str | None:
     """Why the device cannot run a config. The rules know only expert layers in their own dtypes."""
     if key.op != "experts" or key.dtype not in DTYPES:
         return None
-    try:
-        rules_for(key.target).check_config(config, device, _layer(key))
-    except IllegalConfigError as error:
-        return str(error)
-    return None
+    return refusal(rules_for(key.target), config, device, _layer(key))
 
 
 @lru_cache(maxsize=4096)

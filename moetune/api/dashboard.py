@@ -57,12 +57,12 @@ def _matches(key: Key, search: str) -> bool:
 def _overview(now: Snapshot, device: str, search: str, triton: str) -> dict[str, Any]:
     layers = [
         rows
-        for key, rows in now.layers.items()
+        for key, rows in now.table.layers.items()
         if device_id(device) in ("", key.device) and (not search or _matches(key, search.lower()))
     ]
     layers.sort(key=lambda rows: rows[0].origin is Origin.IMPORTED)
     # The service often has no Triton of its own, and the newest in use is the one to catch up with.
-    versions = {e.toolchain.triton for rows in now.layers.values() for e in rows}
+    versions = {e.toolchain.triton for rows in now.table.layers.values() for e in rows}
     newest = triton.strip() or max(versions, key=release, default=None)
     wanted = {name: replace(installed_toolchain(name), triton=newest) for name in TARGETS}
     stale = []
@@ -120,7 +120,7 @@ def dashboard_routes(store: Store, live: LiveTable, queue: MissQueue) -> APIRout
     ) -> dict[str, Any]:
         qualifiers = dtype, activation, target, op, routing, variant
         key = Key(device, experts, 0, hidden, ffn, top_k, *qualifiers)
-        best = live.current.layers.get(key.layer, [])[:_MAX_ROWS]
+        best = live.current.table.layers.get(key.layer, [])[:_MAX_ROWS]
         has_runs = best and key.shape
         runs = store.runs(key.shape, device, target, routing, _MAX_ROWS)[::-1] if has_runs else []
         return {

@@ -5,12 +5,10 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import groupby
 
 from moetune.db.misses import has_close
 from moetune.db.store import Store
-from moetune.spec import Entry, Key, device_id
+from moetune.spec import Key, device_id
 from moetune.table import Table
 
 POLL_S = 0.2
@@ -27,15 +25,6 @@ class Snapshot:
     # By device id, a revision since which that device's part has not changed.
     unchanged_since: Mapping[str, int] = field(default_factory=dict)
     history: int = 0  # grows when the database goes back, after which numbers mean other tables
-
-    @cached_property
-    def layers(self) -> dict[Key, list[Entry]]:
-        """The rows of each device, layer and set of qualifiers, by ascending token count."""
-        groups = groupby(
-            self.table.entries, lambda e: (device_id(e.key.device), e.key.experts, e.key[3:])
-        )
-        series = (list(rows) for _, rows in groups)
-        return {rows[0].key.layer: rows for rows in series}
 
 
 class LiveTable:
@@ -65,7 +54,7 @@ class LiveTable:
             )
 
     def is_tuned(self, key: Key) -> bool:
-        rows = self.current.layers.get(key.layer, ())
+        rows = self.current.table.layers.get(key.layer, ())
         return has_close(key.tokens, (entry.key.tokens for entry in rows))
 
     @contextmanager

@@ -63,7 +63,7 @@ class Metrics:
         yield GaugeMetricFamily("moetune_database_up", "1 if the last poll worked.", following)
 
         counts = Counter[str]()
-        for layer, rows in now.layers.items():
+        for layer, rows in now.table.layers.items():
             counts[layer.device] += len(rows)
         configs = GaugeMetricFamily("moetune_configs", "Best configs.", labels=["device"])
         for name in now.table.device_names:

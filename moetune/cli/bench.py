@@ -182,7 +182,6 @@ def _publish(
         print_json(document)
     else:
         print(text.getvalue(), end="")
-    out.mkdir(parents=True, exist_ok=True)
     stem = out / report.benchmark
     write_atomic(stem.with_suffix(".txt"), text.getvalue())
     write_atomic(stem.with_suffix(".json"), json.dumps(document, indent=1))

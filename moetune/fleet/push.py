@@ -35,14 +35,9 @@ def upload_run(service: Service, store: Store, run_id: str) -> dict[str, int]:
     trials = store.trials(run_id)
     tried = {trial.tokens for trial in trials}
     # Where the incumbent held its place, the best config comes from an earlier run.
-    entries = [
-        entry
-        for entry in store.table(
-            run.device.name, experts=run.shape.experts, ffn=run.shape.ffn
-        ).entries
-        if entry.key.identity == run.key(entry.key.tokens).identity
-        and (entry.run_id == run_id or entry.key.tokens in tried)
-    ]
+    table = store.table(run.device.name, experts=run.shape.experts, ffn=run.shape.ffn)
+    rows = table.layers.get(run.key(1).layer, ())
+    entries = [entry for entry in rows if entry.run_id == run_id or entry.key.tokens in tried]
     head = {"run": run_to_record(run)}
     answer = service.post("/v1/results", head | to_document(Table(entries, [run.device])))
     if not all(isinstance(answer.get(outcome), int) for outcome in Outcome):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from moetune.errors import InputError
-from moetune.formats.text import decode, parse_json, read_json
+from moetune.formats.text import parse_json, read_json
 
 MAX_CONFIG_BYTES = 8 * 2**20
 HUB_TIMEOUT_S = 10.0
@@ -100,4 +100,4 @@ def _download(model_id: str, name: str) -> object:
             f"{model_id} is not a local path, and fetching it from the hub failed ({reason}):"
             f" give the path of its {_CONFIG} instead"
         ) from None
-    return parse_json(decode(bytes(body), url), url)
+    return parse_json(bytes(body), url)

@@ -2,8 +2,7 @@
 
 import platform
 import shlex
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -122,15 +121,10 @@ def _store_flag(location: str | None) -> str:
     return f" --db {quoted}"
 
 
-def _series(table: Table) -> Iterator[tuple[Shape, list[Entry]]]:
-    grouped = defaultdict(list)
-    for entry in table.entries:
-        grouped[entry.key.layer].append(entry)
-    return ((key.shape, entries) for key, entries in grouped.items() if key.shape)
-
-
 def _survey(found: Findings, table: Table, store: str) -> None:
-    for shape, entries in _series(table):
+    for layer, entries in table.layers.items():
+        if (shape := layer.shape) is None:
+            continue
         key, stale, unusable = entries[0].key, [], []
         for entry in entries:
             query = Query.of(key.device, shape, entry.key.tokens, key.target, key.routing)

@@ -44,7 +44,6 @@ def write_shipped(table: Table, folder: Path) -> Iterator[tuple[Path, Table]]:
         if rows:
             path = _path(folder, name)
             merged = (read_table(path) if path.is_file() else Table()).updated(rows, own.devices)
-            folder.mkdir(parents=True, exist_ok=True)
             write_table(merged, path)
             yield path, merged
 

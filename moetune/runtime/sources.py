@@ -84,7 +84,6 @@ def open_source(location: str | None, device: Device, on_change: Callable[[], No
     # A read-only home must not keep a model from running.
     with suppress(OSError, MoetuneError):
         if table.entries or snapshot.exists():
-            snapshot.parent.mkdir(parents=True, exist_ok=True)
             write_table(table, snapshot)
     return FixedSource(table)
 

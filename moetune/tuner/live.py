@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 
 from moetune.engines.installed import require_engine
-from moetune.errors import IllegalConfigError, InputError, MoetuneError, NoGpuError
-from moetune.rules import rules_for
+from moetune.errors import InputError, MoetuneError, NoGpuError
+from moetune.rules import refusal, rules_for
 from moetune.spec import DEFAULT_TOKENS, Config, Origin, Status
 from moetune.tuner.jobs import Fault, Job, Measure, Plan, Result, Setup
 from moetune.tuner.lab import Costs, Readiness
@@ -109,11 +109,7 @@ class LiveLab:
         return rules_for(self.target).default_config(self.start().device, self.shape, tokens)
 
     def accepts(self, tokens: int, config: Config) -> bool:
-        try:
-            rules_for(self.target).check_config(config, self.start().device, self.shape)
-        except IllegalConfigError:
-            return False
-        return True
+        return not refusal(rules_for(self.target), config, self.start().device, self.shape)
 
     def lanes(self) -> Sequence[bool]:
         return [lane.idle and not self._results for lane in self._lanes]

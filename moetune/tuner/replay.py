@@ -4,13 +4,13 @@ import hashlib
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
-from functools import cache
+from functools import cache, partial
 
 from moetune.devices import cautious_device, find_device
-from moetune.errors import IllegalConfigError, InputError
+from moetune.errors import InputError
 from moetune.floor import floor_us
 from moetune.formats.sweep import Sweep, read_sweep
-from moetune.rules import rules_for
+from moetune.rules import refusal, rules_for
 from moetune.spec import Config, Device, Origin, Toolchain
 from moetune.tuner.jobs import Fault, Job, Measure, Result, Rounds, Setup, Timing
 from moetune.tuner.lab import Costs, Readiness
@@ -34,7 +34,8 @@ class ReplayLab:
         self.source: str | None = hashlib.sha256(repr(sweep).encode()).hexdigest()[:12]
         self.costs = Costs()
         self._device = find_device(sweep.device) or _infer_device(sweep)
-        self._refusal = cache(lambda config: _refusal(sweep, self._device, config))
+        rules = rules_for(self.target)
+        self._refusal = cache(partial(refusal, rules, device=self._device, shape=self.shape))
         self._results: list[tuple[Job, Result]] = []
         self._check(request)
 
@@ -118,23 +119,14 @@ class ReplayLab:
         self.abandon()
 
 
-def _refusal(sweep: Sweep, device: Device, config: Config) -> str | None:
-    """Why the sweep's target cannot run this config on the device, if it cannot."""
-    try:
-        rules_for(sweep.target).check_config(config, device, sweep.shape)
-    except IllegalConfigError as error:
-        return str(error)
-    return None
-
-
 def _infer_device(sweep: Sweep) -> Device:
     """A GPU that the catalogue lacks has at least the shared memory of the configs that ran."""
-    cautious = cautious_device(sweep.device)
+    cautious, rules = cautious_device(sweep.device), rules_for(sweep.target)
     devices = [replace(cautious, smem_bytes=size) for size in _SMEM_SIZES]
     ran = {config for tokens in sweep.tokens for config in sweep.latencies_us(tokens)}
-    legal = [config for config in ran if not _refusal(sweep, devices[-1], config)]
+    legal = [config for config in ran if not refusal(rules, config, devices[-1], sweep.shape)]
 
     def fits(device: Device) -> bool:
-        return not any(_refusal(sweep, device, config) for config in legal)
+        return not any(refusal(rules, config, device, sweep.shape) for config in legal)
 
     return devices[bisect_left(devices, True, key=fits)]

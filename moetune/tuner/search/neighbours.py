@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from moetune.spec import Config, Key, device_id
+from moetune.spec import TARGETS, Config, Key, device_id
 from moetune.tuner.search.part import Part
 from moetune.tuner.search.priors import family
 from moetune.tuner.search.tiles import Floats, combine
@@ -23,9 +23,7 @@ _MAX_BORROWED = 0.7
 
 def nearest_winners(key: Key, known: Iterable[Known]) -> list[tuple[Config, float]]:
     """The configs that won on the most similar layers, each with a weight from 0 to 1."""
-    kin = {
-        target for target in ("native", "vllm", "sglang") if family(target) == family(key.target)
-    }
+    kin = {target for target in TARGETS if family(target) == family(key.target)}
     dtypes = {"bf16", "fp16"} if key.dtype in ("bf16", "fp16") else {key.dtype}
     distances: dict[Config, float] = {}
     for other, config, latency_us in known:
