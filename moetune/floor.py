@@ -1,23 +1,25 @@
-"""The physical floor of an expert layer: the time that its FLOPs or its bytes alone would take."""
+"""The physical floor of a layer or a GEMM: the time that its FLOPs or bytes alone would take."""
 
-from moetune.spec import Shape
+from moetune.spec import GROUPED_MM, Shape
 
 # A time below this share of the floor is not believed. The margin is for bytes that stay in cache.
 FLOOR_MARGIN = 0.8
 
 
 def layer_flops(shape: Shape, tokens: int) -> int:
-    return 2 * tokens * shape.top_k * shape.hidden * (shape.up_width + shape.ffn)
+    return 2 * tokens * shape.top_k * shape.expert_weights
 
 
 def layer_bytes(shape: Shape, tokens: int, active_experts: float) -> float:
     """The active experts' weights, the input and the output, each moved once."""
-    expert_bytes = shape.hidden * (shape.up_width + shape.ffn) * shape.weight_itemsize
-    return active_experts * expert_bytes + 4 * tokens * shape.hidden
+    expert_bytes = shape.expert_weights * shape.weight_itemsize
+    return active_experts * expert_bytes + 2 * tokens * (shape.hidden + shape.out_width)
 
 
 def expected_active_experts(shape: Shape, tokens: int) -> float:
-    """How many experts get a row under uniform routing."""
+    """How many experts get a row under uniform routing, which gives a GEMM equal groups."""
+    if shape.op == GROUPED_MM:
+        return min(shape.experts, tokens)
     return shape.experts * (1 - (1 - shape.top_k / shape.experts) ** tokens)
 
 

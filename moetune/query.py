@@ -7,6 +7,7 @@ from typing import Any, Literal
 from moetune.errors import InputError
 from moetune.spec import (
     ACTIVATIONS,
+    GROUPED_MM,
     MAX_EXPERTS,
     MAX_NAME_LENGTH,
     MAX_TOKENS,
@@ -71,6 +72,8 @@ class Query:
         for name in ("dtype", "op", "routing", "variant"):
             if (value := getattr(self, name)) is not None:
                 check_name(name, value)
+        if self.op == GROUPED_MM and self.variant:
+            object.__setattr__(self, "variant", self.variant.lower())
 
     @classmethod
     def of(
@@ -83,7 +86,7 @@ class Query:
     ) -> "Query":
         return cls(
             device, shape.experts, tokens, shape.hidden, shape.ffn, shape.top_k, shape.dtype,
-            shape.activation, target, "experts", routing,
+            shape.activation, target, shape.op, routing, shape.variant or None,
         )  # fmt: skip
 
 

@@ -6,11 +6,11 @@ from importlib import import_module
 from typing import Protocol, cast
 
 from moetune.errors import IllegalConfigError
-from moetune.spec import TARGETS, Config, Device, Shape, check_choice
+from moetune.spec import GROUPED_MM, TARGETS, Config, Device, Shape, check_choice, check_op
 
 
 class Rules(Protocol):
-    """A module that describes one target's configs. It imports neither torch nor Triton."""
+    """A module that describes a target's configs for one op. It needs neither torch nor Triton."""
 
     def default_config(self, device: Device, shape: Shape, tokens: int) -> Config:
         """The config for an untuned layer. The device can always run it."""
@@ -29,16 +29,18 @@ class Rules(Protocol):
 
 
 _MODULES = {
-    "native": "moetune.kernels.rules",
-    "vllm": "moetune.engines.vllm_rules",
-    "sglang": "moetune.engines.sglang_rules",
+    ("native", "experts"): "moetune.kernels.rules",
+    ("native", GROUPED_MM): "moetune.kernels.grouped_mm_rules",
+    ("vllm", "experts"): "moetune.engines.vllm_rules",
+    ("sglang", "experts"): "moetune.engines.sglang_rules",
 }
 
 
 @cache
-def rules_for(target: str) -> Rules:
+def rules_for(target: str, op: str = "experts") -> Rules:
     check_choice("target", target, TARGETS)
-    return cast(Rules, import_module(_MODULES[target]))
+    check_op(op, target)
+    return cast(Rules, import_module(_MODULES[target, op]))
 
 
 def refusal(rules: Rules, config: Config, device: Device, shape: Shape) -> str | None:

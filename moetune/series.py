@@ -6,20 +6,20 @@ from collections.abc import Iterable, Sequence
 from moetune.errors import AmbiguousKeyError
 from moetune.promotion import release
 from moetune.query import Query
-from moetune.spec import Device, Entry, Key
+from moetune.spec import LAYOUTS, Device, Entry, Key
 
 # A config tuned at T serves token counts from T / 2 to 2 T. Further off, the best tile differs.
 MAX_TOKEN_RATIO = 2
 
 # In the order in which omitted qualifiers are settled. Top-k has no default.
 _DEFAULTS = {
-    "op": "experts",
-    "target": "native",
-    "dtype": "bf16",
-    "activation": "silu",
-    "routing": "uniform",
-    "variant": "",
-    "top_k": None,
+    "op": ("experts",),
+    "target": ("native",),
+    "dtype": ("bf16",),
+    "activation": ("silu",),
+    "routing": ("uniform",),
+    "variant": ("", LAYOUTS[0]),  # of a layer, and of a GEMM
+    "top_k": (None,),
 }
 
 
@@ -92,7 +92,7 @@ def _serves(key: Key, query: Query) -> bool:
 
 def _prefer_defaults(stored: Sequence[Series], names: Iterable[str]) -> Sequence[Series]:
     for name in names:
-        stored = [s for s in stored if getattr(s.key, name) == _DEFAULTS[name]] or stored
+        stored = [s for s in stored if getattr(s.key, name) in _DEFAULTS[name]] or stored
     return stored
 
 

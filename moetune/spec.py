@@ -7,7 +7,8 @@ and F their width on this rank.
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -15,6 +16,10 @@ from typing import Any, NamedTuple
 from moetune.errors import IllegalConfigError, InputError
 
 TARGETS = ("native", "vllm", "sglang")
+GROUPED_MM = "grouped_mm"
+OPS = ("experts", GROUPED_MM)  # those that are tuned
+# In lower case, as table files are read.
+LAYOUTS = ("gnk", "gkn")  # how a GEMM's B is stored, the default first
 DTYPES = ("bf16", "fp16", "fp8_block")
 # A name without the suffix is gated: the up weights are [E, 2F, H], gate rows first.
 ACTIVATIONS = (
@@ -47,6 +52,13 @@ def check_top_k(top_k: int | None, experts: int | None) -> None:
     """Refuse a top-k above the expert count, where both are known."""
     if top_k and experts and top_k > experts:
         raise InputError(f"top-k ({top_k}) is above the expert count ({experts})")
+
+
+def check_op(op: str, target: str = "native") -> None:
+    """Refuse an op that is not tuned, or that the target has no kernel for."""
+    check_choice("op", op, OPS)
+    if op == GROUPED_MM and target != "native":
+        raise InputError(f"{op} exists only for the native target, not for {target}")
 
 
 def is_gated(activation: str) -> bool:
@@ -102,6 +114,14 @@ class Shape:
         check_top_k(self.top_k, self.experts)
 
     @property
+    def op(self) -> str:
+        return "experts"
+
+    @property
+    def variant(self) -> str:
+        return ""
+
+    @property
     def gated(self) -> bool:
         return is_gated(self.activation)
 
@@ -111,12 +131,80 @@ class Shape:
         return self.ffn * (2 if self.gated else 1)
 
     @property
+    def out_width(self) -> int:
+        return self.hidden
+
+    @property
+    def expert_weights(self) -> int:
+        """How many weights one expert has."""
+        return self.hidden * (self.up_width + self.ffn)
+
+    @property
     def weight_itemsize(self) -> int:
         return 1 if self.dtype == "fp8_block" else 2
 
     def as_flags(self) -> str:
         """The command-line flags that name this layer."""
         return " ".join(f"--{k.replace('_', '-')} {value}" for k, value in asdict(self).items())
+
+    def describe(self) -> str:
+        sizes = f"E={self.experts} top-{self.top_k} H={self.hidden} F={self.ffn}"
+        return f"{sizes} {self.dtype} {self.activation}"
+
+
+@dataclass(frozen=True, slots=True)
+class GemmShape(Shape):
+    """One `grouped_mm` in the layer's terms: E is G, H is K, F is N, and T counts all the rows.
+
+    It is a top-1 layer's up GEMM, with no gather and no gate. It has no activation either, and
+    holds the default there because every key has one.
+    """
+
+    op: str = field(default=GROUPED_MM, init=False)
+    variant: str = LAYOUTS[0]
+
+    def __post_init__(self) -> None:
+        check_size("G (experts)", self.experts, MAX_EXPERTS)
+        check_size("N (ffn)", self.ffn, MAX_WIDTH)
+        check_size("K (hidden)", self.hidden, MAX_WIDTH)
+        check_choice(f"the dtype of {GROUPED_MM}", self.dtype, DTYPES[:2])
+        check_choice(f"the layout (variant) of {GROUPED_MM}", self.variant, LAYOUTS)
+        if type(self.top_k) is not int or self.top_k != 1:
+            raise InputError(f"the top-k of {GROUPED_MM} must be 1, not {self.top_k!r}")
+        if self.activation != "silu":
+            raise InputError(f"{GROUPED_MM} has no activation, so it takes no {self.activation}")
+
+    @classmethod
+    def of(
+        cls, groups: int, n: int, k: int, dtype: str = "bf16", layout: str = LAYOUTS[0]
+    ) -> "GemmShape":
+        return cls(groups, 1, k, n, dtype, variant=layout.lower())
+
+    @property
+    def gated(self) -> bool:
+        return False
+
+    @property
+    def out_width(self) -> int:
+        return self.ffn
+
+    @property
+    def expert_weights(self) -> int:
+        return self.hidden * self.ffn
+
+    def as_flags(self) -> str:
+        sizes = f"--experts {self.experts} --hidden {self.hidden} --ffn {self.ffn}"
+        return f"--op {self.op} {sizes} --dtype {self.dtype} --layout {self.variant}"
+
+    def describe(self) -> str:
+        sizes = f"G={self.experts} N={self.ffn} K={self.hidden}"
+        return f"{self.op} {sizes} {self.dtype} {self.variant}"
+
+
+def shape_of(target: str, op: str, variant: str, *values: Any) -> Shape:
+    """What a target's op runs on. `values` are `Shape`'s six. Raises if there is no such thing."""
+    check_op(op, target)
+    return replace(GemmShape(*values), variant=variant) if op == GROUPED_MM else Shape(*values)
 
 
 class Config(Mapping[str, Value]):
@@ -167,7 +255,8 @@ class Key(NamedTuple):
     """What a best config is for: (device, E, T, H, F) and the qualifiers.
 
     An engine's table names neither H nor top-k, so its imported rows hold None there, may carry
-    a dtype beyond `DTYPES`, and use `variant` for whatever else tells its files apart.
+    a dtype beyond `DTYPES`, and use `variant` for whatever else tells its files apart. For
+    `grouped_mm`, see `GemmShape`.
     """
 
     device: str
@@ -194,7 +283,7 @@ class Key(NamedTuple):
     ) -> "Key":
         return cls(
             device, shape.experts, tokens, shape.hidden, shape.ffn, shape.top_k, shape.dtype,
-            shape.activation, target, routing=routing,
+            shape.activation, target, shape.op, routing, shape.variant,
         )  # fmt: skip
 
     @property
@@ -209,10 +298,19 @@ class Key(NamedTuple):
 
     @property
     def shape(self) -> Shape | None:
-        """The layer, or None if the key does not name all of it."""
+        """The layer or the GEMM, or None if the key does not name all of one."""
+        if self.op == GROUPED_MM:
+            with suppress(InputError):
+                return self.checked_shape()
+            return None
         if self.hidden is None or self.top_k is None or self.dtype not in DTYPES:
             return None
         return Shape(self.experts, self.top_k, self.hidden, self.ffn, self.dtype, self.activation)
+
+    def checked_shape(self) -> Shape:
+        """The shape of a key that can be tuned. For any other, the error says what is wrong."""
+        values = self.experts, self.top_k, self.hidden, self.ffn, self.dtype, self.activation
+        return shape_of(self.target, self.op, self.variant, *values)
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,8 @@ from moetune.rules import refusal, rules_for
 from moetune.series import MAX_TOKEN_RATIO, Series, choose_imported, choose_tuned
 from moetune.spec import (
     DTYPES,
+    GROUPED_MM,
+    LAYOUTS,
     Config,
     Device,
     Entry,
@@ -21,7 +23,7 @@ from moetune.spec import (
     Origin,
     Shape,
     Toolchain,
-    check_choice,
+    check_op,
     device_id,
 )
 
@@ -29,7 +31,8 @@ __all__ = ["MAX_TOKEN_RATIO", "Answer", "Query", "Table", "misfit", "unknown_dev
 
 _ASSUMED_TOP_K = 8
 _QUALIFIERS = ("top_k", "dtype", "activation", "target", "op", "routing")
-_Layer = tuple[str, int, int | None, int]  # device id, E, H, F
+# A bare GEMM's sizes mean something else, so its rows answer only those who name its op.
+_Layer = tuple[str, int, int | None, int, bool]  # device id, E, H, F, and whether it is one
 
 
 class Table:
@@ -50,7 +53,7 @@ class Table:
             grouped[device_id(key.device), key.experts, key[3:]].append(entry)
         for rows in grouped.values():
             key = rows[0].key
-            layer = (device_id(key.device), key.experts, key.hidden, key.ffn)
+            layer = (device_id(key.device), key.experts, key.hidden, key.ffn, key.op == GROUPED_MM)
             self._names.setdefault(layer[0], key.device)
             others = []
             for series in self._layers.get(layer, ()):
@@ -121,7 +124,8 @@ class Table:
         spelling = device.name if device else self._names[name]
         why = "nothing is stored for this layer"
 
-        stored = self._layers.get((name, query.experts, query.hidden, query.ffn), ())
+        is_gemm = query.op == GROUPED_MM
+        stored = self._layers.get((name, query.experts, query.hidden, query.ffn, is_gemm), ())
         if tuned := choose_tuned(stored, query):
             key = Key(spelling, query.experts, query.tokens, *tuned.key[3:])
             found = _from_series(tuned, key, toolchain, device)
@@ -129,11 +133,13 @@ class Table:
                 return found
             # The layer's own rows have settled the qualifiers for the other sources too.
             settled = {name: getattr(key, name) for name in _QUALIFIERS}
+            if is_gemm:
+                settled["variant"] = key.variant
             why, query = found, replace(query, **settled)
         elif stored:
             why = "this layer is stored only with other qualifiers"
 
-        if stored := self._layers.get((name, query.experts, None, query.ffn), ()):
+        if stored := self._layers.get((name, query.experts, None, query.ffn, is_gemm), ()):
             triton = (toolchain or installed_toolchain("native")).triton
             if imported := choose_imported(stored, query, triton):
                 known = imported.key
@@ -163,11 +169,14 @@ def _order(key: Key) -> tuple[object, ...]:
 
 
 def _filled(query: Query, device: str, dtype: str = "bf16") -> Key:
-    return Key(
+    key = Key(
         device, query.experts, query.tokens, query.hidden, query.ffn, query.top_k,
         query.dtype or dtype, query.activation or "silu", query.target or "native",
         query.op or "experts", query.routing or "uniform",
     )  # fmt: skip
+    if key.op == GROUPED_MM:
+        return key._replace(top_k=query.top_k or 1, variant=query.variant or LAYOUTS[0])
+    return key
 
 
 def _from_series(
@@ -208,27 +217,34 @@ def _provenance(entry: Entry) -> str:
 
 
 def _layer(key: Key) -> Shape:
+    if key.op == GROUPED_MM:
+        return key.checked_shape()
     assert key.hidden is not None
     top_k = key.top_k or min(_ASSUMED_TOP_K, key.experts)
     return Shape(key.experts, top_k, key.hidden, key.ffn, key.dtype, key.activation)
 
 
 def misfit(config: Config, device: Device, key: Key) -> str | None:
-    """Why the device cannot run a config. The rules know only expert layers in their own dtypes."""
-    if key.op != "experts" or key.dtype not in DTYPES:
+    """Why the device cannot run a config. The rules know only the tuned ops and dtypes."""
+    if key.op == GROUPED_MM:
+        try:
+            key.checked_shape()
+        except InputError as error:
+            return str(error)
+    elif key.op != "experts" or key.dtype not in DTYPES:
         return None
-    return refusal(rules_for(key.target), config, device, _layer(key))
+    return refusal(rules_for(key.target, key.op), config, device, _layer(key))
 
 
 @lru_cache(maxsize=4096)
 def _from_rule(key: Key, device: Device | None, why: str) -> Answer:
-    check_choice("op", key.op, ("experts",))
+    check_op(key.op, key.target)
     if key.dtype not in DTYPES:
         known = ", ".join(DTYPES)
         raise InputError(f"{why}; for a default, dtype must be one of {known}, not {key.dtype!r}")
     shape = _layer(key)
     limits = device or cautious_device(key.device)
-    config = rules_for(key.target).default_config(limits, shape, key.tokens)
+    config = rules_for(key.target, key.op).default_config(limits, shape, key.tokens)
     reason = f"{why}; the default rule of the {key.target} kernel, not measured"
     if key.top_k is None:
         reason += f", assuming top-k {shape.top_k}"

@@ -16,7 +16,7 @@ from moetune.db.store import Store
 from moetune.formats.records import trial_to_record
 from moetune.promotion import release
 from moetune.query import installed_toolchain
-from moetune.spec import TARGETS, Entry, Key, Origin, Toolchain, device_id
+from moetune.spec import GROUPED_MM, TARGETS, Entry, Key, Origin, Toolchain, device_id
 
 STATIC = Path(__file__).with_name("static")
 _MAX_ROWS = 200
@@ -51,6 +51,8 @@ def _coverage(rows: Sequence[Entry], toolchain: Toolchain) -> dict[str, Any]:
 def _matches(key: Key, search: str) -> bool:
     """Every word must be one of the layer's sizes or qualifiers, or part of its device's name."""
     words = f"e={key.experts} top-k={key.top_k} h={key.hidden} f={key.ffn} {' '.join(key[6:])}"
+    if key.op == GROUPED_MM:
+        words = f"g={key.experts} n={key.ffn} k={key.hidden} {' '.join(key[6:])}"
     return all(word in words.split() or device_id(word) in key.device for word in search.split())
 
 

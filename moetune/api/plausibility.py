@@ -8,7 +8,7 @@ from moetune.devices import find_device
 from moetune.errors import InputError, UnknownDeviceError
 from moetune.floor import FLOOR_MARGIN, expected_active_experts, floor_us
 from moetune.rules import rules_for
-from moetune.spec import Device, Entry, Key, Origin, Run, Status, Trial, device_id
+from moetune.spec import GROUPED_MM, Device, Entry, Key, Origin, Run, Status, Trial, device_id
 
 MIN_LATENCY_US = 1.0  # less than one launch
 MAX_LATENCY_US = 60e6
@@ -20,14 +20,18 @@ def check_entry(entry: Entry, devices: Mapping[str, Device]) -> None:
     key = entry.key
     if entry.created_at > time.time() + MAX_CLOCK_SKEW_S:
         raise InputError("created_at is in the future")
-    if entry.origin is Origin.IMPORTED and key.hidden is None and entry.latency_us is None:
+    if key.op == GROUPED_MM:
+        shape = key.checked_shape()
+    elif entry.origin is Origin.IMPORTED and key.hidden is None and entry.latency_us is None:
         return  # an engine's own row: it claims no time, and lookups check it against each layer
-    if key.shape is None or key.op != "experts":
+    elif key.shape is not None and key.op == "experts":
+        shape = key.shape
+    else:
         raise InputError(f"a config for op {key.op} in {key.dtype} cannot be checked")
     device = find_device(key.device) or devices.get(device_id(key.device))
     if device is None:
         raise UnknownDeviceError(f"unknown device {key.device!r}: send its limits in `devices`")
-    rules_for(key.target).check_config(entry.config, device, key.shape)
+    rules_for(key.target, key.op).check_config(entry.config, device, shape)
     if entry.latency_us is not None or entry.origin is not Origin.IMPORTED:
         _check_latency(entry.latency_us, key, device)
 

@@ -9,7 +9,7 @@ from moetune.api.writes import Body, check_rows, describe_body
 from moetune.db.misses import MAX_MISSES, MissQueue
 from moetune.errors import InputError
 from moetune.query import check_name
-from moetune.spec import MAX_TOKENS, TARGETS, Key, Shape, check_choice
+from moetune.spec import LAYOUTS, MAX_TOKENS, TARGETS, Key, check_choice, shape_of
 
 MAX_REPORTED_MISSES = 1000
 
@@ -47,7 +47,8 @@ class MissReport(BaseModel):
     dtype: str = "bf16"
     activation: str = "silu"
     target: str = "native"
-    op: Literal["experts"] = "experts"  # the only one that a worker tunes
+    op: Literal["experts", "grouped_mm"] = "experts"  # those that a worker tunes
+    variant: str | None = Field(None, description="For grouped_mm, how B is stored: GNK or GKN")
     # Not any text: a worker would take that for the name of a file of recorded routing.
     routing: str = Field("uniform", pattern=r"^(uniform|zipf:[0-9]{1,2}(\.[0-9]{1,6})?)$")
     count: int = Field(1, ge=1, le=2**31, description="Requests since the last report")
@@ -58,7 +59,8 @@ class MissReport(BaseModel):
         return self
 
     def key(self) -> Key:
-        shape = Shape(self.experts, self.top_k, self.hidden, self.ffn, self.dtype, self.activation)
+        values = self.experts, self.top_k, self.hidden, self.ffn, self.dtype, self.activation
+        shape = shape_of(self.target, self.op, (self.variant or LAYOUTS[0]).lower(), *values)
         return Key.of(self.device, shape, self.tokens, self.target, self.routing)
 
 
@@ -71,6 +73,7 @@ class LeaseRequest(BaseModel):
     worker: Label = "unnamed"
     ttl_s: Ttl = 60
     targets: list[str] = Field(["native"], description="The kernels that the worker can tune")
+    ops: list[str] = Field(["experts"], description="The ops that it can tune")
     only: list[MissReport] | None = Field(
         None, max_length=MAX_REPORTED_MISSES, description="If given, the only keys it can tune"
     )
@@ -114,10 +117,12 @@ def work_routes(queue: MissQueue) -> APIRouter:
     def take_lease(body: Body) -> dict[str, Any]:
         """Lease the misses of the device's most requested layer. `id` is null if there are none."""
         asked = LeaseRequest.model_validate(body)
-        targets, only = set(asked.targets), {miss.key().identity for miss in asked.only or ()}
+        targets, ops = set(asked.targets), set(asked.ops)
+        only = {miss.key().identity for miss in asked.only or ()}
 
         def can_tune(key: Key) -> bool:
-            return key.target in targets and (asked.only is None or key.identity in only)
+            is_known = key.target in targets and key.op in ops
+            return is_known and (asked.only is None or key.identity in only)
 
         lease = queue.lease(asked.device, asked.worker, asked.ttl_s, can_tune)
         lease_id, keys = lease or (None, [])

@@ -1,7 +1,6 @@
 """`bench grouped-mm`: the bare grouped GEMM beside torch, Inductor and DeepGEMM."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from functools import partial
 from importlib import import_module, util
 from typing import NamedTuple
@@ -18,9 +17,14 @@ from moetune.bench.contest import (
     compete,
     seeded_normal,
 )
+from moetune.bench.layer import match_of
 from moetune.bench.report import Report, Row, roofline_us
-from moetune.kernels import reference, rules
+from moetune.kernels import reference
+from moetune.kernels.gemm import runnable
+from moetune.kernels.grouped_mm_rules import flat_gemm, parse_gemm_config
 from moetune.runtime import ops
+from moetune.runtime.resolver import Resolver
+from moetune.spec import Config, GemmShape
 
 PEERS = {
     "torch": "torch",
@@ -41,16 +45,17 @@ def run(
     layouts: Sequence[str],
     wanted: Sequence[str] | None,
     dtype: str,
+    location: str | None = None,
 ) -> None:
+    """`location` is where our configs come from, as for `configure`."""
     card, device = report.card, report.card.device
+    resolver = Resolver.read_once(location, device, "uniform")
     peers = report.import_peers(PEERS, wanted)
     binders: dict[str, Callable[[Operands], Call]] = {
-        OURS: lambda operands: partial(ops.grouped_mm, *operands),
         "torch": lambda operands: partial(torch_peers.grouped_mm, *operands),
         "deepgemm": _deepgemm,
         "inductor": _inductor,
     }
-    contenders = {name: binders[name] for name in (OURS, *peers)}
     normal, tolerance = seeded_normal(card, dtype), reference.tolerance(dtype)
     for layout in layouts:
         for groups, m, n, k in cases:
@@ -61,11 +66,24 @@ def run(
                 b = normal(groups, n, k).mT if layout == "GNK" else normal(groups, k, n)
                 inputs.append(Operands(normal(groups * m, k), b.mul_(k**-0.5), offs))
             error_of = partial(reference.output_error, expected=reference.grouped_mm(*inputs[-1]))
+            found = resolver.resolve(device, GemmShape.of(groups, n, k, dtype, layout), groups * m)
+            contenders: dict[str, Callable[[Operands], Call]] = {OURS: partial(_ours, found.config)}
+            contenders |= {name: binders[name] for name in peers}
             outcome = compete(card, contenders, inputs, error_of, tolerance)
             case = {"G": groups, "M": m, "N": n, "K": k, "B": layout}
-            shown = {"TFLOPS": flops / outcome.latency_us[OURS] / 1e6}
-            details = {"config": asdict(rules.default_gemm(device, groups, groups * m, n, k))}
+            shown = {"TFLOPS": flops / outcome.latency_us[OURS] / 1e6, "match": match_of(found)}
+            ran = _as_run(found.config, inputs[-1])
+            details = {"config": dict(ran), "resolved": dict(found.config), "source": found.source}
             report.add(Row(case, roofline_us(device, flops, moved_bytes), outcome, shown, details))
+
+
+def _ours(config: Config, operands: Operands) -> Call:
+    return partial(ops.grouped_mm, *operands, config=config)
+
+
+def _as_run(config: Config, operands: Operands) -> Config:
+    """The config, or the one that stands in where its kernel cannot serve these tensors."""
+    return flat_gemm(runnable(parse_gemm_config(config), operands.a, operands.b.mT, False, False))
 
 
 def _inductor(operands: Operands) -> Call:

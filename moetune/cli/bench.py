@@ -112,15 +112,17 @@ def grouped_mm(
     peers: Peers = None,
     out: Out = _OUT,
     as_json: Json = False,
+    db: Db = None,
 ) -> None:
     """The bare grouped GEMM, on seven shapes. Peers: torch, deepgemm, inductor (minutes)."""
     if layout is not None:
         check_choice("layout", layout.upper(), cases.LAYOUTS)
     layouts = [layout.upper()] if layout else cases.LAYOUTS
+    source = db or settings.source()
     with _measuring("grouped-mm", out) as report:
         from moetune.bench.grouped_mm import run
 
-        run(report, cases.GROUPED_GEMMS, layouts, _names(peers), cases.DTYPE)
+        run(report, cases.GROUPED_GEMMS, layouts, _names(peers), cases.DTYPE, source)
     _publish(report, out, as_json)
 
 

@@ -30,7 +30,7 @@ def doctor(
     say(f"Source:   {found.source}")
     if gpu:
         say(f"Shipped:  {found.shipped_rows} rows for this device")
-    for rows in (found.layers, found.lookups):
+    for rows in (found.layers, found.gemms, found.lookups):
         if rows:
             say()
             print_table(list(rows[0]), [list(row.values()) for row in rows])

@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
-from moetune.cli.options import Db, DeviceName, Json, Routing, Target
+from moetune.cli.options import Db, DeviceName, Json, Layout, Op, Routing, Target
 from moetune.cli.output import print_json, say, warn
 from moetune.cli.rows import Selection
 from moetune.cli.shape import PartialShape, with_shape
 from moetune.errors import InputError
 from moetune.formats.tables import WRITERS, is_database, write_table
-from moetune.spec import TARGETS, check_choice, device_id
+from moetune.spec import TARGETS, check_choice, check_op, device_id
 from moetune.table import Table
 
 _FORMATS = (*WRITERS, *TARGETS[1:])
@@ -35,6 +35,8 @@ def export(
     device: DeviceName = None,
     target: Target = None,
     routing: Routing = None,
+    op: Op = None,
+    layout: Layout = None,
     triton: Annotated[
         str | None, typer.Option(help="The server's Triton version, which names SGLang's folder.")
     ] = None,
@@ -50,7 +52,7 @@ def export(
     if not destination or (format in WRITERS and destination.endswith("/")):
         kind = "file" if format in WRITERS else "folder"
         raise InputError(f"--out must name a {kind} for --format {format}, not {destination!r}")
-    selection = Selection(shape, device, target, routing)
+    selection = Selection(shape, device, target, routing, op=op, layout=layout)
     with Store(db, create=False) as store:
         if not store.exists and (out.is_file() or format not in WRITERS):
             raise InputError(f"nothing to export: there is no database at {store.name}")
@@ -94,6 +96,7 @@ def _for_engine(
 
     if selection.target not in (None, engine):
         raise InputError(f"a {selection.target} config is not valid for {engine}'s kernel")
+    check_op(selection.op or "experts", engine)
     if str(out) == "-":
         raise InputError(f"{engine}'s tables go into a folder, not to stdout")
     entries = choose(table.entries, device=selection.device, **selection.fields)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from moetune.cli.options import Db, DeviceName, Json, Routing, Target
+from moetune.cli.options import Db, DeviceName, Json, Layout, Op, Routing, Target
 from moetune.cli.output import note, print_json, print_table
 from moetune.cli.rows import KEY_COLUMNS, Selection, TokenFilter, key_cells
 from moetune.cli.shape import PartialShape, with_shape
@@ -23,6 +23,8 @@ def list_stored(
     device: DeviceName = None,
     target: Target = None,
     routing: Routing = None,
+    op: Op = None,
+    layout: Layout = None,
     stale: Annotated[bool, typer.Option("--stale", help="Only rows that are stale here.")] = False,
     history: Annotated[bool, typer.Option("--history", help="Former winners instead.")] = False,
     runs: Annotated[bool, typer.Option("--runs", help="Tuning runs instead.")] = False,
@@ -33,7 +35,7 @@ def list_stored(
     """List the best configs. Each flag that names a value narrows the list."""
     from moetune.db.store import Store
 
-    selection = Selection(shape, device, target, routing, tokens)
+    selection = Selection(shape, device, target, routing, tokens, op, layout)
     if runs and (stale or history or tokens):
         raise InputError("--runs does not go with --stale, --history or --tokens")
     with Store(db, create=False) as store:

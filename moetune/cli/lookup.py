@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from moetune.cli.gpu import local_gpu
-from moetune.cli.options import Db, DeviceName, Json, Routing, Target
+from moetune.cli.ops import checked_layout
+from moetune.cli.options import Db, DeviceName, Json, Layout, Op, Routing, Target
 from moetune.cli.output import config_text, print_json, say
 from moetune.cli.shape import PartialShape, with_shape
 from moetune.errors import InputError
 from moetune.query import Answer, Query, installed_toolchain
+from moetune.spec import GROUPED_MM
 
 if TYPE_CHECKING:
     from moetune.db.store import Store
@@ -23,6 +25,8 @@ def lookup(
     device: DeviceName = None,
     target: Target = None,
     routing: Routing = None,
+    op: Op = None,
+    layout: Layout = None,
     triton: Annotated[
         str | None,
         typer.Option(help="Judge staleness against this Triton. Default: the installed one."),
@@ -33,18 +37,20 @@ def lookup(
     """Show the config for a layer and a token count, and how it was chosen.
 
     Without --device, the device is this machine's GPU, else the only one stored.
+    With --op grouped_mm, --experts is G, --hidden K, --ffn N, and --tokens all groups' rows.
     """
     from moetune.db.store import Store
 
     if shape.experts is None or shape.hidden is None or shape.ffn is None:
         raise InputError("lookup needs --experts, --hidden and --ffn, or --model")
+    layout = checked_layout(op, layout, target)
     with Store(db, create=False) as store:
         limits = local_gpu() if device is None else None
         if device is None:
             device = limits.name if limits else _only_device(store)
         query = Query(
             device, shape.experts, tokens, shape.hidden, shape.ffn, shape.top_k, shape.dtype,
-            shape.activation, target, routing=routing,
+            shape.activation, target, op, routing, layout,
         )  # fmt: skip
         table = store.table(device, experts=query.experts, ffn=query.ffn)
         if not (limits or table.entries or table.find_device(device)):
@@ -72,7 +78,8 @@ def _only_device(store: "Store") -> str:
 def _show(answer: Answer) -> None:
     key = answer.key
     say(f"match    {answer.match}{' (stale)' if answer.stale else ''}")
-    say(f"for      {key.device}, {key.target} kernel, {key.dtype}")
+    gemm = f", {key.op}, {key.variant}" if key.op == GROUPED_MM else ""
+    say(f"for      {key.device}, {key.target} kernel, {key.dtype}{gemm}")
     say(f"config   {config_text(answer.config)}")
     if answer.entry and answer.entry.latency_us:
         say(f"latency  {answer.entry.latency_us:.1f} us at T={answer.entry.key.tokens}")

@@ -21,6 +21,14 @@ Target = Annotated[
     str | None,
     typer.Option("--target", metavar="native|vllm|sglang", help="Whose kernel the config is for."),
 ]
+Op = Annotated[
+    str | None,
+    typer.Option("--op", metavar="experts|grouped_mm", help="The expert layer, or the bare GEMM."),
+]
+Layout = Annotated[
+    str | None,
+    typer.Option("--layout", metavar="GNK|GKN", help="With --op grouped_mm, how B is stored."),
+]
 Routing = Annotated[
     str | None,
     typer.Option("--routing", metavar="PROFILE", help="The routing profile, as `list` shows it."),

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from moetune.cli.ops import checked_layout
 from moetune.cli.output import print_table
 from moetune.cli.shape import PartialShape
 from moetune.formats.engine_export import has_value
@@ -31,18 +32,21 @@ class Selection:
     target: str | None = None
     routing: str | None = None
     tokens: str | None = None
+    op: str | None = None
+    layout: str | None = None
 
     def __post_init__(self) -> None:
         if self.target is not None:
             check_choice("target", self.target, TARGETS)
-        _ = self._token_counts  # refuses a bad list even if there is no row to hold it against
+        _ = self._token_counts, self.fields  # refuses bad ones even if there is no row to match
         check_top_k(self.shape.top_k, self.shape.experts)
 
     @cached_property
     def fields(self) -> dict[str, int | str]:
         names = ("experts", "top_k", "hidden", "ffn", "dtype", "activation")
         given = {name: getattr(self.shape, name) for name in names}
-        given |= {"target": self.target, "routing": self.routing}
+        given |= {"target": self.target, "routing": self.routing, "op": self.op}
+        given["variant"] = checked_layout(self.op, self.layout, self.target)
         return {name: value for name, value in given.items() if value is not None}
 
     @property

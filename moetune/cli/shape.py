@@ -125,6 +125,13 @@ class ShapeFlags:
             )
         return known
 
+    def settled(self, target: str) -> PartialShape:
+        """As `partial`, once the user has been asked for what is missing and shown the notes."""
+        known = ask_for_missing(self, self.partial(target))
+        for text in known.notes:
+            note(f"note: {text}")
+        return known
+
     def _dtype(self) -> str | None:
         name = "auto" if self.dtype is None else self.dtype.lower()
         if self.per_channel:
@@ -221,7 +228,5 @@ def _resolve(flags: ShapeFlags, kind: object, target: str) -> object:
         return flags
     if kind == Shape | None and not flags.given:
         return None
-    known = ask_for_missing(flags, flags.partial(target))
-    for text in known.notes:
-        note(f"note: {text}")
+    known = flags.settled(target)
     return known if kind is PartialShape else known.complete()

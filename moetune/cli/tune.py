@@ -12,12 +12,14 @@ import typer
 from typer.core import TyperCommand
 
 from moetune import settings
-from moetune.cli.options import Db, Json, Target
+from moetune.cli.ops import GEMM_SYNTAX, Cases, checked_layout, gemm_cases
+from moetune.cli.options import Db, Json, Op, Target
 from moetune.cli.output import print_json, say, warn
-from moetune.cli.shape import with_shape
+from moetune.cli.shape import ShapeFlags, with_shape
 from moetune.cli.tuning import Gpus, parse_gpus, print_report, progress_bar, require_complete
+from moetune.engines.names import ENGINES
 from moetune.errors import InputError, MoetuneError
-from moetune.spec import Shape
+from moetune.spec import GROUPED_MM
 from moetune.tuner.request import TuneRequest, parse_duration_s, parse_shape, parse_tokens
 
 if TYPE_CHECKING:
@@ -51,12 +53,16 @@ def _option(*names: str, metavar: str, text: str) -> Any:
 
 @with_shape
 def tune(
-    shape: Shape | None,
+    shape: ShapeFlags,
     tokens: Annotated[
         list[str] | None,
         _option(*_TOKEN_FLAGS, metavar="T,...", text="Token counts. Default: 18, from 1 to 4096."),
     ] = None,
     target: Target = None,
+    op: Op = None,
+    layout: Annotated[
+        str | None, _option(metavar="GNK|GKN", text="How grouped_mm's B is stored. Default: both.")
+    ] = None,
     budget: Annotated[
         str | None,
         _option(metavar="TIME", text="Wall clock for each shape. Default: 55s; 80s for an engine."),
@@ -75,7 +81,11 @@ def tune(
     ] = None,
     more_shapes: Annotated[
         list[str] | None,
-        _option("--shape", metavar="E,TOP_K,H,F[,DTYPE[,ACT]]", text="Another layer. Repeatable."),
+        _option(
+            "--shape",
+            metavar="E,TOP_K,H,F[,DTYPE[,ACT]]",
+            text=f"Another layer; with --op grouped_mm, a GEMM as {GEMM_SYNTAX}. Repeatable.",
+        ),
     ] = None,
     ray: Annotated[
         str | None, _option(metavar="ADDRESS", text="Spread the shapes over this Ray cluster.")
@@ -94,17 +104,22 @@ def tune(
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Tune a layer on this machine's GPU, on a Ray cluster, or from a recorded sweep."""
+    """Tune a layer or a GEMM on this machine's GPU, on a Ray cluster, or from a recorded sweep."""
     # The interpreter's start counts too, but not the past of a program that calls this command.
     started_at = time.monotonic() - min(time.process_time(), _MAX_PYTHON_START_S)
-    shapes = [*filter(None, [shape]), *map(parse_shape, more_shapes or ())]
-    if replay and len(shapes) > 1:
-        raise InputError("a sweep names its own layer, so --replay takes no further --shape")
+    counts = parse_tokens(",".join(tokens)) if tokens else None
+    layout = checked_layout(op, layout, target)
+    if op == GROUPED_MM:
+        if save_dir is not None:
+            raise InputError(f"--save-dir writes an engine's table, and no engine has {op}")
+        cases = gemm_cases(shape, more_shapes or (), layout, counts)
+    else:
+        cases = _layer_cases(shape, more_shapes or (), target, counts, bool(replay))
     if accelerators and ray is None:
         raise InputError("--accelerator chooses among a cluster's GPUs, so it needs --ray")
     first = TuneRequest(
-        shape=shapes[0] if shapes else None,
-        tokens=parse_tokens(",".join(tokens)) if tokens else None,
+        shape=next(iter(cases), None),
+        tokens=counts,
         target=target,
         budget_s=None if budget is None else parse_duration_s(budget),
         trials=trials,
@@ -114,7 +129,7 @@ def tune(
         replay=replay[0] if replay else None,
     )
     requests = [replace(first, replay=path) for path in dict.fromkeys(replay or ())]
-    requests = requests or [replace(first, shape=layer) for layer in dict.fromkeys(shapes)]
+    requests = requests or [replace(first, shape=one, tokens=own) for one, own in cases.items()]
     if save_dir is not None:
         _check_save_dir(save_dir, requests)
     if push is not None:
@@ -136,6 +151,21 @@ def tune(
             if as_json:
                 print_json(document)
     require_complete(reports)
+
+
+def _layer_cases(
+    flags: ShapeFlags,
+    texts: Sequence[str],
+    target: str | None,
+    tokens: tuple[int, ...] | None,
+    replayed: bool,
+) -> Cases:
+    arithmetic = target if target in ENGINES else "native"
+    shapes = [flags.settled(arithmetic).complete()] if flags.given else []
+    shapes += map(parse_shape, texts)
+    if replayed and len(shapes) > 1:
+        raise InputError("a sweep names its own layer, so --replay takes no further --shape")
+    return dict.fromkeys(shapes, tokens)
 
 
 def _tune_here(

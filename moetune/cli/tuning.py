@@ -50,14 +50,12 @@ def print_report(report: "TuneReport", warnings_only: bool) -> None:
         warn(text)
     if warnings_only:
         return
-    run, shape, costs = report.run, report.run.shape, report.costs
+    run, costs = report.run, report.costs
     how = (
         "replayed from a sweep, not measured here" if run.origin == Origin.REPLAYED else "measured"
     )
-    title = (
-        f"{run.device.name}, {run.target}: E={shape.experts} top-{shape.top_k} H={shape.hidden} "
-        f"F={shape.ffn} {shape.dtype} {shape.activation}, {run.routing} routing ({how})"
-    )
+    what = f"{run.device.name}, {run.target}: {run.shape.describe()}"
+    title = f"{what}, {run.routing} routing ({how})"
     rows = [
         (
             r.entry.key.tokens, r.entry.default_us, r.entry.latency_us, r.entry.floor_us,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from moetune.cli.options import Db, DeviceName, Json, Routing, Target
+from moetune.cli.options import Db, DeviceName, Json, Layout, Op, Routing, Target
 from moetune.cli.output import note, print_json, say
 from moetune.cli.rows import Selection, TokenFilter, print_changes
 from moetune.cli.shape import PartialShape, with_shape
@@ -29,12 +29,13 @@ def diff(
     target: Target = None,
     db: Db = None,
     as_json: Json = False,
+    op: Op = None,
 ) -> None:
     """Show which configs differ between two tables or databases.
 
     With no argument, compare each best config in the store with the one that it replaced.
     """
-    selection = Selection(PartialShape(), device, target)
+    selection = Selection(PartialShape(), device, target, op=op)
     pairs: list[_Pair] = []
     if old is None:
         with _existing(db) as store:
@@ -71,13 +72,15 @@ def rollback(
     device: DeviceName = None,
     target: Target = None,
     routing: Routing = None,
+    op: Op = None,
+    layout: Layout = None,
     run: Annotated[str | None, typer.Option(metavar="ID", help="Only this run's winners.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Every row.")] = False,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
     """Give the chosen rows their previous config back. The undone one stays in the history."""
-    selection = Selection(shape, device, target, routing, tokens)
+    selection = Selection(shape, device, target, routing, tokens, op, layout)
     if not (selection.narrows or run or everything):
         raise InputError("say what to roll back: a shape, --tokens, --device, --run ID, or --all")
     with _existing(db) as store:

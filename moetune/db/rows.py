@@ -19,6 +19,7 @@ from moetune.spec import (
     Config,
     Device,
     Entry,
+    GemmShape,
     Key,
     Origin,
     Run,
@@ -35,6 +36,9 @@ ENTRY_COLUMNS = [
     schema.results.c[name] for name in (*Key._fields, *(f.name for f in fields(Entry)[1:]))
 ]
 _ORIGINS = {origin.value: origin for origin in Origin}
+# A GEMM's run says so among its settings. A column for it would need a migration, which neither a
+# read-only database nor the earlier releases that share one could follow.
+_LAYOUT_SETTING = "grouped_mm_layout"
 
 
 def _hash(text: str) -> str:
@@ -89,8 +93,16 @@ def read_entry(row: Sequence[Any]) -> Entry:
         raise DamagedRowError(error) from error
 
 
+def shape_row(shape: Shape) -> Row:
+    """The columns that a layer and a GEMM both have."""
+    return {field.name: getattr(shape, field.name) for field in fields(Shape)}
+
+
 def run_row(run: Run) -> Row:
-    return asdict(run.shape) | {
+    settings = {name: value for name, value in run.settings.items() if name != _LAYOUT_SETTING}
+    if isinstance(run.shape, GemmShape):
+        settings[_LAYOUT_SETTING] = run.shape.variant
+    return shape_row(run.shape) | {
         "id": run.id,
         "device_id": device_id(run.device.name),
         "device": device_text(run.device),
@@ -98,7 +110,7 @@ def run_row(run: Run) -> Row:
         "routing": run.routing,
         "origin": run.origin.value,
         "toolchain": _toolchain_text(run.toolchain),
-        "settings": json.dumps(dict(run.settings)),
+        "settings": json.dumps(settings),
         "started_at": run.started_at,
         "finished_at": run.finished_at,
     }
@@ -106,16 +118,19 @@ def run_row(run: Run) -> Row:
 
 @decoding()
 def read_run(row: Any) -> Run:
+    settings = dict(json.loads(row.settings))
+    values = row.experts, row.top_k, row.hidden, row.ffn, row.dtype, row.activation
+    layout = settings.pop(_LAYOUT_SETTING, None)
     return Run(
         row.id,
         read_device(row.device),
-        Shape(row.experts, row.top_k, row.hidden, row.ffn, row.dtype, row.activation),
+        Shape(*values) if layout is None else GemmShape(*values, layout),
         row.target,
         row.routing,
         _ORIGINS[row.origin],
         _toolchain(row.toolchain),
         row.started_at,
-        json.loads(row.settings),
+        settings,
         row.finished_at,
     )
 

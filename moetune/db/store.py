@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from itertools import islice
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Select, select, update
@@ -68,9 +68,9 @@ class Store(Database):
         """The runs that match every filter given, oldest first; with `limit`, the latest ones."""
         columns = schema.runs.c
         query = _matching_runs(shape, device, target, routing)
-        query = query.order_by(columns.started_at.desc(), columns.id.desc()).limit(limit)
+        query = query.order_by(columns.started_at.desc(), columns.id.desc())
         with self.read() as connection:
-            return [rows.read_run(row) for row in connection.execute(query)][::-1]
+            return list(islice(_runs(connection, query, shape), limit))[::-1]
 
     def trials(self, run_id: str) -> list[Trial]:
         """One run's trials, in order."""
@@ -93,8 +93,9 @@ class Store(Database):
             .order_by(schema.runs.c.started_at, *schema.trials.primary_key)
         )
         with self.read() as connection:
-            runs = {row.id: rows.read_run(row) for row in connection.execute(matching)}
-            return [(runs[row.run_id], rows.read_trial(row)) for row in connection.execute(query)]
+            runs = {run.id: run for run in _runs(connection, matching, shape)}
+            found = (row for row in connection.execute(query) if row.run_id in runs)
+            return [(runs[row.run_id], rows.read_trial(row)) for row in found]
 
     def best(self, key: Key) -> Entry | None:
         with self.read() as connection:
@@ -205,7 +206,15 @@ def _matching_runs(
     shape: Shape | None, device: str | None, target: str | None, routing: str | None
 ) -> Select[*tuple[Any, ...]]:
     filters = _given(device_id=device and device_id(device), target=target, routing=routing)
-    return select(schema.runs).filter_by(**filters, **(asdict(shape) if shape else {}))
+    return select(schema.runs).filter_by(**filters, **(rows.shape_row(shape) if shape else {}))
+
+
+def _runs(
+    connection: Connection, query: Select[*tuple[Any, ...]], shape: Shape | None
+) -> Iterator[Run]:
+    """Columns tell neither a GEMM's layouts apart, nor a GEMM from a layer of its sizes."""
+    found = map(rows.read_run, connection.execute(query).all())
+    return (run for run in found if shape in (None, run.shape))
 
 
 def _entries(connection: Connection, query: Select[*tuple[Any, ...]]) -> Iterator[Entry]:

@@ -18,7 +18,7 @@ from moetune.errors import InputError, MoetuneError
 from moetune.fleet.push import upload_run
 from moetune.fleet.service import RefusedError, Service
 from moetune.formats.sweep import read_sweep
-from moetune.spec import Key
+from moetune.spec import GROUPED_MM, OPS, Key
 from moetune.tuner.request import TuneRequest
 from moetune.tuner.tune import TuneReport, tune
 
@@ -96,6 +96,7 @@ class Worker:
             "device": ability.device,
             "worker": f"{socket.gethostname()}:{os.getpid()}",
             "targets": list(ability.targets),
+            "ops": list(OPS),
             "ttl_s": self.lease_s,
             "only": None if ability.only is None else [key._asdict() for key in ability.only],
         }
@@ -108,10 +109,12 @@ class Worker:
 
     def _serve(self, ability: Ability, lease: str, keys: Sequence[Key]) -> None:
         key, tokens = keys[0], tuple(key.tokens for key in keys)
+        what = f"E={key.experts} top-k={key.top_k} H={key.hidden} F={key.ffn} {key.dtype}"
+        if key.op == GROUPED_MM and key.shape:
+            what = key.shape.describe()
         self.say(
             f"{'replaying' if ability.sweep else 'tuning'} {key.target} on {key.device}: "
-            f"E={key.experts} top-k={key.top_k} H={key.hidden} F={key.ffn} {key.dtype}, "
-            f"T={','.join(map(str, tokens))}"
+            f"{what}, T={','.join(map(str, tokens))}"
         )
         record: dict[str, Any] = key._asdict() | {"tokens": tokens, "pushed": None, "error": None}
         with self._holding(lease, record):

@@ -13,7 +13,7 @@ from moetune.formats.engine_report import EngineExport, ExportedFile
 from moetune.formats.engine_table import EngineTable
 from moetune.formats.engine_tuned import table_folder, tuned_files
 from moetune.formats.text import MIB, write_atomic
-from moetune.spec import Device, Entry, Key, Shape, check_choice, device_id
+from moetune.spec import GROUPED_MM, Device, Entry, Key, Shape, check_choice, device_id
 
 # What can differ between layers that share a file name, and the flag that picks one.
 _CHOOSERS = {
@@ -87,6 +87,8 @@ def has_value(key: Key, field: str, value: int | str) -> bool:
     if field == "device":
         alias = spell_device(key.target, str(value)) if whole_file else str(value)
         return device_id(key.device) in (device_id(alias), device_id(str(value)))
+    if whole_file and field == "op":
+        return value == "experts"
     if whole_file and field not in ("experts", "ffn", "target"):
         return field != "dtype" or key.dtype in _FILE_DTYPES.get(str(value), (value,))
     return bool(getattr(key, field) == value)
@@ -98,7 +100,7 @@ def _group(
     """The results for each file name, and the imported files."""
     layers: dict[Key, list[Entry]] = defaultdict(list)
     for entry in entries:
-        if entry.key.target == engine:
+        if entry.key.target == engine and entry.key.op != GROUPED_MM:
             layers[entry.key.layer].append(entry)
     if not layers:
         raise InputError(_nothing_to_export(entries, engine))

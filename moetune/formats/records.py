@@ -41,6 +41,7 @@ from moetune.spec import (
     Trial,
     check_choice,
     check_top_k,
+    shape_of,
 )
 
 Record = dict[str, Any]
@@ -101,10 +102,11 @@ def run_from_record(value: object) -> Run:
     shape = read_object(record.get("shape"), "shape")
     sizes: list[Any] = [shape.get(name) for name in ("experts", "top_k", "hidden", "ffn")]
     check_choice("target", record.get("target"), TARGETS)
+    kind = record["target"], read_word(shape, "op", "experts"), read_word(shape, "variant", "")
     return Run(
         read_name(record, "id"),
         device_from_record(record.get("device")),
-        Shape(*sizes, *(shape.get(f.name, f.default) for f in fields(Shape)[4:])),
+        shape_of(*kind, *sizes, *(shape.get(f.name, f.default) for f in fields(Shape)[4:])),
         record["target"],
         read_word(record, "routing", "uniform"),
         read_member(Origin, "origin", record.get("origin")),

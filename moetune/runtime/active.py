@@ -9,12 +9,21 @@ from torch import Tensor
 
 from moetune import settings
 from moetune.errors import IllegalConfigError, InputError
-from moetune.kernels import checks, limits, rules
+from moetune.kernels import checks, grouped_mm_rules, limits, rules
 from moetune.kernels.config import flatten
 from moetune.kernels.quantize import FP8
 from moetune.runtime.resolver import DEFAULT_RULE, Resolution, Resolver
 from moetune.runtime.sources import is_service, log
-from moetune.spec import MAX_TOKENS, Config, Device, Shape
+from moetune.spec import (
+    MAX_EXPERTS,
+    MAX_TOKENS,
+    MAX_WIDTH,
+    Config,
+    Device,
+    GemmShape,
+    Shape,
+    check_size,
+)
 
 _MEMO_LIMIT = 2**16
 _DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp16", FP8: "fp8_block"}
@@ -35,7 +44,20 @@ class Active:
     def config_for(self, w_down: Tensor, routes: tuple[int, ...], activation: str) -> Config:
         """`routes` is the shape of the expert ids, [T, top_k]."""
         call = (w_down.get_device(), w_down.dtype, w_down.shape, routes, activation)
-        config, count_miss = self._memo.get(call) or self._choose(call, w_down, routes, activation)
+        config, count_miss = self._memo.get(call) or self._choose(
+            call, w_down, partial(self.explain, w_down, routes, activation), 0 not in routes
+        )
+        if count_miss is not None:
+            count_miss()
+        return config
+
+    def gemm_config_for(self, b: Tensor, rows: int) -> Config:
+        """For `grouped_mm` on `b` [G, K, N], with this many rows in all groups together."""
+        layout = "gnk" if b.stride(1) == 1 else "gkn"
+        call = (b.get_device(), b.dtype, b.shape, rows, layout)
+        config, count_miss = self._memo.get(call) or self._choose(
+            call, b, partial(self._explain_gemm, b, rows, layout), rows > 0
+        )
         if count_miss is not None:
             count_miss()
         return config
@@ -45,32 +67,54 @@ class Active:
         device = checks.tensor_device(w_down)
         if len(routes) != 2:
             raise InputError(f"topk_ids must have shape [T, top_k], not {list(routes)}")
-        if not _capturing(w_down):
-            self.resolver.open(device, strict=False)
         experts, hidden, ffn = w_down.shape
         # A rank can hold fewer experts than top-k, and an empty batch still needs a config.
         top_k, tokens = min(max(routes[1], 1), experts), min(max(routes[0], 1), MAX_TOKENS)
         shape = Shape(experts, top_k, hidden, ffn, _DTYPES[w_down.dtype], activation)
-        found = self.resolver.resolve(device, shape, tokens)
+        found = self._resolve(w_down, device, shape, tokens)
         return _for_fp32(found, device, shape, tokens) if w_down.dtype == torch.float32 else found
 
+    def _explain_gemm(self, b: Tensor, rows: int, layout: str) -> Resolution:
+        checks.check_tensor("b", b, (None, None, None), checks.FLOATS)
+        device, (groups, k, n) = checks.tensor_device(b), b.shape
+        check_size("the number of groups", groups, MAX_EXPERTS)
+        # Sizes that no key can hold still need a config.
+        width, depth = (min(max(size, 1), MAX_WIDTH) for size in (n, k))
+        shape = GemmShape.of(groups, width, depth, _DTYPES[b.dtype], layout)
+        rows = min(max(rows, 1), MAX_TOKENS)
+        found = self._resolve(b, device, shape, rows)
+        if b.dtype == torch.float32 or (width, depth) != (n, k):
+            config = grouped_mm_rules.default_config(device, shape, rows, b.element_size())
+            return Resolution(config, "default", DEFAULT_RULE, False, "it is never tuned", None)
+        return found
+
+    def _resolve(self, weights: Tensor, device: Device, shape: Shape, tokens: int) -> Resolution:
+        if not _capturing(weights):
+            self.resolver.open(device, strict=False)
+        return self.resolver.resolve(device, shape, tokens)
+
     def _choose(
-        self, call: tuple[object, ...], w_down: Tensor, routes: tuple[int, ...], activation: str
+        self,
+        call: tuple[object, ...],
+        weights: Tensor,
+        explain: Callable[[], Resolution],
+        has_rows: bool,
     ) -> tuple[Config, Callable[[], None] | None]:
         # A table that changed since the warm-up must not bring a compile into the capture.
-        if call in self._compiled and _capturing(w_down):
+        if call in self._compiled and _capturing(weights):
             return self._compiled[call]
         memo = self._memo  # if the table changes meanwhile, the answer goes into a discarded memo
-        found = self.explain(w_down, routes, activation)
-        device = checks.tensor_device(w_down)
+        found = explain()
+        device = checks.tensor_device(weights)
         if not self.resolver.is_open(device):
             log.warning(
-                "moetune: %s is not read during graph capture; call moetune.warmup before it",
+                "moetune: %s is not read during graph capture; "
+                "call moetune.warmup, or the op itself, before it",
                 self.resolver.name,
             )
             return found.config, None
         count_miss = None
-        if self._reports and found.miss is not None and 0 not in routes:
+        if self._reports and found.miss is not None and has_rows:
             count_miss = partial(self.resolver.open(device).report_miss, found.miss)
         if len(self._compiled) >= _MEMO_LIMIT:
             self._compiled.clear()

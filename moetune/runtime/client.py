@@ -21,7 +21,7 @@ from moetune import settings
 from moetune.errors import InputError, MoetuneError, UnknownDeviceError
 from moetune.formats.json_table import from_document
 from moetune.formats.text import MIB, read_text, write_atomic
-from moetune.spec import DTYPES, Device, Key, device_id
+from moetune.spec import DTYPES, OPS, Device, Key, device_id
 from moetune.table import Table
 
 MAX_TABLE_BYTES = 128 * MIB
@@ -94,7 +94,7 @@ class Client:
     def report_miss(self, key: Key) -> None:
         """Count a lookup that had no exact answer. Never blocks."""
         misses = self._misses
-        is_tunable = key.op == "experts" and key.dtype in DTYPES
+        is_tunable = key.op in OPS and key.dtype in DTYPES
         if is_tunable and (key in misses or len(misses) < MAX_PENDING_MISSES):
             misses[key] = misses.get(key, 0) + 1
 
@@ -174,7 +174,12 @@ class Client:
         self.snapshot = document.get("snapshot")
 
     def _send_misses(self, http: httpx.Client) -> None:
-        if not (self._token and (pending := self._misses.copy())):
+        # One request for each op, since a service that does not know one refuses it whole.
+        for op in OPS:
+            self._send(http, {key: n for key, n in self._misses.copy().items() if key.op == op})
+
+    def _send(self, http: httpx.Client, pending: dict[Key, int]) -> None:
+        if not (self._token and pending):
             return
         body = {"misses": [key._asdict() | {"count": count} for key, count in pending.items()]}
         headers = authorization(self._token)

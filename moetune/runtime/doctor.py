@@ -15,7 +15,7 @@ from moetune.query import Query, installed_toolchain
 from moetune.runtime.resolver import Resolver
 from moetune.runtime.shipped import shipped_table
 from moetune.runtime.sources import is_service, is_table_file, printable, read_source
-from moetune.spec import DEFAULT_TOKENS, Device, Entry, Origin, Shape
+from moetune.spec import DEFAULT_TOKENS, GROUPED_MM, Device, Entry, Origin, Shape
 from moetune.table import Table
 
 _PACKAGES = ("torch", "triton", "transformers", "vllm", "sglang")
@@ -36,6 +36,7 @@ class Findings:
     layers: list[dict[str, Any]] = field(default_factory=list)  # what the source holds
     lookups: list[dict[str, Any]] = field(default_factory=list)  # of the layer that was asked for
     problems: list[Problem] = field(default_factory=list)
+    gemms: list[dict[str, Any]] = field(default_factory=list)  # as `layers`, for grouped_mm
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -133,7 +134,7 @@ def _survey(found: Findings, table: Table, store: str) -> None:
                 unusable.append(query.tokens)
             elif answer.stale:
                 stale.append(query.tokens)
-        found.layers.append(
+        (found.gemms if shape.op == GROUPED_MM else found.layers).append(
             {"device": key.device, **asdict(shape), "target": key.target, "routing": key.routing}
             | {"rows": len(entries), "stale": len(stale), "unusable": len(unusable)}
         )

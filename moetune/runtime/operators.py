@@ -5,7 +5,6 @@ Choosing inside the operator is what lets one compiled graph serve every token c
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,15 +12,13 @@ from torch import Tensor
 from moetune.errors import IllegalConfigError, InputError
 from moetune.kernels import activation as activation_kernel
 from moetune.kernels import grouped_mm as grouped_mm_kernel
-from moetune.kernels import layer, rules, schedule, topk
+from moetune.kernels import layer, schedule, topk
 from moetune.kernels import permute as permute_kernel
-from moetune.kernels.checks import FLOATS, check_tensor, tensor_device
-from moetune.kernels.config import GemmConfig
+from moetune.kernels.checks import FLOATS, check_tensor
+from moetune.kernels.grouped_mm_rules import parse_gemm_config
 from moetune.runtime import active
 from moetune.runtime.library import forward_only
 from moetune.spec import Config, Value
-
-_default_gemm = lru_cache(maxsize=4096)(rules.default_gemm)
 
 
 def config_text(config: Mapping[str, Value] | None) -> str | None:
@@ -41,15 +38,6 @@ def _parse_config(text: str) -> Config:
             raise IllegalConfigError(f"{name} must be a whole number, not {value!r}")
         values[name] = int(value) if value.isdecimal() else int(value == "True")
     return Config(values)
-
-
-@lru_cache(maxsize=4096)
-def _parse_gemm(text: str) -> GemmConfig:
-    fields: dict[str, Any] = dict(_parse_config(text))
-    try:
-        return GemmConfig(**fields)
-    except TypeError as error:
-        raise IllegalConfigError(f"this is not a GEMM's config: {error}") from None
 
 
 def _like_hidden(hidden: Tensor, *_: object) -> Tensor:
@@ -104,12 +92,12 @@ def grouped_mm(
     a: Tensor, b: Tensor, offs: Tensor | None = None, config: str | None = None
 ) -> Tensor:
     if config is not None:
-        return grouped_mm_kernel.grouped_mm(a, b, offs, _parse_gemm(config))
-    if b.ndim != 3 or len(b) == 0:
+        chosen = _parse_config(config)
+    elif b.ndim != 3 or len(b) == 0:
         raise InputError(f"b must have shape [G, K, N] with G above 0, not {list(b.shape)}")
-    groups, k, n = b.shape
-    gemm = _default_gemm(tensor_device(b), groups, a.shape[:-1].numel(), n, k, b.element_size())
-    return grouped_mm_kernel.grouped_mm(a, b, offs, gemm)
+    else:
+        chosen = active.current().gemm_config_for(b, a.shape[:-1].numel())
+    return grouped_mm_kernel.grouped_mm(a, b, offs, parse_gemm_config(chosen))
 
 
 def _fake_topk(gating: Tensor, top_k: int, *_: object) -> tuple[Tensor, Tensor]:

@@ -75,7 +75,8 @@ def grouped_mm(
     """Multiply each group of `a` by its matrix in `b` [G, K, N], stored in either order.
 
     `a` is [S, K] with `offs` [G] holding each group's end row, giving [S, N], or [G, M, K] with no
-    `offs`, giving [G, M, N]. `config` holds one GEMM's fields, such as `block_m`.
+    `offs`, giving [G, M, N]. `config` holds one GEMM's fields, such as `block_m`, to use in place
+    of the resolved ones.
     """
     return operators.grouped_mm(a, b, offs, operators.config_text(config))
 

@@ -18,7 +18,7 @@ DEFAULT_RULE = "default rule"
 
 @dataclass(frozen=True, slots=True)
 class Resolution:
-    """The config for one call of the expert layer, and how it was chosen."""
+    """The config for one call of an op, and how it was chosen."""
 
     config: Config
     match: Match

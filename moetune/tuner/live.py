@@ -9,7 +9,7 @@ from multiprocessing.connection import wait
 
 from moetune.engines.installed import require_engine
 from moetune.errors import InputError, MoetuneError, NoGpuError
-from moetune.rules import refusal, rules_for
+from moetune.rules import Rules, refusal, rules_for
 from moetune.spec import DEFAULT_TOKENS, Config, Origin, Status
 from moetune.tuner.jobs import Fault, Job, Measure, Plan, Result, Setup
 from moetune.tuner.lab import Costs, Readiness
@@ -102,14 +102,18 @@ class LiveLab:
         if self._lanes:
             self._builds.close()
 
+    @property
+    def _rules(self) -> Rules:
+        return rules_for(self.target, self.shape.op)
+
     def space(self, tokens: int) -> Mapping[str, Sequence[Config]]:
-        return rules_for(self.target).search_space(self.start().device, self.shape, tokens)
+        return self._rules.search_space(self.start().device, self.shape, tokens)
 
     def base(self, tokens: int) -> Config:
-        return rules_for(self.target).default_config(self.start().device, self.shape, tokens)
+        return self._rules.default_config(self.start().device, self.shape, tokens)
 
     def accepts(self, tokens: int, config: Config) -> bool:
-        return not refusal(rules_for(self.target), config, self.start().device, self.shape)
+        return not refusal(self._rules, config, self.start().device, self.shape)
 
     def lanes(self) -> Sequence[bool]:
         return [lane.idle and not self._results for lane in self._lanes]

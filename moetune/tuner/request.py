@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moetune.errors import InputError
-from moetune.spec import MAX_TOKENS, TARGETS, Shape, check_choice, check_size
+from moetune.spec import GROUPED_MM, MAX_TOKENS, TARGETS, Shape, check_choice, check_op, check_size
 
 MAX_TOKEN_COUNTS = 256
 MAX_TRIALS = 1_000_000
@@ -41,6 +41,10 @@ class TuneRequest:
             )
         if self.target is not None:
             check_choice("target", self.target, TARGETS)
+        if self.shape is not None:
+            check_op(self.shape.op, self.target or "native")
+            if self.replay is not None and self.shape.op == GROUPED_MM:
+                raise InputError(f"a sweep records an expert layer, so {GROUPED_MM} has no replay")
         if self.tokens is not None:
             object.__setattr__(self, "tokens", _checked_tokens(self.tokens))
         if self.trials is not None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from moetune.db.store import Store
 from moetune.errors import InputError
-from moetune.spec import Entry, Origin, Shape, device_id
+from moetune.spec import OPS, Entry, Origin, Shape, device_id
 from moetune.tuner.jobs import Setup
 from moetune.tuner.live import LiveLab, start_zygote
 from moetune.tuner.replay import ReplayLab
@@ -107,7 +107,7 @@ class Revalidator:
     def _requests(self, entries: list[Entry]) -> Iterator[tuple[TuneRequest, list[Entry]]]:
         layers: dict[tuple[Shape, str], list[Entry]] = {}
         for entry in entries:
-            if entry.key.shape is not None and entry.key.op == "experts":
+            if entry.key.shape is not None and entry.key.op in OPS:
                 layers.setdefault((entry.key.shape, entry.key.routing), []).append(entry)
         for (shape, name), rows in layers.items():
             run = self.store.run(rows[0].run_id or "")

@@ -45,6 +45,12 @@ class Routing:
             rows[:] = np.argpartition(arrivals, shape.top_k - 1)[:, : shape.top_k]
         return ids
 
+    def group_sizes(self, shape: Shape, rows: int, seed: int, index: int) -> NDArray[np.intp]:
+        """The rows of each group in one call of a bare GEMM. Uniform groups are equal."""
+        if self.recorded is None and not self.skew:
+            return np.diff(np.arange(shape.experts + 1) * rows // shape.experts)
+        return np.bincount(self.draw(shape, rows, seed, index).ravel(), minlength=shape.experts)
+
 
 def parse_routing(text: str, shape: Shape) -> Routing:
     """Read `uniform`, `zipf`, `zipf:EXPONENT` or the path of a file of expert ids."""

@@ -12,10 +12,11 @@ from moetune import devices
 from moetune.bench import cases, contest, torch_peers
 from moetune.db.store import Store
 from moetune.errors import MoetuneError
-from moetune.kernels import checks, reference
-from moetune.spec import Config, Shape
+from moetune.kernels import checks, grouped_mm, reference
+from moetune.spec import Config, GemmShape, Shape
 from moetune.tuner.workers import cuda
 from tests.runtime.layers import SHAPE, config, entry
+from tests.store.samples import gemm, gemm_config
 
 LAYER = ("--shape", "4,2,64,32,fp16", "--tokens", "8")
 
@@ -129,6 +130,35 @@ def test_grouped_mm_in_both_layouts(bench, monkeypatch):
     found, _ = bench("grouped-mm", "--peers", "torch")
     ran = [(row["B"], *row["latency_us"]) for row in found["results"]]
     assert ran == [("GNK", "moetune", "torch"), ("GKN", "moetune", "torch")]
+
+
+def test_grouped_mm_uses_stored_rows_and_reports_what_ran(bench, monkeypatch, tmp_path):
+    monkeypatch.setattr(cases, "GROUPED_GEMMS", [(2, 16, 32, 64), (2, 256, 128, 64)])
+    launched, launch = [], grouped_mm.launch_gemm
+
+    def record(problem, config, *args):
+        launched.append(vars(config))
+        launch(problem, config, *args)
+
+    monkeypatch.setattr(grouped_mm, "launch_gemm", record)
+    device = checks.current_device()
+    hopper = gemm_config(
+        3, block_m=128, block_n=128, block_k=64, tma=1, persistent=1, specialized=1
+    )
+    with Store(tmp_path / "t.db") as store:
+        for rows, n, stored in ((32, 32, gemm_config()), (512, 128, hopper)):
+            shape = GemmShape.of(2, n, 64, cases.DTYPE, "GKN")
+            store.save_best(gemm(rows, shape=shape, device=device, config=stored))
+    found, text = bench("grouped-mm", "--peers", "none", "--db", tmp_path / "t.db")
+    rows = found["results"]
+    assert [row["match"] for row in rows[:3]] == ["default", "default", "exact, stale"]
+    assert rows[2]["resolved"] == gemm_config()
+    ran = [
+        [config for config, _ in itertools.groupby(c)]
+        for c in (launched, [r["config"] for r in rows])
+    ]
+    assert ran[0] == ran[1]
+    assert "match" in text
 
 
 def test_a_missing_peer_is_named(bench, monkeypatch):

@@ -1,7 +1,7 @@
 """Small values for the store's tests. The times are made up."""
 
 from moetune.devices import find_device
-from moetune.spec import Config, Entry, Key, Origin, Run, Shape, Status, Toolchain, Trial
+from moetune.spec import Config, Entry, GemmShape, Key, Origin, Run, Shape, Status, Toolchain, Trial
 
 H100 = find_device("NVIDIA H100 80GB HBM3")
 SHAPE = Shape(128, 8, 2048, 1024)
@@ -25,6 +25,18 @@ def entry(tokens=512, block_m=16, us=100.0, **changes):
 def imported(tokens=512, block_m=16, **changes):
     lacking = {"hidden": None, "top_k": None, "noise_us": None, "toolchain": Toolchain()}
     return entry(tokens, block_m, None, **lacking | {"origin": Origin.IMPORTED} | changes)
+
+
+def gemm_config(stages=2, **changes):
+    """A config of grouped_mm that the default rule never gives."""
+    sizes = {"block_m": 16, "block_n": 32, "block_k": 32, "stages": stages, "warps": 4}
+    return Config(sizes | changes)
+
+
+def gemm(rows=512, stages=2, layout="GNK", shape=None, device=H100, **changes):
+    """A measured row of grouped_mm; by default with the E, H and F of SHAPE."""
+    key = Key.of(device.name, shape or GemmShape.of(128, 1024, 2048, layout=layout), rows)
+    return entry(**key._asdict() | {"us": 500.0, "config": gemm_config(stages)} | changes)
 
 
 def run(run_id="run-1", shape=SHAPE, device=H100, started_at=1e9):

@@ -10,7 +10,9 @@ const when = (seconds) => (seconds ? new Date(seconds * 1000).toLocaleString("sv
 const times = (ratio) => (ratio ? `${number(ratio, 2)}×` : "–");
 const configText = (config) => Object.entries(config).map(([name, value]) => `${name}=${value}`).join(" ");
 const sizes = (key) =>
-  Object.entries({ E: key.experts, "top-k": key.top_k, H: key.hidden, F: key.ffn })
+  Object.entries(key.op === "grouped_mm"
+    ? { G: key.experts, N: key.ffn, K: key.hidden }
+    : { E: key.experts, "top-k": key.top_k, H: key.hidden, F: key.ffn })
     .filter(([, value]) => value != null).map(([name, value]) => `${name}=${value}`).join(" ");
 const USUAL = ["silu", "experts", "uniform", "", undefined];
 const qualifiers = (key) =>

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moetune.spec import Device, Shape
+from moetune.spec import GROUPED_MM, Device, Shape
 from moetune.tuner.search.tiles import Floats, Tiles
 
 # For a GPU whose datasheet we lack: one SM's rates, between an A100's and an H100's.
@@ -89,6 +89,14 @@ def row_tiles(experts: int, top_k: int, tokens: int, block_m: float) -> float:
     return float(experts * (odds @ np.ceil(rows / block_m)) / odds.sum())
 
 
+def _shape_row_tiles(shape: Shape, tokens: int, block_m: float) -> float:
+    if shape.op != GROUPED_MM:
+        return row_tiles(shape.experts, shape.top_k, tokens, block_m)
+    size, longer = divmod(tokens, shape.experts)  # a bare GEMM's uniform groups are equal
+    rest = shape.experts - longer
+    return longer * math.ceil((size + 1) / block_m) + rest * math.ceil(size / block_m)
+
+
 def predict(tiles: Tiles, device: Device, shape: Shape, tokens: int, c: Constants) -> Cost:
     """The time of the GEMMs that these choices configure; the scheduler's if there are none."""
     costs = [_Gemm(name, tiles, device, shape, tokens, c).cost() for name in tiles.gemms]
@@ -107,7 +115,7 @@ def _soft_max(sharpness: float, *terms: Floats) -> Floats:
 
 
 class _Gemm:
-    """One of a layer's two GEMMs, under every choice at once."""
+    """One of a layer's two GEMMs, or a bare one, under every choice at once."""
 
     def __init__(
         self, name: str, tiles: Tiles, device: Device, shape: Shape, tokens: int, c: Constants
@@ -117,13 +125,13 @@ class _Gemm:
         self.itemsize = shape.weight_itemsize
         self.m, self.n, self.k = tiles["block_m"], tiles["block_n"], tiles["block_k"]
         self.rows = tokens * shape.top_k
-        up = self.gathers = name == "up"
+        up, self.gathers = name != "down", name == "up"
         self.width, self.depth = (shape.up_width, shape.hidden) if up else (shape.hidden, shape.ffn)
         self.input_rows = tokens if up else self.rows
         sizes, which = np.unique(self.m, return_inverse=True)
-        counts = [row_tiles(shape.experts, shape.top_k, tokens, size) for size in sizes.tolist()]
+        counts = [_shape_row_tiles(shape, tokens, size) for size in sizes.tolist()]
         self.row_tiles = np.array(counts)[which]
-        self.experts = row_tiles(shape.experts, shape.top_k, tokens, tokens)
+        self.experts = _shape_row_tiles(shape, tokens, tokens)
         self.column_tiles = np.ceil(self.width / self.n)
         self.per_sm = self.row_tiles * self.column_tiles / device.sm_count
         # Warp-group instructions need 64 on their first side, and read shared memory directly.

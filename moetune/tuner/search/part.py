@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from moetune.spec import Config, Device, Shape
+from moetune.spec import GROUPED_MM, Config, Device, Shape
 from moetune.tuner.search.priors import Prior, regimes
 from moetune.tuner.search.tiles import Floats, Tiles, combine, kernel_fields
 
@@ -41,7 +41,7 @@ class Part:
         self.choices = list(dict.fromkeys(choices))
         self.fields = tuple(self.choices[0])
         self._problem = (device, shape, tokens)
-        self._prior = prior
+        self._prior, self._bare = prior, shape.op == GROUPED_MM
         self._describe()
 
     def choice_in(self, config: Config) -> Config:
@@ -62,7 +62,7 @@ class Part:
     def _describe(self) -> None:
         self.index = {choice: i for i, choice in enumerate(self.choices)}
         # A replayed sweep's one part holds every kernel's fields.
-        self._kernels = [Tiles(self.choices, fields) for fields in kernel_fields(self.fields)]
+        self._kernels = [Tiles(self.choices, own, self._bare) for own in kernel_fields(self.fields)]
         # A choice that sets both GEMMs leaves nothing to another part.
         self.whole = sum(len(tiles.gemms) for tiles in self._kernels) > 1
         costs = [self._prior.predict(tiles, *self._problem) for tiles in self._kernels]

@@ -41,9 +41,9 @@ def regimes(tiles: Tiles, device: Device, shape: Shape, tokens: int) -> Floats:
     flops_per_us, bytes_per_us = peak_rates(device, shape)
     routes = tokens * shape.top_k
     intensity = 2 * routes / shape.experts / shape.weight_itemsize * bytes_per_us / flops_per_us
-    depths = [shape.hidden if gemm == "up" else shape.ffn for gemm in tiles.gemms]
+    depths = [shape.ffn if gemm == "down" else shape.hidden for gemm in tiles.gemms]
     shallow = sum(1 / (1 + (depth / 512) ** 2) / len(depths) for depth in depths)
-    expert_bytes = shape.hidden * (shape.up_width + shape.ffn) * shape.weight_itemsize
+    expert_bytes = shape.expert_weights * shape.weight_itemsize
     weights_us = min(routes, shape.experts) * expert_bytes / bytes_per_us
     return np.array([1, 1 - 1 / (1 + (intensity / 0.25) ** 2), shallow, 1 / (1 + weights_us / 50)])
 

@@ -11,6 +11,7 @@ from moetune.spec import Config
 Floats = NDArray[np.float64]
 
 GEMMS = ("up", "down")
+BARE = "bare"  # the one GEMM of grouped_mm: an up GEMM that neither gathers nor gates
 _ALIASES = {
     "BLOCK_SIZE_M": "block_m",
     "BLOCK_SIZE_N": "block_n",
@@ -49,7 +50,9 @@ def kernel_fields(fields: Sequence[str]) -> list[tuple[str, ...]]:
 class Tiles:
     """Choices for one group of `kernel_fields`, as columns of numbers."""
 
-    def __init__(self, choices: Sequence[Config], fields: Sequence[str]) -> None:
+    def __init__(
+        self, choices: Sequence[Config], fields: Sequence[str], bare: bool = False
+    ) -> None:
         self.size = len(choices)
         self.columns: dict[str, Floats] = {}
         self._fields = tuple(fields)
@@ -58,7 +61,8 @@ class Tiles:
             self.columns[_split(field)[1]] = column
         owners = {_split(field)[0] for field in fields if _split(field)[1] == "block_n"}
         # The GEMMs that these choices configure: none for a scheduler, both for an engine.
-        self.gemms = tuple(gemm for gemm in GEMMS if gemm in owners or None in owners)
+        layer = tuple(gemm for gemm in GEMMS if gemm in owners or None in owners)
+        self.gemms = (BARE,) if bare else layer
 
     def matches(self, config: Config) -> NDArray[np.bool_]:
         """Which choices have this config's settings."""

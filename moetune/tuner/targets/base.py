@@ -23,6 +23,15 @@ class LayerInputs:
     w_down_scale: "Tensor | None" = None
 
 
+@dataclass(frozen=True)
+class GemmInputs:
+    """One call of grouped_mm, which only the native target has."""
+
+    a: "Tensor"  # [rows, K]
+    b: "Tensor"  # [G, K, N], stored in the shape's layout
+    offs: "Tensor"  # [G] int32, each group's end row
+
+
 class Target(Protocol):
     """A module in this package. Importing it loads torch and the kernel, but must not start CUDA.
 

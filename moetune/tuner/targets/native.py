@@ -6,10 +6,12 @@ from functools import partial
 from torch import Tensor
 
 from moetune.errors import InputError
-from moetune.kernels import checks, layer, rules
+from moetune.kernels import checks, grouped_mm, layer
+from moetune.kernels.grouped_mm_rules import parse_gemm_config
 from moetune.kernels.revision import native_revision
+from moetune.rules import rules_for
 from moetune.spec import FP8_BLOCK, Config, Shape
-from moetune.tuner.targets.base import LayerInputs
+from moetune.tuner.targets.base import GemmInputs, LayerInputs
 
 kernel_revision = native_revision
 
@@ -23,10 +25,13 @@ def check_shape(shape: Shape) -> None:
 
 
 def default_config(shape: Shape, tokens: int) -> Config:
-    return rules.default_config(checks.current_device(), shape, tokens)
+    return rules_for("native", shape.op).default_config(checks.current_device(), shape, tokens)
 
 
-def bind(shape: Shape, inputs: LayerInputs, config: Config) -> Callable[[], Tensor]:
+def bind(shape: Shape, inputs: LayerInputs | GemmInputs, config: Config) -> Callable[[], Tensor]:
+    if isinstance(inputs, GemmInputs):
+        gemm = parse_gemm_config(config)
+        return partial(grouped_mm.grouped_mm, inputs.a, inputs.b, inputs.offs, gemm)
     return partial(
         layer.fused_experts,
         inputs.hidden, inputs.w_up, inputs.w_down, inputs.topk_weights, inputs.topk_ids, config,

@@ -1,0 +1,61 @@
+"""What `--op` and `--layout` say, and the GEMMs that `tune` is given with them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from moetune.cli.shape import ShapeFlags
+from moetune.errors import InputError
+from moetune.spec import GROUPED_MM, LAYOUTS, GemmShape, Shape, check_choice, check_op
+from moetune.tuner.request import parse_numbers, parse_tokens
+
+GEMM_SYNTAX = "G,N,K[:ROWS,...]"
+Cases = dict[Shape, tuple[int, ...] | None]  # each shape's token counts; None for the default ones
+
+
+def checked_layout(op: str | None, layout: str | None, target: str | None) -> str | None:
+    """The layout as keys spell it. Refuses flags that do not go together."""
+    if op is not None:
+        check_op(op, target or "native")
+    if layout is None:
+        return None
+    if op != GROUPED_MM:
+        raise InputError(f"--layout needs --op {GROUPED_MM}")
+    check_choice("layout", layout.lower(), LAYOUTS)
+    return layout.lower()
+
+
+def gemm_cases(
+    flags: ShapeFlags, texts: Sequence[str], layout: str | None, tokens: tuple[int, ...] | None
+) -> Cases:
+    """The GEMMs of the shape flags and of each `--shape`, in one layout or else in both."""
+    if flags.model is not None or flags.missing_table:
+        raise InputError(f"a model names an expert layer; for {GROUPED_MM} give --shape G,N,K")
+    known = flags.partial("native")
+    named = [_parse_gemm(text) for text in texts]
+    sizes = [size for size in (known.experts, known.ffn, known.hidden) if size is not None]
+    if len(sizes) == 3:
+        named.insert(0, (tuple(sizes), None))
+    elif sizes or not named:
+        raise InputError(
+            "name the GEMM with --shape G,N,K, or with --experts G, --ffn N and --hidden K"
+        )
+    cases: Cases = {}
+    for (groups, n, k), rows in named:
+        gemm = GemmShape(
+            groups, known.top_k or 1, k, n, known.dtype or "bf16", known.activation or "silu"
+        )
+        for variant in [layout] if layout else LAYOUTS:
+            shape, counts = replace(gemm, variant=variant), rows or tokens
+            if shape in cases and cases[shape] != counts:
+                raise InputError(f"give {groups},{n},{k} once, with all its rows: {GEMM_SYNTAX}")
+            cases[shape] = counts
+    return cases
+
+
+def _parse_gemm(text: str) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
+    """Its G, N and K, and its own row counts if it has any."""
+    head, colon, rows = text.partition(":")
+    sizes = parse_numbers("a GEMM's sizes", head)
+    if len(sizes) != 3:
+        raise InputError(f"a shape of {GROUPED_MM} must be {GEMM_SYNTAX}, not {text!r}")
+    return sizes, parse_tokens(rows) if colon else None

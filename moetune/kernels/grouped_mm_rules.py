@@ -1,0 +1,45 @@
+"""The rules of the bare grouped GEMM. Its stored config is one `GemmConfig`, with no prefix."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from moetune.errors import IllegalConfigError
+from moetune.kernels.config import GemmConfig
+from moetune.kernels.limits import check_gemm
+from moetune.kernels.rules import default_gemm
+from moetune.kernels.space import gemm_space
+from moetune.spec import Config, Device, Shape
+
+
+@lru_cache(maxsize=4096)
+def flat_gemm(gemm: GemmConfig) -> Config:
+    return Config(vars(gemm))
+
+
+@lru_cache(maxsize=4096)
+def parse_gemm_config(config: Config) -> GemmConfig:
+    """Read stored fields. A switch that is absent is off, so older configs stay valid."""
+    values: dict[str, Any] = {}
+    for name, value in config.items():
+        if not isinstance(value, int):
+            raise IllegalConfigError(f"{name} must be a whole number, not {value!r}")
+        values[name] = int(value)
+    try:
+        return GemmConfig(**values)
+    except TypeError as error:
+        raise IllegalConfigError(f"this is not a GEMM's config: {error}") from None
+
+
+def default_config(device: Device, shape: Shape, tokens: int, itemsize: int = 2) -> Config:
+    return flat_gemm(default_gemm(device, shape.experts, tokens, shape.ffn, shape.hidden, itemsize))
+
+
+def check_config(config: Config, device: Device, shape: Shape) -> None:
+    check_gemm("the GEMM", parse_gemm_config(config), device, shape.weight_itemsize)
+
+
+def search_space(device: Device, shape: Shape, tokens: int) -> Mapping[str, Sequence[Config]]:
+    gemms = gemm_space(device, shape.experts, tokens, shape.ffn, shape.hidden)
+    choices = [default_config(device, shape, tokens), *map(flat_gemm, gemms)]
+    return {"gemm": list(dict.fromkeys(choices))}
