@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from moetune.errors import IllegalConfigError
-from moetune.spec import Config
+from moetune.spec import FP8_BLOCK, Config
 
 
 @dataclass(frozen=True)
@@ -15,13 +15,14 @@ class SchedConfig:
     block: int  # routes per program
     threads: int
     inline: int = 0  # 1: with few routes, launch no scheduler; each GEMM tile finds its own rows
+    pin: int = 0  # 1: hold the first tokens in the L2 cache, since each is read top-k times
 
 
 @dataclass(frozen=True)
 class GemmConfig:
     """One grouped GEMM. Switches are 0 or 1."""
 
-    block_m: int  # rows (routes) per tile
+    block_m: int  # rows (routes) per tile; 1 picks the direct kernel
     block_n: int  # weight rows per tile; in a gated GEMM, gate and up rows together
     block_k: int
     stages: int
@@ -36,9 +37,17 @@ class GemmConfig:
         return self.block_n // 2 if gated else self.block_n
 
     @property
+    def direct(self) -> bool:
+        """Whether each route is multiplied on its own, with no tiles and no matrix instructions."""
+        return self.block_m == 1
+
+    @property
     def granule(self) -> int:
         """The steps in which a tile's cost follows its number of rows."""
-        return 32 if self.specialized else self.block_m
+        if not self.specialized:
+            return self.block_m
+        # FP8 tiles of one expert are cut equal, so that they keep pace and share its weights.
+        return 1 if self.block_k == FP8_BLOCK else 32
 
 
 @dataclass(frozen=True)

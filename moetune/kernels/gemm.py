@@ -29,6 +29,8 @@ class Gemm(NamedTuple):
     gated: bool = False
     a_scale: Tensor | None = None
     b_scale: Tensor | None = None
+    c_scale: Tensor | None = None  # specialized only: c is FP8, and this receives its scales
+    eviction: str = ""  # the L2 cache's policy for c
 
 
 def _describable(tensor: Tensor) -> bool:
@@ -50,43 +52,62 @@ def _describe_weights(gemm: Gemm, config: GemmConfig) -> TensorDescriptor | None
     return TensorDescriptor(b, b.shape, b.stride(), block) if _describable(b) else None
 
 
+def _as_stored(b: Tensor) -> Tensor:
+    return b if b.stride(2) == 1 else b.transpose(1, 2)
+
+
 def runnable(config: GemmConfig, a: Tensor, b: Tensor, gathers: bool, inline: bool) -> GemmConfig:
     """The config, or its portable form where the specialized kernel cannot serve these tensors."""
-    if not config.specialized or (
+    if not config.specialized:
+        return config
+    stored, itemsize = _as_stored(b), b.element_size()
+    whole_steps = b.shape[2] % config.block_k == 0
+    if (
         not INTERPRETED  # the interpreter does not run Gluon
         and not inline
-        and b.element_size() == 2
-        and _describable(a)
-        and _describable(b)
-        and b.stride(0) % b.stride(1) == 0
-        # Triton learns the alignment of gathered rows only from a stride that 16 divides.
-        and (not gathers or (a.stride(0) % 16 == 0 and a.shape[1] % config.block_k == 0))
+        and itemsize <= 2
+        and _describable(stored)
+        and stored.stride(0) % stored.stride(1) == 0
+        # Stored along N, a step past the end would read the next expert's weights.
+        and (stored is b or (whole_steps and itemsize == 2 and not gathers))
+        # FP8 rows are a dense copy. Otherwise Triton learns the alignment of gathered rows only
+        # from a stride that 16 divides.
+        and (itemsize == 1 or _describable(a))
+        and (itemsize == 1 or not gathers or (a.stride(0) % 16 == 0 and whole_steps))
     ):
         return config
-    return portable(config)
+    return portable(config, itemsize)
 
 
 def _launch_specialized(gemm: Gemm, config: GemmConfig, device: Device, programs: int) -> None:
     # Gluon is imported only when needed, so the portable kernels outlive a change in its API.
+    from triton.experimental.gluon.language import NVMMASharedLayout
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
 
-    from moetune.kernels.jit.specialized import SWIZZLED, UNIT, specialized_gemm
+    from moetune.kernels.jit.ring import ROW_BYTES, UNIT
+    from moetune.kernels.jit.specialized import specialized_gemm
 
-    a, b = gemm.a, gemm.b
-    experts, rows, depth = b.shape
-    stride_e, stride_n, _ = b.stride()
-    expert_rows = stride_e // stride_n
+    a, b = gemm.a, _as_stored(gemm.b)
+    experts, rows, columns = b.shape
+    stride_e, stride_row, _ = b.stride()
+    expert_rows = stride_e // stride_row
+    layout = NVMMASharedLayout(ROW_BYTES.value, 8 * b.element_size(), rank=2)
+    n, k = config.block_n, config.block_k
     weights = GluonDescriptor(
-        b, [(experts - 1) * expert_rows + rows, depth], [stride_n, 1],
-        [config.block_n // 2, config.block_k], SWIZZLED,
+        b, [(experts - 1) * expert_rows + rows, columns], [stride_row, 1],
+        [n // 2, k] if b is gemm.b else [k, n], layout,
     )  # fmt: skip
     if not gemm.top_k:
-        a = GluonDescriptor(a, a.shape, a.stride(), [UNIT.value, config.block_k], SWIZZLED)
+        a = GluonDescriptor(a, a.shape, a.stride(), [UNIT.value, k], layout)
     specialized_gemm[(programs,)](
-        a, weights, gemm.c, gemm.tiles, gemm.order, gemm.a.stride(0), expert_rows,
-        N=gemm.c.shape[1], K=depth, TOP_K=gemm.top_k, ACTIVATION=gemm.activation, GATED=gemm.gated,
-        BLOCK_M=config.block_m, BLOCK_N=config.block_n, STAGES=config.stages,
-        SWAP=bool(config.swap), num_warps=config.warps,
+        a, weights, gemm.c, gemm.a_scale, gemm.b_scale, gemm.c_scale, gemm.tiles, gemm.order,
+        gemm.a.stride(0), expert_rows,
+        N=gemm.c.shape[1], K=gemm.b.shape[2], TOP_K=gemm.top_k,
+        ACTIVATION=gemm.activation, GATED=gemm.gated, EVICTION=gemm.eviction,
+        BLOCK_M=config.block_m, BLOCK_N=n, STAGES=config.stages, K_MAJOR=b is gemm.b,
+        SWAP=bool(config.swap),
+        # In FP8 the consumers are two groups, of which the kernel starts the second itself.
+        num_warps=config.warps if gemm.b_scale is None else config.warps // 2,
         # The register file, shared by one program of 12 warps or two of 8.
         maxnreg=168 if config.warps == 8 else 128,
         **checks.dependent_launch(device),
@@ -126,6 +147,6 @@ def launch_gemm(gemm: Gemm, config: GemmConfig, device: Device) -> None:
         E=experts, N=width, K=depth, TOP_K=gemm.top_k, ACTIVATION=gemm.activation, GATED=gemm.gated,
         BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_K=config.block_k,
         A_TMA=a_described is not None, B_TMA=b_described is not None, B_K_MAJOR=b.stride(2) == 1,
-        SWAP=bool(config.swap), PERSISTENT=persistent,
+        SWAP=bool(config.swap), PERSISTENT=persistent, EVICTION=gemm.eviction,
         num_warps=config.warps, num_stages=config.stages, **checks.dependent_launch(device),
     )  # fmt: skip

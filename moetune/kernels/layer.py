@@ -4,13 +4,15 @@ import torch
 from torch import Tensor
 
 from moetune.errors import InputError
-from moetune.kernels import checks
+from moetune.kernels import cache, checks
+from moetune.kernels.config import LayerConfig
+from moetune.kernels.direct import launch_down, launch_up
 from moetune.kernels.gemm import Gemm, launch_gemm, runnable
 from moetune.kernels.limits import INLINE_ROUTES, checked_layer_config
 from moetune.kernels.permute import combine
-from moetune.kernels.quantize import FP8, check_scales, quantize
+from moetune.kernels.quantize import FP8, check_scales, new_quantized, quantize
 from moetune.kernels.schedule import Routes, new_tile_table, sort_routes
-from moetune.spec import ACTIVATIONS, Config, check_choice, is_gated
+from moetune.spec import ACTIVATIONS, Config, Device, check_choice, is_gated
 
 
 def fused_experts(
@@ -60,38 +62,64 @@ def fused_experts(
     if rows == 0:
         return torch.zeros_like(hidden, memory_format=torch.contiguous_format)
 
-    hidden = checks.with_dense_rows(hidden)
-    inline = bool(layer.sched.inline) and rows <= INLINE_ROUTES
-    activated = hidden.new_empty((rows, ffn))
+    hidden, topk_weights = checks.with_dense_rows(hidden), topk_weights.contiguous()
+    inline = bool(layer.sched.inline) and rows <= INLINE_ROUTES and not layer.up.direct
     up = runnable(layer.up, hidden, w_up, True, inline)
+    if w_up_scale is not None and up.specialized and not layer.down.direct:
+        activated, scales = new_quantized(rows, ffn, hidden)  # the up GEMM quantises its result
+    else:
+        activated, scales = hidden.new_empty((rows, ffn)), None
     down = runnable(layer.down, activated, w_down, False, inline)
-    position = torch.empty(rows, dtype=torch.int32, device=hidden.device)
+    pinned = cache.NOTHING
+    if not (inline or down.direct) and w_up_scale is None:
+        pinned = cache.pinned_tokens(hidden, bool(layer.sched.pin), device)
     with checks.on_device_of(hidden):
-        up_tiles: Tensor | Routes = routes
-        down_tiles: Tensor | Routes = routes
-        order = None
-        if not inline:
-            order = torch.empty_like(position)
-            up_tiles = new_tile_table(rows, experts, up, hidden)
-            down_tiles = new_tile_table(rows, experts, down, hidden)
-            tiles = (order, up_tiles, up, down_tiles, down)
-            sort_routes(routes, position, layer.sched, device, tiles=tiles)
-
-        a, a_scale = (hidden, None) if w_up_scale is None else quantize(hidden, device)
-        gemm = Gemm(
-            a, w_up, activated, up_tiles, topk_ids.shape[1], order, position if inline else None,
-            activation.removesuffix("_no_mul"), gated, a_scale, w_up_scale,
-        )  # fmt: skip
-        launch_gemm(gemm, up, device)
-
-        a, a_scale = (activated, None) if w_down_scale is None else quantize(activated, device)
-        # Buffers are dropped as soon as they are spent, so that the next one can take their place.
-        del gemm, activated
-        results = hidden.new_empty((rows, width))
-        launch_gemm(
-            Gemm(a, w_down, results, down_tiles, a_scale=a_scale, b_scale=w_down_scale),
-            down,
-            device,
+        position, order, up_tiles, down_tiles = _schedule(
+            routes, LayerConfig(layer.sched, up, down), inline, pinned, device
         )
-        del a, a_scale
-        return combine(results, position, topk_weights, 1.0, device)
+        if up.direct:
+            launch_up(hidden, w_up, w_up_scale, activated, routes, position, activation, up, device)
+        else:
+            a, a_scale = (hidden, None) if w_up_scale is None else quantize(hidden, device)
+            gemm = Gemm(
+                a, w_up, activated, up_tiles, topk_ids.shape[1], order,
+                position if inline else None, activation.removesuffix("_no_mul"), gated,
+                a_scale, w_up_scale, scales,
+            )  # fmt: skip
+            launch_gemm(gemm, up, device)
+            # Buffers are dropped once they are spent, so that the next one can take their place.
+            del gemm, a, a_scale
+        if down.direct or position is None:
+            return launch_down(
+                activated, w_down, w_down_scale, topk_weights, routes, position, down, device
+            )
+
+        if w_down_scale is not None and scales is None:
+            activated, scales = quantize(activated, device)
+        results = hidden.new_empty((rows, width))
+        first_kept = None if inline else cache.first_kept_row(results, device)
+        gemm = Gemm(
+            activated, w_down, results, down_tiles, a_scale=scales, b_scale=w_down_scale,
+            eviction="" if first_kept is None else "evict_last",
+        )  # fmt: skip
+        launch_gemm(gemm, down, device)
+        del gemm, activated, scales
+        return combine(results, position, topk_weights, 1.0, device, first_kept, pinned)
+
+
+def _schedule(
+    routes: Routes, layer: LayerConfig, inline: bool, pinned: cache.Pinned, device: Device
+) -> tuple[Tensor | None, Tensor | None, Tensor | Routes, Tensor | Routes]:
+    """Each route's row, each row's route and both GEMMs' tiles, as far as the GEMMs need them."""
+    if layer.up.direct and layer.down.direct:
+        return None, None, routes, routes
+    rows = routes.ids.numel()
+    position = routes.ids.new_empty(rows, dtype=torch.int32)
+    if inline:  # the up GEMM fills it
+        return position, None, routes, routes
+    order = torch.empty_like(position)
+    up_tiles = new_tile_table(rows, routes.experts, layer.up, position)
+    down_tiles = new_tile_table(rows, routes.experts, layer.down, position)
+    tiles = (order, up_tiles, layer.up, down_tiles, layer.down)
+    sort_routes(routes, position, layer.sched, device, tiles=tiles, pinned=pinned)
+    return position, order, up_tiles, down_tiles

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from moetune.errors import InputError
-from moetune.kernels import checks
+from moetune.kernels import cache, checks
 from moetune.kernels.config import SchedConfig
 from moetune.kernels.jit.rows import combine_rows, scatter_rows
 from moetune.kernels.schedule import Routes, sort_routes
@@ -75,13 +75,23 @@ def unpermute(rows: Tensor, fwd_idx: Tensor, weights: Tensor, scale: float = 1.0
 
 
 def combine(
-    rows: Tensor, position: Tensor, weights: Tensor, scale: float, device: Device
+    rows: Tensor,
+    position: Tensor,
+    weights: Tensor,
+    scale: float,
+    device: Device,
+    first_spent: int | None = None,
+    pinned: cache.Pinned = cache.NOTHING,
 ) -> Tensor:
-    """`unpermute` on checked, non-empty input."""
+    """`unpermute` on checked, non-empty input.
+
+    It destroys the rows from `first_spent` on, and lets go of what is `pinned`.
+    """
     (tokens, top_k), (count, width) = weights.shape, rows.shape
     out = rows.new_empty((tokens, width))
     combine_rows[(tokens * cdiv(width, _BLOCK),)](
         rows, rows.stride(0), count, position, weights.contiguous(), float(scale), out,
+        first_spent, *pinned,
         H=width, TOP_K=top_k, BLOCK=_BLOCK, **checks.dependent_launch(device),
     )  # fmt: skip
     return out

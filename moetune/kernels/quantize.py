@@ -10,7 +10,6 @@ from moetune.kernels.sizes import cdiv
 from moetune.spec import FP8_BLOCK, Device
 
 FP8 = torch.float8_e4m3fn
-_LARGEST = torch.finfo(FP8).max
 _GROUPS_PER_PROGRAM = 16
 
 
@@ -34,14 +33,19 @@ def check_scales(
     return scales.contiguous()
 
 
+def new_quantized(rows: int, width: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Room for FP8 values and their scales."""
+    values = like.new_empty((rows, width), dtype=FP8)
+    return values, like.new_empty((rows, width // FP8_BLOCK), dtype=torch.float32)
+
+
 def quantize(x: Tensor, device: Device) -> tuple[Tensor, Tensor]:
     """[rows, K] as FP8 values and their scales, [rows, K / 128]."""
     rows, width = x.shape
-    values = x.new_empty((rows, width), dtype=FP8)
-    scales = x.new_empty((rows, width // FP8_BLOCK), dtype=torch.float32)
+    values, scales = new_quantized(rows, width, x)
     quantize_rows[(cdiv(scales.numel(), _GROUPS_PER_PROGRAM),)](
         x, x.stride(0), scales.numel(), values, scales,
-        PER_ROW=width // FP8_BLOCK, GROUP=FP8_BLOCK, BLOCK=_GROUPS_PER_PROGRAM, LARGEST=_LARGEST,
+        PER_ROW=width // FP8_BLOCK, GROUP=FP8_BLOCK, BLOCK=_GROUPS_PER_PROGRAM,
         **checks.dependent_launch(device),
     )  # fmt: skip
     return values, scales

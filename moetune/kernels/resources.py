@@ -16,7 +16,8 @@ def smem_bytes(config: GemmConfig, device: Device, itemsize: int = 2) -> int:
     buffers = config.stages if device.capability >= 90 else max(config.stages - 1, 1)
     result = config.block_m * config.block_n * max(itemsize, 2)
     if config.specialized:
-        return buffers * stage + 16 * config.block_n + 512
+        scales = 8 * config.block_m if itemsize == 1 else 0
+        return buffers * (stage + scales) + 16 * config.block_n + 512
     if config.persistent:
         # The next tile's loads are in flight while the result passes through shared memory.
         return buffers * stage + min(result, 32768) + 512
@@ -25,6 +26,11 @@ def smem_bytes(config: GemmConfig, device: Device, itemsize: int = 2) -> int:
 
 def accumulator_registers(config: GemmConfig, device: Device) -> int:
     return config.block_m * config.block_n // (config.warps * device.warp_size)
+
+
+def weights_per_thread(config: GemmConfig, device: Device) -> int:
+    """In one step of a direct kernel."""
+    return config.block_n * config.block_k // (config.warps * device.warp_size)
 
 
 def programs_per_sm(config: GemmConfig, device: Device, itemsize: int = 2) -> int:
@@ -39,7 +45,9 @@ def programs_per_sm(config: GemmConfig, device: Device, itemsize: int = 2) -> in
     return max(1, min(by_smem, by_registers))
 
 
-def portable(config: GemmConfig) -> GemmConfig:
+def portable(config: GemmConfig, itemsize: int = 2) -> GemmConfig:
     """The nearest config of the portable kernel, within the same shared memory."""
+    if itemsize == 1:
+        return GemmConfig(64, 128, 128, config.stages, 4, tma=1)
     block_m = 1 << (config.block_m.bit_length() - 1)
     return replace(config, block_m=block_m, swap=int(block_m < 64), persistent=0, specialized=0)

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from moetune.kernels.config import GemmConfig, LayerConfig, SchedConfig, flatten
-from moetune.kernels.limits import INLINE_ROUTES, checked_layer_config, objection
+from moetune.kernels.limits import INLINE_ROUTES, SPECIALIZED_FP8, checked_layer_config, objection
 from moetune.kernels.sizes import cdiv, power_of_two
-from moetune.kernels.space import gemm_space, sched_space, specialized_config
+from moetune.kernels.space import direct_space, gemm_space, sched_space, specialized_config
 from moetune.spec import FP8_BLOCK, Config, Device, Shape
 
 
@@ -35,12 +35,21 @@ def _decode_gemm(device: Device, block_m: int, tiles: int, k: int, itemsize: int
     return GemmConfig(block_m, 128, 128, stages, 4, tma=1, swap=1)
 
 
+def _arithmetic_share(device: Device, rows_per_group: float) -> float:
+    """The time of the FLOPs over that of reading the 16-bit weights; as on an H100 if unknown."""
+    if device.tflops and device.bandwidth_gbs:
+        return rows_per_group * device.bandwidth_gbs / device.tflops / 1e3
+    return rows_per_group / 300
+
+
 def _tma_gemm(device: Device, groups: int, rows: int, n: int, k: int, itemsize: int) -> GemmConfig:
     # Under uniform routing few groups are larger than this, and each that is costs a second tile.
     tall = rows / groups + 2.5 * (rows / groups) ** 0.5
     if tall <= 32:
         tiles = min(groups, rows) * cdiv(n, 128)
         return _decode_gemm(device, 16 if tall <= 16 else 32, tiles, k, itemsize)
+    if itemsize == 1 and device.capability == 90:
+        return SPECIALIZED_FP8
     if itemsize == 1:
         short = k <= 1024  # a tile's start and end are then much of its time
         return GemmConfig(64, 128, 128, 3 if short else 4, 4, tma=1, persistent=int(short))
@@ -48,9 +57,10 @@ def _tma_gemm(device: Device, groups: int, rows: int, n: int, k: int, itemsize: 
         # A tile shrinks to its rows, so spare height costs little. With very many tiles to an
         # expert it saves none either.
         block_m = 96 if tall <= 96 else 128 if tall <= 128 or tall > 640 else 160
-        # With few rows and a short reduction, a deep ring matters more than a wide tile.
-        block_n = 128 if block_m == 96 and (tall <= 64 or k < 2048) else 256
-        if gemm := specialized_config(device, block_m, block_n, swap=int(block_m == 96)):
+        # While memory is the limit, or a tile is short, a deep ring matters more than its width.
+        deep = k <= 256 or _arithmetic_share(device, rows / groups) < 0.45
+        block_n = 128 if deep else 256
+        if gemm := specialized_config(device, block_m, block_n, swap=int(deep or block_m == 96)):
             return gemm
     if tall <= 64:
         return GemmConfig(64, 128, 128, 4, 4, tma=1, swap=1)
@@ -77,11 +87,28 @@ def default_gemm(
     return gemm
 
 
+def _direct_gemms(shape: Shape) -> tuple[GemmConfig, GemmConfig]:
+    """Small steps, so that many programs share a multiprocessor and the last ones end together."""
+    block_k = 256 if shape.ffn < 1024 else 512
+    block_n = 8 if shape.top_k <= 2 else 32 if shape.ffn * shape.weight_itemsize <= 256 else 16
+    return GemmConfig(1, 4, 1024, 1, 2), GemmConfig(1, block_n, block_k, 1, 4)
+
+
+def _pins(device: Device, shape: Shape, tokens: int) -> int:
+    """Whether holding the tokens in the L2 cache is likely to pay."""
+    read_again = shape.top_k > 1 and shape.weight_itemsize == 2
+    return int(device.capability == 90 and read_again and tokens >= 128)
+
+
 def default_config(device: Device, shape: Shape, tokens: int) -> Config:
     routes = tokens * shape.top_k
     # With more routes than experts, most of the tiles that inline scheduling starts are empty.
     inline = routes <= min(INLINE_ROUTES, shape.experts)
-    sched = SchedConfig(128 if routes > 8192 else 64, 128, int(inline))
+    sched = SchedConfig(
+        128 if routes > 8192 else 64, 128, int(inline), _pins(device, shape, tokens)
+    )
+    if device.capability >= 90 and tokens <= 4 and routes <= shape.experts:
+        return LayerConfig(sched, *_direct_gemms(shape)).flat()
     up, down = (default_gemm(device, *problem) for problem in _problems(shape, tokens).values())
     return LayerConfig(sched, up, down).flat()
 
@@ -91,8 +118,10 @@ def check_config(config: Config, device: Device, shape: Shape) -> None:
 
 
 def search_space(device: Device, shape: Shape, tokens: int) -> Mapping[str, Sequence[Config]]:
-    space = {"sched": [flatten("sched", sched) for sched in sched_space(tokens * shape.top_k)]}
+    scheds = sched_space(tokens * shape.top_k, _pins(device, shape, tokens))
+    space = {"sched": [flatten("sched", sched) for sched in scheds]}
     for part, problem in _problems(shape, tokens).items():
         gemms = dict.fromkeys([default_gemm(device, *problem), *gemm_space(device, *problem)])
-        space[part] = [flatten(part, gemm) for gemm in gemms]
+        direct = direct_space(device, part, tokens, problem[3])
+        space[part] = [flatten(part, gemm) for gemm in (*gemms, *direct)]
     return space

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moetune.kernels import checks
+from moetune.kernels import cache, checks
 from moetune.kernels.config import GemmConfig, SchedConfig
 from moetune.kernels.jit import schedule as jit
-from moetune.kernels.jit.common import TILE_FIELDS
+from moetune.kernels.jit.tiles import TILE_FIELDS
 from moetune.kernels.sizes import cdiv, power_of_two
 from moetune.spec import MAX_EXPERTS, Device, check_size
 
@@ -65,6 +65,7 @@ def sort_routes(
     *,
     tiles: tuple[Tensor, Tensor, GemmConfig, Tensor, GemmConfig] | None = None,
     totals: tuple[Tensor, Tensor, Tensor] | None = None,
+    pinned: cache.Pinned = cache.NOTHING,
 ) -> None:
     """Fill `position`, and either `tiles` (the order, then each GEMM's table) or `totals`."""
     count = routes.ids.numel()
@@ -82,7 +83,7 @@ def sort_routes(
         tables = (order, up_tiles, up.block_m, up.granule, down_tiles, down.block_m, down.granule)
     jit.sort_routes[(cdiv(count, config.block),)](
         *routes.arguments, counts, count, chunk, chunks, position, *tables,
-        *(totals or (None, None, None)),
+        *(totals or (None, None, None)), *pinned,
         BLOCK=config.block, num_warps=config.threads // device.warp_size, **shared,
     )  # fmt: skip
 

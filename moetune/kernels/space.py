@@ -5,12 +5,13 @@ from functools import cache
 from itertools import product
 
 from moetune.kernels.config import GemmConfig, SchedConfig
-from moetune.kernels.limits import INLINE_ROUTES, SPECIALIZED_ROWS, objection
-from moetune.kernels.resources import accumulator_registers, programs_per_sm
+from moetune.kernels.limits import INLINE_ROUTES, SPECIALIZED_FP8, SPECIALIZED_ROWS, objection
+from moetune.kernels.resources import accumulator_registers, programs_per_sm, weights_per_thread
 from moetune.kernels.sizes import cdiv, power_of_two
 from moetune.spec import Device
 
 _KIB = 1024
+_DIRECT_TOKENS = 8  # with more, too many routes read the same weights
 
 
 def _portable(device: Device, itemsize: int) -> Iterator[GemmConfig]:
@@ -84,6 +85,8 @@ def _specialized(device: Device) -> Iterator[GemmConfig | None]:
 @cache
 def _gemms(device: Device, itemsize: int) -> list[GemmConfig]:
     found = [gemm for gemm in _portable(device, itemsize) if not objection(gemm, device, itemsize)]
+    if device.capability == 90 and itemsize == 1:
+        found.append(SPECIALIZED_FP8)
     if device.capability == 90 and itemsize == 2:
         found += filter(None, dict.fromkeys(_specialized(device)))
     return found
@@ -108,6 +111,21 @@ def gemm_space(
     ]
 
 
-def sched_space(routes: int) -> list[SchedConfig]:
-    found = [SchedConfig(*sizes) for sizes in product((32, 64, 128), (128, 256))]
+def direct_space(device: Device, part: str, tokens: int, k: int) -> list[GemmConfig]:
+    """The direct kernel's choices for the "up" or the "down" GEMM of a layer."""
+    # A down program has rows of several experts, so it needs more of them.
+    sizes = ((2, 4, 8), (1024, 2048)) if part == "up" else ((8, 16, 32), (256, 512, 1024))
+    return [
+        gemm
+        for block_n, block_k, warps in product(*sizes, (2, 4, 8))
+        if tokens <= _DIRECT_TOKENS and block_k <= max(power_of_two(k), sizes[1][0])
+        if 32 <= weights_per_thread(gemm := GemmConfig(1, block_n, block_k, 1, warps), device) <= 64
+    ]
+
+
+def sched_space(routes: int, pin: int = 0) -> list[SchedConfig]:
+    """With `pin`, the tokens are pinned in all choices but one."""
+    found = [SchedConfig(*sizes, pin=pin) for sizes in product((32, 64, 128), (128, 256))]
+    if pin:
+        found.append(SchedConfig(128, 128))
     return [SchedConfig(64, 128, inline=1), *found] if routes <= INLINE_ROUTES else found

@@ -21,18 +21,20 @@ GEMMS = {
     "specialized": GemmConfig(160, 256, 64, 4, 8, tma=1, persistent=1, specialized=1),
     "specialized-swap": GemmConfig(96, 128, 64, 3, 4, tma=1, swap=1, persistent=1, specialized=1),
 }
+DIRECT = GemmConfig(1, 32, 128, 1, 4)
+HOPPER = GPU and checks.current_device().capability == 90
 
 
 def gemm_config(name):
-    config = GEMMS[name]
-    if config.specialized and GPU and checks.current_device().capability != 90:
+    config = DIRECT if name == "direct" else GEMMS[name]
+    if config.specialized and GPU and not HOPPER:
         return GEMMS["tma"]
     return config if GPU or not config.specialized else portable(config)
 
 
-def layer_config(name="tma-swap", inline=0, block=128, threads=256):
-    gemm = gemm_config(name)
-    return LayerConfig(SchedConfig(block, threads, inline), gemm, gemm).flat()
+def layer_config(name="tma-swap", inline=0, block=128, threads=256, *, down=None, pin=0):
+    sched = SchedConfig(block, threads, inline, pin)
+    return LayerConfig(sched, gemm_config(name), gemm_config(down or name)).flat()
 
 
 def randn(*shape, dtype=HALF, scale=1.0):

@@ -11,10 +11,12 @@ import torch
 
 from moetune.devices import CATALOGUE
 from moetune.kernels import activation, grouped_mm, permute, rules, schedule, topk
+from moetune.kernels.config import GemmConfig, LayerConfig, SchedConfig
 from moetune.spec import Shape
 from tests.kernels.offline import call_layer, compiling_for, empty
 
 INSTRUCTIONS = ("mma.sync", "wgmma", "tcgen05", "v_mfma", "cp.async.bulk.tensor", "setmaxnreg")
+DIRECT = GemmConfig(1, 8, 512, 1, 2)
 
 
 def build(device):
@@ -28,15 +30,17 @@ def build(device):
     if device.capability >= 89:
         others.append(Shape(128, 8, 2048, 768, "fp8_block"))
     for other in others:
-        call_layer(other, 64, rules.default_config(device, other, 64))
+        for tokens in (64, 4096):
+            call_layer(other, tokens, rules.default_config(device, other, tokens))
+        call_layer(other, 2, LayerConfig(SchedConfig(64, 128), DIRECT, DIRECT).flat())
     ids = empty(500, 8, dtype=torch.int64)
     topk.fused_topk(empty(5, 160), 6)
     topk.fused_topk(empty(5, 48), 5, "sigmoid", True, bias=empty(48), groups=6, top_groups=2)
     permute.permute(empty(500, 7168), ids, 48, expert_map=empty(384, dtype=torch.int32))
     schedule.schedule_tiles(empty(7, dtype=torch.int64), 140, 16)
     activation.silu_and_mul(empty(4, 66))
-    gemm = rules.default_gemm(device, 6, 400, 352, 96)
-    grouped_mm.grouped_mm(empty(400, 96), empty(6, 96, 352), empty(6, dtype=torch.int32), gemm)
+    gemm = rules.default_gemm(device, 6, 400, 352, 128)
+    grouped_mm.grouped_mm(empty(400, 128), empty(6, 128, 352), empty(6, dtype=torch.int32), gemm)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import pytest
 
 PORTABLE = {
     "combine_rows", "count_routes", "gate_rows", "grouped_gemm", "list_tiles", "route_tokens",
-    "scatter_rows", "sort_routes", "tile_groups",
+    "scatter_rows", "sort_routes", "tile_groups", "direct_up", "direct_down",
 }  # fmt: skip
 
 

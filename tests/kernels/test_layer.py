@@ -2,22 +2,22 @@ import pytest
 import torch
 
 from moetune.errors import IllegalConfigError, InputError
-from moetune.kernels import checks, reference, rules
+from moetune.kernels import reference
 from moetune.kernels.layer import fused_experts
-from moetune.spec import ACTIVATIONS, Shape
+from moetune.spec import ACTIVATIONS
 from tests.kernels.cases import (
     DEVICE,
     GEMMS,
-    GPU,
     HALF,
     among_nans,
     assert_close,
+    gemm_config,
     layer_config,
     layer_inputs,
     random_ids,
 )
 
-PATHS = [("pointer", 0), ("tma-swap", 1), ("specialized", 0)]
+PATHS = [("pointer", 0), ("tma-swap", 1), ("specialized", 0), ("direct", 0)]
 
 
 def check(inputs, config, **options):
@@ -65,12 +65,13 @@ def test_sizes_and_strides_that_tma_cannot_serve(name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_dtypes(dtype):
-    assert check(layer_inputs(9, 4, 2, 64, 64, dtype), layer_config()).dtype == dtype
+@pytest.mark.parametrize("name", ["tma-swap", "direct"])
+def test_dtypes(dtype, name):
+    assert check(layer_inputs(9, 4, 2, 64, 64, dtype), layer_config(name)).dtype == dtype
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize("name", ["tma-swap", "specialized-swap"])
+@pytest.mark.parametrize("name", ["tma-swap", "specialized-swap", "direct"])
 def test_activations(activation, name):
     inputs = layer_inputs(9, 4, 2, 64, 96, torch.float16, not activation.endswith("_no_mul"))
     check(inputs, layer_config(name), activation=activation)
@@ -101,19 +102,19 @@ def test_inline_scheduling_up_to_its_limit_and_past_it(tokens):
     check(layer_inputs(tokens, 5, 3, 64, 64), layer_config(inline=1))
 
 
-@pytest.mark.parametrize("inline", [0, 1])
-def test_expert_parallel_ranks_sum_to_the_whole_layer(inline):
+@pytest.mark.parametrize(("name", "inline"), PATHS)
+def test_expert_parallel_ranks_sum_to_the_whole_layer(name, inline):
     hidden, w_up, w_down, weights, ids = inputs = layer_inputs(11, 8, 2, 64, 64)
     total = 0
     for first in (0, 4):
         expert_map = torch.full((8,), -1, dtype=torch.int32, device=DEVICE)
         expert_map[first : first + 4] = torch.arange(4)
         shard = [hidden, w_up[first : first + 4], w_down[first : first + 4], weights, ids]
-        total += fused_experts(*shard, layer_config(inline=inline), expert_map=expert_map).float()
+        total += fused_experts(*shard, layer_config(name, inline), expert_map=expert_map).float()
     assert_close(total.to(HALF), reference.fused_experts(*inputs))
 
 
-@pytest.mark.parametrize("name", ["tma", "specialized"])
+@pytest.mark.parametrize("name", ["tma", "specialized", "direct"])
 def test_transposed_sliced_and_expanded_views(name):
     hidden, w_up, w_down, weights, ids = layer_inputs(20, 4, 4, 64, 64)
     views = [hidden.T.contiguous().T[::2], w_up.mT.contiguous().mT, w_down.mT.contiguous().mT]
@@ -131,22 +132,39 @@ def test_an_empty_batch():
     assert fused_experts(*layer_inputs(0, 4, 2, 64, 64), layer_config()).shape == (0, 64)
 
 
-@pytest.mark.parametrize("tokens", [1, 70])
-def test_block_fp8(tokens):
-    hidden, w_up, w_down, weights, ids = layer_inputs(tokens, 3, 2, 256, 384)
-    # Blocks of very different size, so that a scale from the wrong block shows.
-    w_up[:, 128:256, :128] *= 4
-    w_down[1, :128, 128:] *= 8
-    (w_up, up_scale), (w_down, down_scale) = map(reference.quantize_weights, (w_up, w_down))
-    inputs = [hidden, w_up, w_down, weights, ids]
-    scales = {"w_up_scale": up_scale, "w_down_scale": down_scale}
-    shape = Shape(3, 2, 256, 384, "fp8_block")
-    out = fused_experts(
-        *inputs, rules.default_config(checks.current_device(), shape, tokens), **scales
-    )
-    # The interpreter rounds to FP8 less well than a GPU does.
-    limit = reference.tolerance("fp8_block") * (1 if GPU else 3)
-    assert reference.output_error(out, reference.fused_experts(*inputs, **scales)) < limit
+@pytest.mark.parametrize(("up", "down"), [("direct", "tma-swap"), ("tma-swap", "direct")])
+@pytest.mark.parametrize("inline", [0, 1])
+def test_a_direct_gemm_beside_a_tiled_one(up, down, inline):
+    inputs = layer_inputs(5, 4, 3, 200, 40)
+    inputs[4][1, 1] = -1
+    check(inputs, layer_config(up, inline, down=down))
+
+
+@pytest.mark.parametrize("top_k", [1, 3, 11])
+def test_direct_gemms_read_nothing_beyond_their_rows(top_k):
+    inputs = layer_inputs(2, 12, top_k, 150, 133)
+    inputs[:3] = map(among_nans, inputs[:3])
+    check(inputs, layer_config("direct"))
+
+
+@pytest.mark.parametrize("name", ["pointer-swap", "specialized-swap"])
+def test_experts_of_several_bands_of_tiles(name):
+    height = gemm_config(name).block_m
+    sizes = torch.tensor([16 * height + 1, 0, 3, 35 * height - 5])
+    inputs = layer_inputs(int(sizes.sum()), 4, 1, 64, 72)
+    inputs[4] = torch.arange(4).repeat_interleave(sizes)[:, None].int().to(DEVICE)
+    check(inputs, layer_config(name))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["tma", "specialized"])
+@pytest.mark.parametrize(("hidden", "top_k"), [(64, 2), (96, 2), (1088, 11), (2048, 8)])
+def test_cache_hints_change_no_value(name, hidden, top_k):
+    inputs = layer_inputs(3001, 16, top_k, hidden, 64)
+    inputs[4][::7, 0] = -1
+    before = inputs[0].clone()
+    assert torch.equal(check(inputs, layer_config(name, pin=1)), check(inputs, layer_config(name)))
+    assert torch.equal(inputs[0], before)
 
 
 @pytest.mark.parametrize(
@@ -171,8 +189,12 @@ def test_bad_tensors_are_named(index, change, message):
 
 
 @pytest.mark.parametrize(
-    "change", [{"up_block_m": 48}, {"down_stages": 16}, {"up_warps": 3}, {"BLOCK_SIZE_M": 16}]
-)
+    "change",
+    [
+        {"up_block_m": 48}, {"down_stages": 16}, {"up_warps": 3}, {"BLOCK_SIZE_M": 16},
+        {"up_block_m": 1}, {"sched_pin": 2},
+    ],
+)  # fmt: skip
 def test_illegal_configs_are_refused(change):
     with pytest.raises(IllegalConfigError):
         fused_experts(*layer_inputs(3, 4, 2, 64, 32), layer_config() | change)

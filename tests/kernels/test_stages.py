@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from moetune.errors import InputError
+from moetune.errors import IllegalConfigError, InputError
 from moetune.kernels import reference
 from moetune.kernels.activation import silu_and_mul
 from moetune.kernels.grouped_mm import grouped_mm
@@ -12,7 +12,9 @@ from moetune.kernels.schedule import schedule_tiles
 from moetune.kernels.topk import fused_topk
 from tests.kernels.cases import (
     DEVICE,
+    DIRECT,
     GEMMS,
+    GPU,
     among_nans,
     assert_close,
     gemm_config,
@@ -131,9 +133,10 @@ def test_empty_batches():
 
 @pytest.mark.parametrize("name", GEMMS)
 @pytest.mark.parametrize("k_major", [False, True])
-def test_grouped_mm_with_ragged_and_empty_groups(name, k_major):
-    a, offs = among_nans(randn(400, 96)), tensor([162, 162, 163, 300, 300, 383])
-    b = among_nans(randn(6, 352, 96)).mT if k_major else among_nans(randn(6, 96, 352))
+@pytest.mark.parametrize("k", [96, 128] if GPU else [96])  # only whole steps suit every kernel
+def test_grouped_mm_with_ragged_and_empty_groups(name, k_major, k):
+    a, offs = among_nans(randn(400, k)), tensor([162, 162, 163, 300, 300, 383])
+    b = among_nans(randn(6, 352, k)).mT if k_major else among_nans(randn(6, k, 352))
     a[383:] = torch.nan
     out = grouped_mm(a, b, offs, gemm_config(name))
     assert_close(out, reference.grouped_mm(a, b, offs))
@@ -144,6 +147,18 @@ def test_grouped_mm_with_ragged_and_empty_groups(name, k_major):
 def test_grouped_mm_with_equal_groups(name):
     a, b = randn(3, 131, 64), randn(3, 40, 64).mT
     assert_close(grouped_mm(a, b, None, gemm_config(name)), reference.grouped_mm(a, b))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [128, 300, 512, 1500])
+def test_grouped_mm_with_many_waves_of_equal_groups(rows):
+    a, b = randn(24, rows, 256), randn(24, 256, 2000)
+    assert_close(grouped_mm(a, b, None, gemm_config("specialized")), reference.grouped_mm(a, b))
+
+
+def test_grouped_mm_refuses_the_layers_direct_config():
+    with pytest.raises(IllegalConfigError, match="block_m"):
+        grouped_mm(randn(2, 4, 8), randn(2, 8, 4), None, DIRECT)
 
 
 def test_grouped_mm_stays_in_bounds_whatever_the_offsets():

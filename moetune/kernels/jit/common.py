@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-# A tile table is int32 [1 + tiles, TILE_FIELDS]. Row 0 holds the number of tiles and a counter
-# from which programs claim them; each further row a tile's expert, its first row and its end row.
-TILE_FIELDS = tl.constexpr(4)
-# Streamed weights leave the L2 cache within microseconds, so tiles that share some must start
-# close together. Up to this many weights per expert, a whole row of tiles may lie between them.
-SMALL_EXPERT = tl.constexpr(6 * 2**20)
+FP8_LARGEST = tl.constexpr(448.0)
+
+
+@triton.jit
+def larger(a, b):
+    return tl.maximum(a, b)
 
 
 @triton.jit
@@ -30,19 +30,10 @@ def load_experts(ids, expert_map, map_size, route, mask, E: tl.constexpr):
 
 
 @triton.jit
-def split_tile(tile, tiles_m, TILES_N: tl.constexpr, EXPERT_WEIGHTS: tl.constexpr):
-    """A linear tile number as (row tile, column tile)."""
-    GROUP_M: tl.constexpr = 1 if EXPERT_WEIGHTS <= SMALL_EXPERT else 8
-    first = tile // (GROUP_M * TILES_N) * GROUP_M
-    height = tl.maximum(tl.minimum(tiles_m - first, GROUP_M), 1)
-    within = tile - first * TILES_N
-    return first + within % height, within // height
-
-
-@triton.jit
-def load_tile(tiles, tile_m):
-    entry = tiles + (1 + tile_m) * TILE_FIELDS
-    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+def to_fp8(values, DTYPE: tl.constexpr):
+    """Each row as FP8 values, and their scale."""
+    scale = tl.maximum(tl.reduce(tl.abs(values), 1, larger), 1e-10) / FP8_LARGEST
+    return (values * (1 / scale)[:, None]).to(DTYPE), scale
 
 
 @triton.jit

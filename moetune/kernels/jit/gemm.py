@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from moetune.kernels import limits
-from moetune.kernels.jit.common import activate, await_inputs, load_experts, load_tile, split_tile
+from moetune.kernels.jit.common import activate, await_inputs, load_experts
+from moetune.kernels.jit.tiles import locate
 
 INLINE_ROUTES = tl.constexpr(limits.INLINE_ROUTES)
 
@@ -71,7 +72,7 @@ def grouped_gemm(
     a, b, c, a_scale, b_scale, tiles, order, ids, expert_map, map_size, routes, position,
     stride_a, stride_be, stride_bn, stride_bk,
     E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, EVICTION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     A_TMA: tl.constexpr, B_TMA: tl.constexpr, B_K_MAJOR: tl.constexpr,
     SWAP: tl.constexpr, PERSISTENT: tl.constexpr, PDL: tl.constexpr,
@@ -95,14 +96,14 @@ def grouped_gemm(
     for tile in tl.range(
         tl.program_id(0), tiles_m * TILES_N, tl.num_programs(0), flatten=PERSISTENT
     ):
-        tile_m, tile_n = split_tile(tile, tiles_m, TILES_N, B_ROWS * K)
         if tiles is None:
+            tile_m, tile_n = tile // TILES_N, tile % TILES_N
             expert, start, end = _find_tile(experts, tile_m, E, BLOCK_M)
             depth = tl.where(start < end, K, 0)
             if position is not None:
                 tl.store(position + tile_m, tl.where(expert < E, start, -1), mask=tile_n == 0)
         else:
-            expert, start, end = load_tile(tiles, tile_m)
+            expert, start, end, tile_n = locate(tiles, tile, TILES_N)
             depth = K
         row = start + tl.arange(0, BLOCK_M)
         if TOP_K == 0:
@@ -149,4 +150,5 @@ def grouped_gemm(
             c + row.to(tl.int64)[:, None] * N + out_column,
             result.to(c.dtype.element_ty),
             mask=(row < end)[:, None] & (out_column < N),
+            eviction_policy=EVICTION,
         )

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from moetune.kernels.jit.common import activate, await_inputs
+from moetune.kernels.jit.cache import LINE_BYTES, discard, set_pinned
+from moetune.kernels.jit.common import activate, await_inputs, to_fp8
 
 
 @triton.jit
@@ -30,12 +31,30 @@ def scatter_rows(
         tl.store(out + route * H + column, 0.0, mask=(column < H) & (route >= used))
 
 
-@triton.jit(do_not_specialize=["row_count"])
+@triton.jit
+def _discard_rows(
+    rows, stride, position, first_spent, H: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Spare the L2 cache from writing back what this program has read."""
+    LINE: tl.constexpr = 8 * LINE_BYTES // rows.dtype.element_ty.primitive_bitwidth
+    _, line = _row_and_columns(H // LINE, BLOCK // LINE)
+    for first in tl.static_range(0, TOP_K, 8):
+        k = first + tl.arange(0, 8)[:, None]
+        row = tl.load(position + k, k < TOP_K, -1).to(tl.int64)
+        tl.debug_barrier()  # other threads have read these lines
+        live = (row >= first_spent) & (line < H // LINE)[None, :]
+        discard(rows + row * stride + line[None, :] * LINE, live)
+
+
+@triton.jit(do_not_specialize=["row_count", "first_spent", "pinned_lines"])
 def combine_rows(
-    rows, stride, row_count, position, weights, scale, out,
+    rows, stride, row_count, position, weights, scale, out, first_spent, pinned, pinned_lines,
     H: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """out[t] = scale * sum over k of weights[t, k] * rows[position[t, k]], in fp32 and k order."""
+    """out[t] = scale * sum over k of weights[t, k] * rows[position[t, k]], in fp32 and k order.
+
+    Rows from `first_spent` on are destroyed. They must be whole cache lines, each read only once.
+    """
     await_inputs(PDL)
     token, column = _row_and_columns(H, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
@@ -47,6 +66,10 @@ def combine_rows(
         values = tl.load(pointer, (column < H) & live, other=0.0, eviction_policy="evict_first")
         total += tl.where(live, weight, 0.0) * values.to(tl.float32)
     tl.store(out + token * H + column, (total * scale).to(out.dtype.element_ty), mask=column < H)
+    if first_spent is not None:
+        _discard_rows(rows, stride, position + token * TOP_K, first_spent, H, TOP_K, BLOCK)
+    if pinned is not None:
+        set_pinned(pinned, pinned_lines, False)
 
 
 @triton.jit
@@ -61,8 +84,7 @@ def gate_rows(x, stride, out, F: tl.constexpr, BLOCK: tl.constexpr):
 @triton.jit(do_not_specialize=["groups"])
 def quantize_rows(
     x, stride, groups, out, scales,
-    PER_ROW: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, LARGEST: tl.constexpr,
-    PDL: tl.constexpr,
+    PER_ROW: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """FP8 values with one scale for each GROUP columns of a row."""
     await_inputs(PDL)
@@ -71,7 +93,6 @@ def quantize_rows(
     live = (group < groups)[:, None]
     first = group // PER_ROW * stride + group % PER_ROW * GROUP
     values = tl.load(x + first[:, None] + column, mask=live, other=0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10) / LARGEST
-    values = (values * (1 / scale)[:, None]).to(out.dtype.element_ty)
+    values, scale = to_fp8(values, out.dtype.element_ty)
     tl.store(out + group[:, None] * GROUP + column, values, mask=live)
     tl.store(scales + group, scale, mask=group < groups)

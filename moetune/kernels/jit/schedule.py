@@ -3,7 +3,9 @@
 import triton
 import triton.language as tl
 
-from moetune.kernels.jit.common import TILE_FIELDS, await_inputs, load_experts
+from moetune.kernels.jit.cache import set_pinned
+from moetune.kernels.jit.common import await_inputs, larger, load_experts
+from moetune.kernels.jit.tiles import write_tiles
 
 STEP = tl.constexpr(1024)
 COUNT_ROWS = tl.constexpr(16)
@@ -17,23 +19,6 @@ def _histogram(ids, expert_map, map_size, first, last, E: tl.constexpr, BINS: tl
         expert = load_experts(ids, expert_map, map_size, route, route < last, E)
         counts += tl.histogram(tl.where(expert < E, expert, 0), BINS, mask=expert < E)
     return counts
-
-
-@triton.jit
-def _write_tiles(tiles, starts, sizes, block_m, granule, BINS: tl.constexpr):
-    """Cut each expert's rows into as few tiles as block_m allows, as evenly as granule allows."""
-    counts = tl.cdiv(sizes, block_m)
-    height = tl.cdiv(tl.cdiv(sizes, tl.maximum(counts, 1)), granule) * granule
-    first = tl.cumsum(counts, 0) - counts
-    if tl.program_id(0) == 0:
-        tl.store(tiles, tl.sum(counts, 0))
-        tl.store(tiles + 1, 0)
-    for index in range(tl.program_id(0), tl.max(counts, 0), tl.num_programs(0)):
-        entry = tiles + (1 + first + index) * TILE_FIELDS
-        used = index < counts
-        tl.store(entry, tl.arange(0, BINS), mask=used)
-        tl.store(entry + 1, starts + index * height, mask=used)
-        tl.store(entry + 2, starts + tl.minimum((index + 1) * height, sizes), mask=used)
 
 
 @triton.jit(do_not_specialize=["map_size", "routes", "chunk"])
@@ -51,12 +36,13 @@ def count_routes(
 @triton.jit(
     do_not_specialize=[
         "map_size", "routes", "chunk", "chunks", "up_m", "up_granule", "down_m", "down_granule",
+        "pinned_lines",
     ]
 )  # fmt: skip
 def sort_routes(
     ids, expert_map, map_size, counts, routes, chunk, chunks,
     position, order, up_tiles, up_m, up_granule, down_tiles, down_m, down_granule,
-    expert_starts, expert_sizes, expert_offsets,
+    expert_starts, expert_sizes, expert_offsets, pinned, pinned_lines,
     E: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """position[route] = its row once sorted (or -1), order[row] = its route.
@@ -93,18 +79,15 @@ def sort_routes(
 
     if order is not None:
         tl.store(order + sorted_row, first + lane, mask=local)
-        _write_tiles(up_tiles, starts, sizes, up_m, up_granule, BINS)
-        _write_tiles(down_tiles, starts, sizes, down_m, down_granule, BINS)
+        write_tiles(up_tiles, starts, sizes, up_m, up_granule, BINS)
+        write_tiles(down_tiles, starts, sizes, down_m, down_granule, BINS)
     elif tl.program_id(0) == 0:
         tl.store(expert_starts + bins, starts, mask=bins < E)
         tl.store(expert_sizes + bins, sizes, mask=bins < E)
         tl.store(expert_offsets + 1 + bins, starts + sizes, mask=bins < E)
         tl.store(expert_offsets, 0)
-
-
-@triton.jit
-def _larger(a, b):
-    return tl.maximum(a, b)
+    if pinned is not None:
+        set_pinned(pinned, pinned_lines, True)
 
 
 @triton.jit
@@ -113,8 +96,8 @@ def _load_groups(ends, rows, G: tl.constexpr, BINS: tl.constexpr):
     group = tl.arange(0, BINS)
     end = tl.load(ends + group, mask=group < G, other=0)
     start = tl.load(ends + group - 1, mask=(group > 0) & (group <= G), other=0)
-    end = tl.associative_scan(tl.minimum(tl.maximum(end, 0), rows).to(tl.int32), 0, _larger)
-    start = tl.associative_scan(tl.minimum(tl.maximum(start, 0), rows).to(tl.int32), 0, _larger)
+    end = tl.associative_scan(tl.minimum(tl.maximum(end, 0), rows).to(tl.int32), 0, larger)
+    start = tl.associative_scan(tl.minimum(tl.maximum(start, 0), rows).to(tl.int32), 0, larger)
     return start, end - start
 
 
@@ -130,7 +113,7 @@ def tile_groups(
         starts, sizes = group * (rows // G), tl.where(group < G, rows // G, 0)
     else:
         starts, sizes = _load_groups(ends, rows, G, BINS)
-    _write_tiles(tiles, starts, sizes, block_m, granule, BINS)
+    write_tiles(tiles, starts, sizes, block_m, granule, BINS)
     for row in range(tl.sum(sizes, 0) + tl.program_id(0), rows, tl.num_programs(0)):
         for start in range(0, N, STEP):
             column = start + tl.arange(0, STEP)

@@ -152,6 +152,11 @@ class _Gemm:
             self._waves(self.per_sm) * busy_us,
             self._waves(self.per_sm / slots) * chain_us,
         ])  # fmt: skip
+        # A direct kernel does nothing but stream each route's weights.
+        direct = self.m == 1
+        route_bytes = self.width * self.depth * self.itemsize
+        terms[0, direct] = (1 + c.dram_excess) * self.rows * route_bytes / self.bytes_per_us
+        terms[1:, direct] = 0
         total_us = _soft_max(c.sharpness, *terms)
         return Cost(total_us + c.launch_us, (terms / total_us) ** c.sharpness, resident)
 
@@ -183,7 +188,9 @@ class _Gemm:
             _THREADS_PER_SM // threads,
         ])  # fmt: skip
         slots = np.where(self.specialized, np.minimum(slots, 8 // tiles["warps"]), slots)
-        return np.maximum(slots, 1), np.maximum(registers / limit - 1, 0)
+        # Specialized FP8 holds the product of only half a tile.
+        spill = np.maximum(registers / limit - 1, 0) * ~(self.specialized & scaled)
+        return np.maximum(slots, 1), spill
 
     def _tile_us(self, slowdown: Floats) -> tuple[Floats, Floats]:
         """How long a tile keeps its SM busy, and how long it would take with the SM to itself."""

@@ -1,0 +1,44 @@
+"""What a layer holds in the L2 cache while its weights stream through. On Hopper only."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from moetune.kernels.interpreter import INTERPRETED
+from moetune.kernels.jit.cache import LINE_BYTES
+from moetune.spec import Device
+
+_SET_ASIDE = 3 / 16  # the share of the cache that the driver gives to held lines, by default
+
+
+class Pinned(NamedTuple):
+    """The first cache lines of a tensor, held from the scheduler to the combine."""
+
+    tensor: Tensor | None
+    lines: int
+
+
+NOTHING = Pinned(None, 0)
+
+
+def _room_bytes(device: Device) -> int:
+    return int(_SET_ASIDE * device.l2_bytes) if device.capability == 90 and not INTERPRETED else 0
+
+
+def pinned_tokens(hidden: Tensor, wanted: bool, device: Device) -> Pinned:
+    """Unwanted, it is the tensor with no lines, so that both choices run the same binaries."""
+    if not (room := _room_bytes(device)):
+        return NOTHING
+    wanted &= hidden.is_contiguous()
+    return Pinned(hidden, wanted * min(hidden.nbytes, room) // LINE_BYTES.value)
+
+
+def first_kept_row(results: Tensor, device: Device) -> int | None:
+    """From which row on results that are stored evict-last should still be in the cache.
+
+    None if they are not to be kept: a row must be whole lines, to be discarded after its reading.
+    """
+    row_bytes = results.shape[1] * results.element_size()
+    if not (room := _room_bytes(device)) or (row_bytes | results.data_ptr()) % LINE_BYTES.value:
+        return None
+    return max(len(results) - room // row_bytes, 0)

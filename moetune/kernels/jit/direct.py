@@ -1,0 +1,115 @@
+"""The layer for a few routes, as matrix-vector products: two launches and no sort.
+
+A program takes a few weight rows and splits their length among its threads, so even one token
+fills the GPU. FP8 weights are widened, and the activations are not quantised.
+"""
+
+import triton
+import triton.language as tl
+
+from moetune import spec
+from moetune.kernels.jit.cache import prefetch
+from moetune.kernels.jit.common import activate, await_inputs, load_experts
+
+FP8_BLOCK = tl.constexpr(spec.FP8_BLOCK)
+RUN = tl.constexpr(8)  # neighbouring weights that one thread takes
+
+
+@triton.jit
+def _products(
+    x_rows, w_rows, scale_rows, stride_k, live, first_k, K: tl.constexpr, BLOCK_K: tl.constexpr
+):
+    """One step of each pair of rows' dot product, summed within each thread only."""
+    # With runs of one length, x and w get one layout whatever their types.
+    k = first_k + tl.max_contiguous(tl.arange(0, BLOCK_K), RUN)[None, None, :]
+    inside = live if K % BLOCK_K == 0 else live & (k < K)
+    w = tl.load(w_rows + k.to(tl.int64) * stride_k, inside, 0.0, eviction_policy="evict_first")
+    x = tl.load(x_rows + k, inside, 0.0).to(tl.float32)
+    if scale_rows is not None:
+        BLOCKS: tl.constexpr = BLOCK_K // FP8_BLOCK
+        block = first_k // FP8_BLOCK + tl.arange(0, BLOCKS)[None, None, :]
+        scale = tl.load(scale_rows + block, live & (block < K // FP8_BLOCK), 0.0)
+        x = x.reshape(x.shape[0], 1, BLOCKS, FP8_BLOCK) * scale[:, :, :, None]
+        x = x.reshape(w.shape[0], 1, BLOCK_K)
+    return tl.sum((w.to(tl.float32) * x).reshape(w.shape[0], w.shape[1], BLOCK_K // RUN, RUN), 3)
+
+
+@triton.jit
+def _row_of(position, route, live):
+    return (route if position is None else tl.load(position + route, live, 0)).to(tl.int64)
+
+
+@triton.jit(do_not_specialize=["map_size", "routes"])
+def direct_up(
+    a, b, c, b_scale, position, ids, expert_map, map_size, routes,
+    stride_a, stride_be, stride_bn, stride_bk,
+    E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """c[row of route] = activation(a[token] @ b[expert].T). With no `position`, row is route."""
+    HALVES: tl.constexpr = 2 if GATED else 1
+    # Routes first, so that two routes of one expert read its weights at the same time.
+    route, column = tl.program_id(0) % routes, tl.program_id(0) // routes * WIDTH
+    if PDL:
+        prefetch(ids + route, column == 0)
+    await_inputs(PDL)
+    expert = load_experts(ids, expert_map, map_size, route, True, E).to(tl.int64)
+    if expert < E:
+        n = column + tl.arange(0, WIDTH)
+        first = tl.arange(0, HALVES)[:, None, None] * N
+        # Wrapped, not masked: the columns that these rows make are never stored.
+        rows = (first + (n if N % WIDTH == 0 else n % N)[None, :, None]).to(tl.int64)
+        w_rows = b + expert * stride_be + rows * stride_bn
+        scale_rows = None
+        if b_scale is not None:
+            block_row = (expert * HALVES * N + first + column) // FP8_BLOCK
+            scale_rows = b_scale + block_row * (K // FP8_BLOCK)
+        x_row = a + (route // TOP_K).to(tl.int64) * stride_a
+        sums = tl.zeros([HALVES, WIDTH, BLOCK_K // RUN], tl.float32)
+        live = tl.full([1, 1, 1], True, tl.int1)
+        for first_k in range(0, K, BLOCK_K):
+            sums += _products(x_row, w_rows, scale_rows, stride_bk, live, first_k, K, BLOCK_K)
+        totals = tl.sum(sums, 2)
+        if GATED:
+            gate, up = totals.T.split()
+            result = activate(gate, ACTIVATION) * up
+        else:
+            result = activate(totals.reshape(WIDTH), ACTIVATION)
+        row = _row_of(position, route, True)
+        tl.store(c + row * N + n, result.to(c.dtype.element_ty), n < N)
+
+
+@triton.jit(do_not_specialize=["map_size", "tokens"])
+def direct_down(
+    a, b, c, b_scale, position, ids, expert_map, map_size, weights, tokens,
+    stride_be, stride_bn, stride_bk,
+    E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, SLOTS: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """c[token] = the weighted sum over its routes of a[row of route] @ b[expert].T.
+
+    It must follow a kernel that awaited `ids`, because it reads them before it waits itself.
+    """
+    token, column = tl.program_id(0) % tokens, tl.program_id(0) // tokens * WIDTH
+    n = column + tl.arange(0, WIDTH)
+    rows = (n if N % WIDTH == 0 else n % N)[None, :, None].to(tl.int64)
+    total = tl.zeros([SLOTS, WIDTH, BLOCK_K // RUN], tl.float32)
+    for first_slot in range(0, TOP_K, SLOTS):
+        slot = first_slot + tl.arange(0, SLOTS)[:, None, None]
+        route = token * TOP_K + slot
+        expert = load_experts(ids, expert_map, map_size, route, slot < TOP_K, E).to(tl.int64)
+        live = expert < E
+        weight = tl.load(weights + route, live, 0.0).to(tl.float32)
+        w_rows = b + expert * stride_be + rows * stride_bn
+        scale_rows = None
+        if b_scale is not None:
+            scale_rows = b_scale + (expert * N + column) // FP8_BLOCK * (K // FP8_BLOCK)
+        await_inputs(PDL)
+        x_rows = a + _row_of(position, route, live) * K
+        for first_k in range(0, K, BLOCK_K):
+            total += weight * _products(
+                x_rows, w_rows, scale_rows, stride_bk, live, first_k, K, BLOCK_K
+            )
+    result = tl.sum(tl.sum(total, 2), 0).to(c.dtype.element_ty)
+    tl.store(c + token.to(tl.int64) * N + n, result, n < N)

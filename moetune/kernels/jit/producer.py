@@ -1,0 +1,132 @@
+"""The producer of the Hopper GEMM. It runs into the next tile while the last one is stored.
+
+Programs claim tiles from a counter: with tiles of unequal cost, a fixed assignment lets them drift
+apart, and tiles of one expert then read its weights from memory separately.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+
+from moetune.kernels.jit.ring import ROW_BYTES, UNIT, advance, post, regroup, rows_of
+from moetune.kernels.jit.tiles import CLAIMED, FIXED, locate
+
+
+@gluon.jit
+def _sources(order, start, end, ROWS: gl.constexpr, TOP_K: gl.constexpr, layout: gl.constexpr):
+    """Where the rows from `start` on come from, and which of them the tile has."""
+    row = start + gl.arange(0, ROWS, layout)
+    source = gl.load(order + row, mask=row < end, other=0) // TOP_K if TOP_K > 0 else row
+    return source.to(gl.int64), row < end
+
+
+@gluon.jit
+def _row_pointers(a, stride_a, order, start, end, blocks, TOP_K: gl.constexpr):
+    BLOCK_K: gl.constexpr = blocks.shape[2]
+    layout: gl.constexpr = gl.BlockedLayout([1, BLOCK_K // 8], [4, 8], [gl.num_warps(), 1], [1, 0])
+    token, live = _sources(order, start, end, blocks.shape[1], TOP_K, gl.SliceLayout(1, layout))
+    k = gl.arange(0, BLOCK_K, gl.SliceLayout(0, layout))[None, :]
+    return a + token[:, None] * stride_a + k, live[:, None]
+
+
+@gluon.jit
+def _scale_pointers(
+    scaling, order, tile,
+    N: gl.constexpr, STEPS: gl.constexpr, TOP_K: gl.constexpr, GATED: gl.constexpr,
+):  # fmt: skip
+    """The first step's scale of each row, and those of the weights' halves, 64 times each."""
+    expert, start, end, tile_n = tile
+    layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    source, live = _sources(order, start, end, 128, TOP_K, layout)
+    half = gl.arange(0, 128, layout) // 64
+    BLOCKS: gl.constexpr = (2 * N if GATED else N) // 128
+    block = tile_n + half * (N // 128) if GATED else gl.minimum(2 * tile_n + half, BLOCKS - 1)
+    return scaling[0] + source * STEPS, live, scaling[1] + (expert * BLOCKS + block) * STEPS
+
+
+@gluon.jit
+def _load_weights(
+    b, first_row, tile_n, k, weights, stage, ready,
+    N: gl.constexpr, GATED: gl.constexpr, K_MAJOR: gl.constexpr,
+):  # fmt: skip
+    if K_MAJOR:
+        HALF: gl.constexpr = weights.shape[1] // 2
+        row = first_row + tile_n * (HALF if GATED else 2 * HALF)
+        for half in gl.static_range(2):
+            into = regroup(weights, HALF).index(2 * stage + half)
+            tma.async_copy_global_to_shared(
+                b, [row + half * (N if GATED else HALF), k], ready, into
+            )
+    else:
+        corner = [first_row + k, tile_n * weights.shape[2]]
+        tma.async_copy_global_to_shared(b, corner, ready, weights.index(stage))
+
+
+@gluon.jit
+def produce(
+    operands, order, tiles, count, ring, notes, scaling,
+    N: gl.constexpr, K: gl.constexpr, TOP_K: gl.constexpr, GATED: gl.constexpr,
+    BLOCK_M: gl.constexpr, TILES_N: gl.constexpr, K_MAJOR: gl.constexpr,
+):  # fmt: skip
+    a, stride_a, b, expert_rows = operands
+    head, tail, weights, full, empty = ring
+    HEAD: gl.constexpr = head.shape[1]
+    STEPS: gl.constexpr = (K - 1) // head.shape[2] + 1
+    SCALED: gl.constexpr = len(scaling) > 0
+    BLOCK_N: gl.constexpr = weights.shape[1 if K_MAJOR else 2]
+    stage = 0
+    phase = 1
+    number = gl.program_id(0)
+    fixed = gl.load(tiles + FIXED) != 0
+    while number < count:
+        tile = locate(tiles, number, TILES_N)
+        expert, start, end, tile_n = tile
+        units = gl.cdiv(end - start, UNIT)
+        if TOP_K > 0:
+            head_from, head_live = _row_pointers(a, stride_a, order, start, end, head, TOP_K)
+            if BLOCK_M > HEAD:
+                tail_from, tail_live = _row_pointers(
+                    a, stride_a, order, start + HEAD, end, tail, TOP_K
+                )
+        if SCALED:
+            a_scale, live, b_scale = _scale_pointers(scaling, order, tile, N, STEPS, TOP_K, GATED)
+        mbarrier.wait(empty.index(stage), phase)
+        post(notes, stage, start, end, tile_n)
+        for step in range(STEPS):
+            k = step * head.shape[2]
+            mbarrier.wait(empty.index(stage), phase)
+            ready = full.index(stage)
+            if TOP_K > 0:
+                mbarrier.expect(ready, BLOCK_N * ROW_BYTES)
+            else:
+                for unit in gl.static_range(1, BLOCK_M // UNIT + 1):
+                    mbarrier.expect(ready, (BLOCK_N + unit * UNIT) * ROW_BYTES, units == unit)
+            first_row = expert * expert_rows
+            _load_weights(b, first_row, tile_n, k, weights, stage, ready, N, GATED, K_MAJOR)
+            if TOP_K > 0:
+                async_copy.async_copy_global_to_shared(head.index(stage), head_from + k, head_live)
+                if BLOCK_M > HEAD and end - start > HEAD:
+                    async_copy.async_copy_global_to_shared(
+                        tail.index(stage), tail_from + k, tail_live
+                    )
+            else:
+                for unit in gl.static_range(BLOCK_M // UNIT):
+                    rows = rows_of(head, tail, stage, unit * UNIT, UNIT)
+                    corner = [start + unit * UNIT, k]
+                    tma.async_copy_global_to_shared(a, corner, ready, rows, unit < units)
+            if SCALED:
+                row_scales, weight_scales = scaling[2].index(stage), scaling[3].index(stage)
+                async_copy.async_copy_global_to_shared(row_scales, a_scale + step, live)
+                async_copy.async_copy_global_to_shared(weight_scales, b_scale + step)
+            if TOP_K > 0 or SCALED:
+                async_copy.mbarrier_arrive(ready, increment_count=False)
+            stage, phase = advance(stage, phase, full.shape[0])
+        # No sooner, so that tiles start in the order of their numbers.
+        if not fixed:
+            number = gl.atomic_add(tiles + CLAIMED, 1, sem="relaxed")
+        number += gl.num_programs(0)
+    mbarrier.wait(empty.index(stage), phase)
+    post(notes, stage, 0, 0, 0)
+    mbarrier.arrive(full.index(stage))
+    if TOP_K > 0 or SCALED:
+        async_copy.mbarrier_arrive(full.index(stage), increment_count=False)

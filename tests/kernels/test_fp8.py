@@ -1,0 +1,85 @@
+from itertools import product
+
+import pytest
+import torch
+
+from moetune.kernels import checks, reference
+from moetune.kernels.config import GemmConfig, LayerConfig, SchedConfig
+from moetune.kernels.layer import fused_experts
+from moetune.kernels.limits import SPECIALIZED_FP8
+from moetune.spec import is_gated
+from tests.kernels.cases import DEVICE, DIRECT, GPU, HOPPER, among_nans, layer_inputs
+
+pytestmark = pytest.mark.skipif(
+    GPU and checks.current_device().capability < 89, reason="this GPU has no FP8"
+)
+
+PORTABLE = GemmConfig(64, 128, 128, 3, 4, tma=1)
+KINDS = {
+    "portable": PORTABLE,
+    "narrow": GemmConfig(16, 64, 128, 3, 4, swap=1),
+    "specialized": SPECIALIZED_FP8 if HOPPER or not GPU else PORTABLE,
+    "direct": DIRECT,
+}
+
+
+def fp8_layer(tokens, experts, top_k, hidden, ffn, activation="silu"):
+    inputs = layer_inputs(tokens, experts, top_k, hidden, ffn, gated=is_gated(activation))
+    # Blocks and rows of very different size, so that a scale from the wrong one shows.
+    for weights in inputs[1:3]:
+        blocks = weights.unflatten(2, (-1, 128)).unflatten(1, (-1, 128))
+        blocks *= 2 ** (3 * torch.rand_like(blocks[:, :, :1, :, :1]) - 2)
+    inputs[0] *= 2 ** (2 * torch.rand_like(inputs[0][:, :1]) - 1)
+    (inputs[1], up), (inputs[2], down) = map(reference.quantize_weights, inputs[1:3])
+    return inputs, {"w_up_scale": up, "w_down_scale": down, "activation": activation}
+
+
+def check(inputs, options, up, down, inline=0):
+    config = LayerConfig(SchedConfig(64, 128, inline), KINDS[up], KINDS[down]).flat()
+    out = fused_experts(*inputs, config, **options)
+    if up == down == "direct":  # nothing is quantised
+        limit = reference.tolerance("bf16")
+    else:  # the interpreter rounds to FP8 less well than a GPU does
+        limit = reference.tolerance("fp8_block") * (1 if GPU else 3)
+    assert reference.output_error(out, reference.fused_experts(*inputs, **options)) < limit
+    return out
+
+
+@pytest.mark.parametrize(("up", "down"), list(product(KINDS, KINDS)))
+def test_every_pair_of_kernels(up, down):
+    inputs, options = fp8_layer(70 if GPU else 2, 3, 2, 256, 384)
+    inputs[4][1, 0] = -1
+    check(inputs, options, up, down)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_token_with_no_scheduler(kind):
+    check(*fp8_layer(1, 3, 2, 384, 128), kind, kind, inline=1)
+
+
+@pytest.mark.parametrize("kind", ["specialized", "direct"])
+@pytest.mark.parametrize("activation", ["gelu_tanh", "silu_no_mul"])
+def test_views_and_widths_of_an_odd_number_of_blocks(kind, activation):
+    inputs, options = fp8_layer(150 if GPU else 2, 2, 2, 384, 384, activation)
+    inputs[0] = among_nans(inputs[0], 3)
+    check(inputs, options, kind, kind)
+    inputs[1:3] = (weights.mT.contiguous().mT for weights in inputs[1:3])
+    check(inputs, options, kind, kind)
+
+
+@pytest.mark.parametrize("kind", ["portable", pytest.param("specialized", marks=pytest.mark.gpu)])
+def test_every_group_size_around_a_tile_edge(kind):
+    sizes = torch.tensor([0, 1, 63, 64, 65, 0, 127, 128, 129, 257])
+    inputs, options = fp8_layer(int(sizes.sum()), len(sizes), 1, 128, 128)
+    ids = torch.arange(len(sizes)).repeat_interleave(sizes)
+    inputs[4] = ids[torch.randperm(len(ids)), None].int().to(DEVICE)
+    check(inputs, options, kind, kind)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [200, 3000])
+def test_many_waves_repeat_bit_for_bit(tokens):
+    inputs, options = fp8_layer(tokens, 64, 4, 1024, 768)
+    first = check(inputs, options, "specialized", "specialized")
+    for _ in range(5):
+        assert torch.equal(check(inputs, options, "specialized", "specialized"), first)
