@@ -5,6 +5,7 @@ from torch import Tensor
 from moetune.errors import InputError
 from moetune.kernels import checks
 from moetune.kernels.jit.rows import gate_rows
+from moetune.kernels.launcher import launch
 from moetune.kernels.sizes import cdiv
 
 _BLOCK = 1024
@@ -21,5 +22,7 @@ def silu_and_mul(x: Tensor) -> Tensor:
     if out.numel():
         x = checks.with_dense_rows(x.reshape(-1, 2 * width))
         with checks.on_device_of(x):
-            gate_rows[(len(x) * cdiv(width, _BLOCK),)](x, x.stride(0), out, F=width, BLOCK=_BLOCK)
+            launch(
+                gate_rows, len(x) * cdiv(width, _BLOCK), x, x.stride(0), out, F=width, BLOCK=_BLOCK
+            )
     return out

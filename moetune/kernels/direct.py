@@ -5,6 +5,7 @@ from torch import Tensor
 from moetune.kernels import checks
 from moetune.kernels.config import GemmConfig
 from moetune.kernels.jit.direct import direct_down, direct_up
+from moetune.kernels.launcher import launch
 from moetune.kernels.schedule import Routes
 from moetune.kernels.sizes import cdiv, power_of_two
 from moetune.spec import Device, is_gated
@@ -27,7 +28,8 @@ def launch_up(
     """Fill `out`, [routes, F], at the rows in `position`, or with none in the order of routes."""
     gated = is_gated(activation)
     (count, ffn), width = out.shape, config.width(gated)
-    direct_up[(count * cdiv(ffn, width),)](
+    launch(
+        direct_up, count * cdiv(ffn, width),
         hidden, weights, out, scales, position, *routes.arguments, count,
         hidden.stride(0), *weights.stride(),
         N=ffn, TOP_K=routes.ids.shape[1], ACTIVATION=activation.removesuffix("_no_mul"),
@@ -44,7 +46,8 @@ def launch_down(
     out = activated.new_empty((tokens, weights.shape[1]))
     slots = min(power_of_two(top_k), _MAX_SLOTS, config.block_n)
     width = config.block_n // slots
-    direct_down[(tokens * cdiv(out.shape[1], width),)](
+    launch(
+        direct_down, tokens * cdiv(out.shape[1], width),
         activated, weights, out, scales, position, *routes.arguments, topk_weights, tokens,
         *weights.stride(),
         N=out.shape[1], TOP_K=top_k, SLOTS=slots, WIDTH=width, **_settings(weights, config, device),

@@ -1,6 +1,7 @@
 """Launches one grouped GEMM, on the kernel and the load path that its config and tensors allow."""
 
-from typing import NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -9,6 +10,7 @@ from moetune.kernels import checks
 from moetune.kernels.config import GemmConfig
 from moetune.kernels.interpreter import INTERPRETED
 from moetune.kernels.jit.gemm import grouped_gemm
+from moetune.kernels.launcher import launch
 from moetune.kernels.resources import portable, programs_per_sm
 from moetune.kernels.schedule import Routes, max_tiles
 from moetune.kernels.sizes import cdiv
@@ -79,7 +81,9 @@ def runnable(config: GemmConfig, a: Tensor, b: Tensor, gathers: bool, inline: bo
     return portable(config, itemsize)
 
 
-def _launch_specialized(gemm: Gemm, config: GemmConfig, device: Device, programs: int) -> None:
+@cache
+def _gluon(itemsize: int) -> tuple[Any, Any, int]:
+    """The specialized kernel, the maker of its descriptors, and the rows of a block of `a`."""
     # Gluon is imported only when needed, so the portable kernels outlive a change in its API.
     from triton.experimental.gluon.language import NVMMASharedLayout
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
@@ -87,19 +91,25 @@ def _launch_specialized(gemm: Gemm, config: GemmConfig, device: Device, programs
     from moetune.kernels.jit.ring import ROW_BYTES, UNIT
     from moetune.kernels.jit.specialized import specialized_gemm
 
+    layout = NVMMASharedLayout(ROW_BYTES.value, 8 * itemsize, rank=2)
+    return specialized_gemm, partial(GluonDescriptor, layout=layout), UNIT.value
+
+
+def _launch_specialized(gemm: Gemm, config: GemmConfig, device: Device, programs: int) -> None:
     a, b = gemm.a, _as_stored(gemm.b)
+    kernel, describe, unit = _gluon(b.element_size())
     experts, rows, columns = b.shape
     stride_e, stride_row, _ = b.stride()
     expert_rows = stride_e // stride_row
-    layout = NVMMASharedLayout(ROW_BYTES.value, 8 * b.element_size(), rank=2)
     n, k = config.block_n, config.block_k
-    weights = GluonDescriptor(
+    weights = describe(
         b, [(experts - 1) * expert_rows + rows, columns], [stride_row, 1],
-        [n // 2, k] if b is gemm.b else [k, n], layout,
+        [n // 2, k] if b is gemm.b else [k, n],
     )  # fmt: skip
     if not gemm.top_k:
-        a = GluonDescriptor(a, a.shape, a.stride(), [UNIT.value, k], layout)
-    specialized_gemm[(programs,)](
+        a = describe(a, a.shape, a.stride(), [unit, k])
+    launch(
+        kernel, programs,
         a, weights, gemm.c, gemm.a_scale, gemm.b_scale, gemm.c_scale, gemm.tiles, gemm.order,
         gemm.a.stride(0), expert_rows,
         N=gemm.c.shape[1], K=gemm.b.shape[2], TOP_K=gemm.top_k,
@@ -141,7 +151,8 @@ def launch_gemm(gemm: Gemm, config: GemmConfig, device: Device) -> None:
         if isinstance(tiles, Routes)
         else (tiles, gemm.order, None, None, 0)
     )
-    grouped_gemm[(programs,)](
+    launch(
+        grouped_gemm, programs,
         a_described or a, b_described or b, c, gemm.a_scale, gemm.b_scale,
         *schedule, rows, gemm.position, a.stride(0), *b.stride(),
         E=experts, N=width, K=depth, TOP_K=gemm.top_k, ACTIVATION=gemm.activation, GATED=gemm.gated,

@@ -7,6 +7,7 @@ from moetune.kernels import checks
 from moetune.kernels.config import GemmConfig
 from moetune.kernels.gemm import Gemm, launch_gemm, runnable
 from moetune.kernels.jit.schedule import tile_groups
+from moetune.kernels.launcher import launch
 from moetune.kernels.limits import check_gemm
 from moetune.kernels.schedule import bins, new_tile_table
 from moetune.kernels.sizes import cdiv
@@ -48,7 +49,8 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None, config: GemmConfig) ->
     out = a.new_empty(shape)
     tiles = new_tile_table(rows, groups, config, a)
     with checks.on_device_of(a):
-        tile_groups[(min(cdiv(rows, 128), device.sm_count),)](
+        launch(
+            tile_groups, min(cdiv(rows, 128), device.sm_count),
             offs, rows, tiles, config.block_m, config.granule, out,
             G=groups, BINS=bins(groups), N=width, **checks.dependent_launch(device),
         )  # fmt: skip

@@ -7,6 +7,7 @@ from moetune.errors import InputError
 from moetune.kernels import cache, checks
 from moetune.kernels.config import SchedConfig
 from moetune.kernels.jit.rows import combine_rows, scatter_rows
+from moetune.kernels.launcher import launch
 from moetune.kernels.schedule import Routes, sort_routes
 from moetune.kernels.sizes import cdiv
 from moetune.spec import Device
@@ -42,7 +43,8 @@ def permute(
             sort_routes(routes, position, _SORT, device, totals=(starts, sizes, offsets))
         if rows.numel():
             hidden = checks.with_dense_rows(hidden)
-            scatter_rows[(tokens * cdiv(width, _BLOCK),)](
+            launch(
+                scatter_rows, tokens * cdiv(width, _BLOCK),
                 hidden, hidden.stride(0), position, offsets[experts:], rows,
                 H=width, TOP_K=topk_ids.shape[1], BLOCK=_BLOCK, **checks.dependent_launch(device),
             )  # fmt: skip
@@ -89,7 +91,8 @@ def combine(
     """
     (tokens, top_k), (count, width) = weights.shape, rows.shape
     out = rows.new_empty((tokens, width))
-    combine_rows[(tokens * cdiv(width, _BLOCK),)](
+    launch(
+        combine_rows, tokens * cdiv(width, _BLOCK),
         rows, rows.stride(0), count, position, weights.contiguous(), float(scale), out,
         first_spent, *pinned,
         H=width, TOP_K=top_k, BLOCK=_BLOCK, **checks.dependent_launch(device),

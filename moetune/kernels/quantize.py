@@ -6,6 +6,7 @@ from torch import Tensor
 from moetune.errors import InputError
 from moetune.kernels import checks
 from moetune.kernels.jit.rows import quantize_rows
+from moetune.kernels.launcher import launch
 from moetune.kernels.sizes import cdiv
 from moetune.spec import FP8_BLOCK, Device
 
@@ -43,7 +44,8 @@ def quantize(x: Tensor, device: Device) -> tuple[Tensor, Tensor]:
     """[rows, K] as FP8 values and their scales, [rows, K / 128]."""
     rows, width = x.shape
     values, scales = new_quantized(rows, width, x)
-    quantize_rows[(cdiv(scales.numel(), _GROUPS_PER_PROGRAM),)](
+    launch(
+        quantize_rows, cdiv(scales.numel(), _GROUPS_PER_PROGRAM),
         x, x.stride(0), scales.numel(), values, scales,
         PER_ROW=width // FP8_BLOCK, GROUP=FP8_BLOCK, BLOCK=_GROUPS_PER_PROGRAM,
         **checks.dependent_launch(device),

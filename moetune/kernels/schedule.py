@@ -9,6 +9,7 @@ from moetune.kernels import cache, checks
 from moetune.kernels.config import GemmConfig, SchedConfig
 from moetune.kernels.jit import schedule as jit
 from moetune.kernels.jit.tiles import TILE_FIELDS
+from moetune.kernels.launcher import launch
 from moetune.kernels.sizes import cdiv, power_of_two
 from moetune.spec import MAX_EXPERTS, Device, check_size
 
@@ -76,12 +77,15 @@ def sort_routes(
         chunk = max(1024, power_of_two(cdiv(count, _MAX_CHUNKS)))
         chunks = cdiv(count, chunk)
         counts = position.new_empty(chunks * shared["BINS"])
-        jit.count_routes[(chunks,)](*routes.arguments, counts, count, chunk, num_warps=8, **shared)
+        launch(
+            jit.count_routes, chunks, *routes.arguments, counts, count, chunk, num_warps=8, **shared
+        )
     tables: tuple[object, ...] = (None, None, 0, 0, None, 0, 0)
     if tiles is not None:
         order, up_tiles, up, down_tiles, down = tiles
         tables = (order, up_tiles, up.block_m, up.granule, down_tiles, down.block_m, down.granule)
-    jit.sort_routes[(cdiv(count, config.block),)](
+    launch(
+        jit.sort_routes, cdiv(count, config.block),
         *routes.arguments, counts, count, chunk, chunks, position, *tables,
         *(totals or (None, None, None)), *pinned,
         BLOCK=config.block, num_warps=config.threads // device.warp_size, **shared,
@@ -111,7 +115,8 @@ def schedule_tiles(offsets: Tensor, rows: int, block_m: int) -> tuple[Tensor, Te
         torch.empty(n, dtype=torch.int32, device=offsets.device) for n in (size, size, 1)
     )
     with checks.on_device_of(offsets):
-        jit.list_tiles[(cdiv(size, _LIST_BLOCK),)](
+        launch(
+            jit.list_tiles, cdiv(size, _LIST_BLOCK),
             offsets.contiguous(), rows, block_m, tile_experts, tile_rows, total, size,
             E=experts, BINS=bins(experts), BLOCK=_LIST_BLOCK,
         )  # fmt: skip

@@ -6,6 +6,7 @@ from torch import Tensor
 from moetune.errors import InputError
 from moetune.kernels import checks
 from moetune.kernels.jit.topk import route_tokens
+from moetune.kernels.launcher import launch
 from moetune.kernels.sizes import cdiv, power_of_two
 from moetune.spec import MAX_EXPERTS, check_choice, check_size
 
@@ -57,7 +58,8 @@ def fused_topk(
     if tokens:
         gating = checks.with_dense_rows(gating)
         with checks.on_device_of(gating):
-            route_tokens[(cdiv(tokens, _TOKENS_PER_PROGRAM),)](
+            launch(
+                route_tokens, cdiv(tokens, _TOKENS_PER_PROGRAM),
                 gating, gating.stride(0), bias, weights, ids, tokens,
                 E=experts, TOP_K=top_k, SOFTMAX=scoring == "softmax", RENORMALIZE=bool(renormalize),
                 GROUPS=groups, TOP_GROUPS=top_groups, BLOCK_T=_TOKENS_PER_PROGRAM,

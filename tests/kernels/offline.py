@@ -17,9 +17,7 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-@contextmanager
-def compiling_for(device):
-    """Inside, kernels are compiled instead of launched. Yields the list that collects them."""
+def pretend_to_have(device):
     if device.capability:
         target = GPUTarget("cuda", device.capability, 32)
     else:
@@ -31,6 +29,12 @@ def compiling_for(device):
             get_current_target=lambda: target,
         )
     )
+
+
+@contextmanager
+def compiling_for(device):
+    """Inside, kernels are compiled instead of launched. Yields the list that collects them."""
+    pretend_to_have(device)
     kernels, run = [], JITFunction.run
 
     def compile_only(self, *args, warmup, **kwargs):

@@ -12,6 +12,22 @@ PORTABLE = {
 }  # fmt: skip
 
 
+def run_without_the_interpreter(script, *arguments):
+    done = subprocess.run(
+        [sys.executable, "-m", f"tests.kernels.{script}", *arguments],
+        cwd=Path(__file__).parents[2],
+        env={name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout)
+
+
+def test_repeated_launches_are_those_that_triton_would_make():
+    assert run_without_the_interpreter("repeat_launches") == 5 * 2 + 2 * 4 + 1 + 2 * 2
+
+
 @pytest.mark.parametrize(
     ("arch", "kernels", "instructions"),
     [
@@ -26,15 +42,7 @@ PORTABLE = {
     ],
 )
 def test_every_kernel_builds_with_matrix_instructions_and_fits(arch, kernels, instructions):
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.cross_compile", arch],
-        cwd=Path(__file__).parents[2],
-        env={name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    found = json.loads(done.stdout)
+    found = run_without_the_interpreter("cross_compile", arch)
     assert set(found["kernels"]) == PORTABLE | kernels
     assert set(found["instructions"]) >= instructions
     assert found["spare_smem_bytes"] >= 0

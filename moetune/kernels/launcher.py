@@ -1,0 +1,50 @@
+"""Launches a kernel, and repeats a launch without Triton's search for its binary.
+
+That search costs more host time than the launch, and a layer has up to seven launches.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.runtime.jit import JITFunction
+
+_MEMO_LIMIT = 2**14
+_PLAIN = (int, float, type(None))
+_ALIGNMENT = 128  # finer than any that Triton compiles for
+
+# What a launch looked like -> its binary, and the values of the parameters passed by name.
+_memo: dict[tuple[object, ...], tuple[Any, list[object]]] = {}
+
+
+def _likeness(argument: Any) -> object:
+    """Equal for arguments that get one binary."""
+    if isinstance(argument, Tensor):
+        return argument.dtype, argument.data_ptr() % _ALIGNMENT
+    return argument.base.dtype, *argument.block_shape  # a tensor descriptor
+
+
+def _may_repeat(kernel: object) -> bool:
+    """Not in the interpreter, nor while a tuner watches launches, nor on ROCm, where a binary
+    also depends on a tensor's size.
+    """
+    watched = JITFunction.run.__module__ != JITFunction.__module__
+    return isinstance(kernel, JITFunction) and not watched and not torch.version.hip
+
+
+def launch(kernel: Any, programs: int, *arguments: Any, **named: Any) -> None:
+    """As `kernel[(programs,)](...)`. Only constants and launch options may be passed by name."""
+    if not _may_repeat(kernel):
+        kernel[(programs,)](*arguments, **named)
+        return
+    key = (
+        id(kernel), torch.cuda.current_device(), *named.items(),
+        *[one if type(one) in _PLAIN else _likeness(one) for one in arguments],
+    )  # fmt: skip
+    if found := _memo.get(key):
+        found[0][programs, 1, 1](*arguments, *found[1])
+        return
+    if len(_memo) >= _MEMO_LIMIT:
+        _memo.clear()
+    binary = kernel[(programs,)](*arguments, **named)
+    _memo[key] = binary, [named[name] for name in kernel.arg_names[len(arguments) :]]
