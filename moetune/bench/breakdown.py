@@ -4,11 +4,12 @@ A stage's time is what it adds to a graph of the stages before it. Timed alone, 
 its input out of the cache, and could not overlap the end of the kernel before it.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from statistics import median
+from types import ModuleType
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -18,7 +19,7 @@ from moetune.bench.contest import OURS, Call, capture, compete, time_in_turns
 from moetune.bench.layer import VLLM, case_of, match_of
 from moetune.bench.report import Report, Row
 from moetune.errors import InputError
-from moetune.kernels import gemm, grouped_mm, layer, reference
+from moetune.kernels import grouped_mm, layer, reference
 from moetune.runtime import ops
 from moetune.runtime.resolver import Resolver
 from moetune.spec import Config, Shape
@@ -92,26 +93,32 @@ def _bind(pipeline: Pipeline, routed: Routed) -> Call:
     return partial(pipeline, routed, lambda stage: None)
 
 
-def _marking_gemms(mark: Mark, *marks: tuple[str | None, str]) -> Callable[..., None]:
-    """A launcher that marks before and after each GEMM, which no op shows from outside."""
+@contextmanager
+def _marking_gemms(
+    module: ModuleType, launchers: Sequence[str], mark: Mark, *marks: tuple[str | None, str]
+) -> Iterator[None]:
+    """Mark before and after each GEMM that the module launches, which no op shows from outside."""
     left = iter(marks)
 
-    def launch(*args: Any, **options: Any) -> None:
+    def marked(launch: Callable[..., Any], *args: Any) -> Any:
         before, after = next(left)
         if before:
             mark(before)
-        gemm.launch_gemm(*args, **options)
+        result = launch(*args)
         mark(after)
+        return result
 
-    return launch
+    wrapped: dict[str, Any] = {name: partial(marked, getattr(module, name)) for name in launchers}
+    with patch.multiple(module, **wrapped):
+        yield
 
 
 def _fused(routed: Routed, mark: Mark) -> Tensor:
     shape, inputs, gating, config = routed
     routing = ops.fused_topk(gating, shape.top_k, renormalize=True)
     mark("FusedTopK")
-    launch = _marking_gemms(mark, ("Sched", "GEMM up"), (None, "GEMM down"))
-    with patch.object(layer, "launch_gemm", launch):
+    launchers = ("launch_gemm", "launch_up", "launch_down")
+    with _marking_gemms(layer, launchers, mark, ("Sched", "GEMM up"), (None, "GEMM down")):
         out = ops.fused_experts(inputs.hidden, inputs.w_up, inputs.w_down, *routing, config=config)
     mark("Unpermute")
     return out
@@ -123,8 +130,8 @@ def _staged(routed: Routed, mark: Mark) -> Tensor:
     mark("FusedTopK")
     rows, _, _, offsets, position = ops.permute(inputs.hidden, ids, shape.experts)
     mark("Permute")
-    launch = _marking_gemms(mark, ("Sched", "GEMM up"), ("Sched", "GEMM down"))
-    with patch.object(grouped_mm, "launch_gemm", launch):
+    marks = ("Sched", "GEMM up"), ("Sched", "GEMM down")
+    with _marking_gemms(grouped_mm, ["launch_gemm"], mark, *marks):
         rows = ops.silu_and_mul(ops.grouped_mm(rows, inputs.w_up.mT, offsets[1:]))
         mark("SiluAndMul")
         rows = ops.grouped_mm(rows, inputs.w_down.mT, offsets[1:])

@@ -98,8 +98,12 @@ def test_layer_uses_stored_rows_and_reports_ratios(bench, vllm_rows, tmp_path):
     assert "flashinfer was not run" in text
 
 
-def test_breakdown_has_every_stage(bench):
-    found, text = bench("breakdown", *LAYER, "--peers", "none")
+@pytest.mark.parametrize("stored", [config(), config(stages=1, block_m=1)], ids=["tiled", "direct"])
+def test_breakdown_has_every_stage(bench, tmp_path, stored):
+    with Store(tmp_path / "t.db") as store:
+        store.offer([entry(8, stored)], force=True)
+    found, text = bench("breakdown", *LAYER, "--peers", "none", "--db", tmp_path / "t.db")
+    assert found["results"][0]["match"] == "exact"
     fused, staged = found["results"][0]["stages"].values()
     assert list(fused) == ["FusedTopK", "Sched", "GEMM up", "GEMM down", "Unpermute"]
     assert list(staged) == [
