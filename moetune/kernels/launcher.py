@@ -21,6 +21,8 @@ def _likeness(argument: Any) -> object:
     """Equal for arguments that get one binary."""
     if isinstance(argument, Tensor):
         return argument.dtype, argument.data_ptr() % _ALIGNMENT
+    if isinstance(argument, int):  # a subclass, such as bool
+        return type(argument), argument
     return argument.base.dtype, *argument.block_shape  # a tensor descriptor
 
 

@@ -4,6 +4,7 @@ A script, because a process that has the interpreter switched on cannot compile.
 binaries are built for an H100, and launches are recorded in place of being made.
 """
 
+from enum import IntEnum
 from functools import partial
 from unittest import mock
 
@@ -12,7 +13,7 @@ from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
 from moetune.devices import find_device
-from moetune.kernels import cache, checks, grouped_mm, launcher, layer, rules, topk
+from moetune.kernels import cache, checks, grouped_mm, launcher, layer, rules, schedule, topk
 from moetune.spec import Shape
 from tests.kernels.offline import pretend_to_have
 
@@ -59,6 +60,7 @@ if __name__ == "__main__":
         layer_call(1), layer_call(2), layer_call(1, offset=1), layer_call(1, torch.float16),
         layer_call(1, ids=torch.int64), layer_call(100), layer_call(101),
         partial(topk.fused_topk, empty(3, 8), 2),
+        partial(schedule.schedule_tiles, empty(3, dtype=torch.int32), 9, IntEnum("M", "ONE").ONE),
         partial(grouped_mm.grouped_mm, empty(2, 4, 64), empty(2, 64, 64), None, gemm),
         partial(grouped_mm.grouped_mm, empty(2, 4, 64), empty(2, 64, 64).mT, None, gemm),
     ]  # fmt: skip

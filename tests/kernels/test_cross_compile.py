@@ -25,7 +25,7 @@ def run_without_the_interpreter(script, *arguments):
 
 
 def test_repeated_launches_are_those_that_triton_would_make():
-    assert run_without_the_interpreter("repeat_launches") == 5 * 2 + 2 * 4 + 1 + 2 * 2
+    assert run_without_the_interpreter("repeat_launches") == 5 * 2 + 2 * 4 + 2 + 2 * 2
 
 
 @pytest.mark.parametrize(
