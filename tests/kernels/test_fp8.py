@@ -3,11 +3,11 @@ from itertools import product
 import pytest
 import torch
 
-from moetune.kernels import checks, reference
+from moetune.kernels import checks, reference, rules
 from moetune.kernels.config import GemmConfig, LayerConfig, SchedConfig
 from moetune.kernels.layer import fused_experts
 from moetune.kernels.limits import SPECIALIZED_FP8
-from moetune.spec import is_gated
+from moetune.spec import Shape, is_gated
 from tests.kernels.cases import DEVICE, DIRECT, GPU, HOPPER, among_nans, layer_inputs
 
 pytestmark = pytest.mark.skipif(
@@ -21,6 +21,8 @@ KINDS = {
     "specialized": SPECIALIZED_FP8 if HOPPER or not GPU else PORTABLE,
     "direct": DIRECT,
 }
+# The interpreter rounds to FP8 less well than a GPU does.
+QUANTIZED_LIMIT = reference.tolerance("fp8_block") * (1 if GPU else 3)
 
 
 def fp8_layer(tokens, experts, top_k, hidden, ffn, activation="silu"):
@@ -37,12 +39,20 @@ def fp8_layer(tokens, experts, top_k, hidden, ffn, activation="silu"):
 def check(inputs, options, up, down, inline=0):
     config = LayerConfig(SchedConfig(64, 128, inline), KINDS[up], KINDS[down]).flat()
     out = fused_experts(*inputs, config, **options)
-    if up == down == "direct":  # nothing is quantised
-        limit = reference.tolerance("bf16")
-    else:  # the interpreter rounds to FP8 less well than a GPU does
-        limit = reference.tolerance("fp8_block") * (1 if GPU else 3)
+    # Two direct kernels quantise nothing.
+    limit = reference.tolerance("bf16") if up == down == "direct" else QUANTIZED_LIMIT
     assert reference.output_error(out, reference.fused_experts(*inputs, **options)) < limit
     return out
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_the_default_rule(tokens):
+    inputs, options = fp8_layer(tokens, 3, 2, 256, 384)
+    shape = Shape(3, 2, 256, 384, "fp8_block")
+    config = rules.default_config(checks.current_device(), shape, tokens)
+    out = fused_experts(*inputs, config, **options)
+    expected = reference.fused_experts(*inputs, **options)
+    assert reference.output_error(out, expected) < QUANTIZED_LIMIT
 
 
 @pytest.mark.parametrize(("up", "down"), list(product(KINDS, KINDS)))
