@@ -228,12 +228,14 @@ def misfit(config: Config, device: Device, key: Key) -> str | None:
     """Why the device cannot run a config. The rules know only the tuned ops and dtypes."""
     if key.op == GROUPED_MM:
         try:
-            key.checked_shape()
+            shape = key.checked_shape()
         except InputError as error:
             return str(error)
-    elif key.op != "experts" or key.dtype not in DTYPES:
+    elif key.op == "experts" and key.dtype in DTYPES:
+        shape = _layer(key)
+    else:
         return None
-    return refusal(rules_for(key.target, key.op), config, device, _layer(key))
+    return refusal(rules_for(key.target, key.op), config, device, shape)
 
 
 @lru_cache(maxsize=4096)

@@ -1,5 +1,6 @@
 """The cases that the benchmarks run by default."""
 
+from moetune import spec
 from moetune.spec import Shape
 
 DTYPE = "bf16"
@@ -23,7 +24,7 @@ PADDED_GEMMS = tuple(
     )
 )  # fmt: skip
 
-LAYOUTS = ("GNK", "GKN")  # how B is stored
+LAYOUTS = tuple(layout.upper() for layout in spec.LAYOUTS)  # how B is stored
 # G groups of M rows each, times [K, N]: G, M, N, K.
 GROUPED_GEMMS = (
     (8, 512, 4096, 4096), (8, 1024, 4096, 4096), (16, 512, 2048, 2048), (16, 1024, 4096, 4096),

@@ -69,6 +69,8 @@ class Store(Database):
         columns = schema.runs.c
         query = _matching_runs(shape, device, target, routing)
         query = query.order_by(columns.started_at.desc(), columns.id.desc())
+        if shape is None:  # else the limit counts only the rows that `_runs` keeps
+            query = query.limit(limit)
         with self.read() as connection:
             return list(islice(_runs(connection, query, shape), limit))[::-1]
 

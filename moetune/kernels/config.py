@@ -66,6 +66,12 @@ def flatten(part: str, config: SchedConfig | GemmConfig) -> Config:
     return Config({f"{part}_{name}": value for name, value in vars(config).items()})
 
 
+def whole_number(name: str, value: object) -> int:
+    if not isinstance(value, int):
+        raise IllegalConfigError(f"{name} must be a whole number, not {value!r}")
+    return int(value)
+
+
 @lru_cache(maxsize=4096)
 def parse_layer_config(config: Config) -> LayerConfig:
     """Read stored fields. A switch that is absent is off, so older configs stay valid."""
@@ -78,9 +84,7 @@ def parse_layer_config(config: Config) -> LayerConfig:
             value = left.pop(name, field.default)
             if value is MISSING:
                 raise IllegalConfigError(f"the config lacks {name}")
-            if not isinstance(value, int):
-                raise IllegalConfigError(f"{name} must be a whole number, not {value!r}")
-            values[field.name] = int(value)
+            values[field.name] = whole_number(name, value)
         parts[part] = kind(**values)
     if left:
         raise IllegalConfigError(f"the config has unknown fields: {', '.join(sorted(left))}")

@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
 
 from moetune.errors import IllegalConfigError
-from moetune.kernels.config import GemmConfig
+from moetune.kernels.config import GemmConfig, whole_number
 from moetune.kernels.limits import check_gemm
 from moetune.kernels.rules import default_gemm
 from moetune.kernels.space import gemm_space
@@ -20,11 +19,7 @@ def flat_gemm(gemm: GemmConfig) -> Config:
 @lru_cache(maxsize=4096)
 def parse_gemm_config(config: Config) -> GemmConfig:
     """Read stored fields. A switch that is absent is off, so older configs stay valid."""
-    values: dict[str, Any] = {}
-    for name, value in config.items():
-        if not isinstance(value, int):
-            raise IllegalConfigError(f"{name} must be a whole number, not {value!r}")
-        values[name] = int(value)
+    values = {name: whole_number(name, value) for name, value in config.items()}
     try:
         return GemmConfig(**values)
     except TypeError as error:

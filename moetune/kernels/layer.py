@@ -89,11 +89,12 @@ def fused_experts(
             launch_gemm(gemm, up, device)
             # Buffers are dropped once they are spent, so that the next one can take their place.
             del gemm, a, a_scale
-        if down.direct or position is None:
+        if down.direct:
             return launch_down(
                 activated, w_down, w_down_scale, topk_weights, routes, position, down, device
             )
 
+        assert position is not None  # only two direct GEMMs do without
         if w_down_scale is not None and scales is None:
             activated, scales = quantize(activated, device)
         results = hidden.new_empty((rows, width))
