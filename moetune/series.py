@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from moetune.errors import AmbiguousKeyError
 from moetune.promotion import release
 from moetune.query import Query
-from moetune.spec import LAYOUTS, Device, Entry, Key
+from moetune.spec import LAYOUTS, UNORDERED, Device, Entry, Key
 
 # A config tuned at T serves token counts from T / 2 to 2 T. Further off, the best tile differs.
 MAX_TOKEN_RATIO = 2
@@ -55,6 +55,8 @@ class Series:
 
 def choose_tuned(stored: Sequence[Series], query: Query) -> Series | None:
     """The series meant by a query, among those of its own device, E, H and F."""
+    if query.variant is None:  # such rows are given only to those who ask for them
+        stored = [series for series in stored if series.key.variant != UNORDERED]
     for name in _DEFAULTS:
         if (value := getattr(query, name)) is not None:
             stored = [series for series in stored if getattr(series.key, name) == value]

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, astuple, dataclass, field, replace
 from enum import StrEnum
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ TARGETS = ("native", "vllm", "sglang")
 GROUPED_MM = "grouped_mm"
 OPS = ("experts", GROUPED_MM)  # those that are tuned
 # In lower case, as table files are read.
+UNORDERED = "unordered"  # the variant of a layer whose sum over routes may take any order
 LAYOUTS = ("gnk", "gkn")  # how a GEMM's B is stored, the default first
 DTYPES = ("bf16", "fp16", "fp8_block")
 # A name without the suffix is gated: the up weights are [E, 2F, H], gate rows first.
@@ -153,6 +154,26 @@ class Shape:
 
 
 @dataclass(frozen=True, slots=True)
+class UnorderedShape(Shape):
+    """A layer whose caller does not need results to repeat bit for bit. It has rows of its own."""
+
+    variant: str = field(default=UNORDERED, init=False)
+
+    @classmethod
+    def like(cls, shape: Shape) -> "UnorderedShape":
+        return cls(*astuple(shape)[:6])
+
+    def ordered(self) -> Shape:
+        return Shape(*astuple(self)[:6])
+
+    def as_flags(self) -> str:
+        return f"{self.ordered().as_flags()} --{UNORDERED}"
+
+    def describe(self) -> str:
+        return f"{self.ordered().describe()} {UNORDERED}"
+
+
+@dataclass(frozen=True, slots=True)
 class GemmShape(Shape):
     """One `grouped_mm` in the layer's terms: E is G, H is K, F is N, and T counts all the rows.
 
@@ -204,7 +225,11 @@ class GemmShape(Shape):
 def shape_of(target: str, op: str, variant: str, *values: Any) -> Shape:
     """What a target's op runs on. `values` are `Shape`'s six. Raises if there is no such thing."""
     check_op(op, target)
-    return replace(GemmShape(*values), variant=variant) if op == GROUPED_MM else Shape(*values)
+    if op == GROUPED_MM:
+        return replace(GemmShape(*values), variant=variant)
+    if variant == UNORDERED and target != "native":
+        raise InputError(f"only the native target has an {UNORDERED} layer, not {target}")
+    return (UnorderedShape if variant == UNORDERED else Shape)(*values)
 
 
 class Config(Mapping[str, Value]):
@@ -256,7 +281,7 @@ class Key(NamedTuple):
 
     An engine's table names neither H nor top-k, so its imported rows hold None there, may carry
     a dtype beyond `DTYPES`, and use `variant` for whatever else tells its files apart. For
-    `grouped_mm`, see `GemmShape`.
+    `grouped_mm`, see `GemmShape`; for the native layer's one variant, `UnorderedShape`.
     """
 
     device: str
@@ -305,7 +330,8 @@ class Key(NamedTuple):
             return None
         if self.hidden is None or self.top_k is None or self.dtype not in DTYPES:
             return None
-        return Shape(self.experts, self.top_k, self.hidden, self.ffn, self.dtype, self.activation)
+        kind = UnorderedShape if (self.target, self.variant) == ("native", UNORDERED) else Shape
+        return kind(self.experts, self.top_k, self.hidden, self.ffn, self.dtype, self.activation)
 
     def checked_shape(self) -> Shape:
         """The shape of a key that can be tuned. For any other, the error says what is wrong."""

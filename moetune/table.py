@@ -16,6 +16,7 @@ from moetune.spec import (
     DTYPES,
     GROUPED_MM,
     LAYOUTS,
+    UNORDERED,
     Config,
     Device,
     Entry,
@@ -176,7 +177,7 @@ def _filled(query: Query, device: str, dtype: str = "bf16") -> Key:
     )  # fmt: skip
     if key.op == GROUPED_MM:
         return key._replace(top_k=query.top_k or 1, variant=query.variant or LAYOUTS[0])
-    return key
+    return key._replace(variant=UNORDERED) if query.variant == UNORDERED else key
 
 
 def _from_series(
@@ -221,7 +222,7 @@ def _layer(key: Key) -> Shape:
         return key.checked_shape()
     assert key.hidden is not None
     top_k = key.top_k or min(_ASSUMED_TOP_K, key.experts)
-    return Shape(key.experts, top_k, key.hidden, key.ffn, key.dtype, key.activation)
+    return key._replace(top_k=top_k).checked_shape()
 
 
 def misfit(config: Config, device: Device, key: Key) -> str | None:

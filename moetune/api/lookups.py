@@ -30,7 +30,7 @@ _PARAMETERS: dict[str, tuple[str, dict[str, Any]]] = {
     "target": ("Whose kernel the config is for", _TEXT | {"enum": list(TARGETS)}),
     "op": ("experts; grouped_mm, with G as E, K as H and N as F; or an imported table's", _TEXT),
     "routing": ("The routing profile", _TEXT),
-    "variant": ("For grouped_mm, GNK or GKN. Else it tells imported tables apart", _TEXT),
+    "variant": ("For grouped_mm, GNK or GKN; unordered; or an imported table's folder", _TEXT),
     "triton": ("The caller's Triton version, for `stale`", _TEXT),
     "kernel_revision": ("The caller's kernel revision, for `stale`", _TEXT),
     "driver": ("The caller's driver version, for `stale`", _TEXT),

@@ -48,7 +48,7 @@ class MissReport(BaseModel):
     activation: str = "silu"
     target: str = "native"
     op: Literal["experts", "grouped_mm"] = "experts"  # those that a worker tunes
-    variant: str | None = Field(None, description="For grouped_mm, how B is stored: GNK or GKN")
+    variant: str | None = Field(None, description="For grouped_mm, GNK or GKN; or unordered")
     # Not any text: a worker would take that for the name of a file of recorded routing.
     routing: str = Field("uniform", pattern=r"^(uniform|zipf:[0-9]{1,2}(\.[0-9]{1,6})?)$")
     count: int = Field(1, ge=1, le=2**31, description="Requests since the last report")

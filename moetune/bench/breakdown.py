@@ -117,7 +117,7 @@ def _fused(routed: Routed, mark: Mark) -> Tensor:
     shape, inputs, gating, config = routed
     routing = ops.fused_topk(gating, shape.top_k, renormalize=True)
     mark("FusedTopK")
-    launchers = ("launch_gemm", "launch_up", "launch_down")
+    launchers = ("launch_gemm", "launch_whole", "launch_up", "launch_down")
     with _marking_gemms(layer, launchers, mark, ("Sched", "GEMM up"), (None, "GEMM down")):
         out = ops.fused_experts(inputs.hidden, inputs.w_up, inputs.w_down, *routing, config=config)
     mark("Unpermute")
@@ -131,7 +131,7 @@ def _staged(routed: Routed, mark: Mark) -> Tensor:
     rows, _, _, offsets, position = ops.permute(inputs.hidden, ids, shape.experts)
     mark("Permute")
     marks = ("Sched", "GEMM up"), ("Sched", "GEMM down")
-    with _marking_gemms(grouped_mm, ["launch_gemm"], mark, *marks):
+    with _marking_gemms(grouped_mm, ["launch_whole"], mark, *marks):
         rows = ops.silu_and_mul(ops.grouped_mm(rows, inputs.w_up.mT, offsets[1:]))
         mark("SiluAndMul")
         rows = ops.grouped_mm(rows, inputs.w_down.mT, offsets[1:])

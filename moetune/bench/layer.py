@@ -14,12 +14,13 @@ from moetune.floor import layer_bytes, layer_flops
 from moetune.kernels import reference
 from moetune.query import Query
 from moetune.runtime.resolver import Resolution, Resolver
-from moetune.spec import Device, Origin, Shape
+from moetune.spec import Device, Origin, Shape, UnorderedShape
 from moetune.tuner.routing import Routing
 from moetune.tuner.targets import native
 from moetune.tuner.targets.base import LayerInputs
 from moetune.tuner.workers.workload import Workload, Workloads
 
+UNORDERED = f"{OURS}-unordered"
 VLLM = "moetune.bench.vllm_peers"
 PEERS = {
     "vllm": VLLM,
@@ -36,8 +37,12 @@ def run(
     tokens: Sequence[int],
     location: str | None,
     wanted: Sequence[str] | None,
+    unordered: bool = False,
 ) -> None:
-    """`location` is where our configs and vLLM's tuned rows come from, as for `configure`."""
+    """`location` is where our configs and vLLM's tuned rows come from, as for `configure`.
+
+    With `unordered`, the layer that need not repeat bit for bit runs too, as one more contender.
+    """
     card, device = report.card, report.card.device
     for shape, _ in layers:
         native.check_shape(shape)
@@ -57,9 +62,16 @@ def run(
                 "torch": partial(_torch, shape),
                 "flashinfer": partial(_flashinfer, shape),
             }
+            details = {"config": dict(found.config), "source": found.source}
+            ours = [OURS]
+            if unordered:
+                config = resolver.resolve(device, UnorderedShape.like(shape), count).config
+                contenders[UNORDERED] = partial(native.bind, shape, config=config)
+                details["unordered_config"] = dict(config)
+                ours.append(UNORDERED)
             outcome = compete(
                 card,
-                {name: contenders[name] for name in (OURS, *peers)},
+                {name: contenders[name] for name in (*ours, *peers)},
                 work.calls,
                 partial(reference.output_error, expected=work.expected),
                 reference.tolerance(shape.dtype),
@@ -68,7 +80,6 @@ def run(
             shown = _rates(shape, work, outcome.latency_us[OURS]) | {"match": match_of(found)}
             if shape.dtype == "fp8_block":
                 shown |= {f"{name} error": f"{e:.4f}" for name, e in outcome.error.items()}
-            details = {"config": dict(found.config), "source": found.source}
             report.add(Row(case, work.floor_us, outcome, shown, details))
         del workloads, work  # before the next layer's weights are drawn
 

@@ -13,7 +13,7 @@ import typer
 
 from moetune import settings
 from moetune.bench import cases
-from moetune.cli.options import Db, Json
+from moetune.cli.options import Db, Json, Unordered
 from moetune.cli.output import note, print_json, print_table, say
 from moetune.cli.shape import with_shape
 from moetune.errors import InputError, MoetuneError
@@ -51,6 +51,7 @@ def layer(
         list[str] | None,
         typer.Option(metavar="PROFILE", help="uniform, zipf[:EXPONENT] or a file. Repeatable."),
     ] = None,
+    unordered: Unordered = False,
     peers: Peers = None,
     db: Db = None,
     out: Out = _OUT,
@@ -64,7 +65,7 @@ def layer(
     with _measuring("layer", out) as report:
         from moetune.bench.layer import run
 
-        run(report, layers, counts, db or settings.source(), _names(peers))
+        run(report, layers, counts, db or settings.source(), _names(peers), unordered)
     _publish(report, out, as_json)
 
 

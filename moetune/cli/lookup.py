@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from moetune.cli.gpu import local_gpu
-from moetune.cli.ops import checked_layout
-from moetune.cli.options import Db, DeviceName, Json, Layout, Op, Routing, Target
+from moetune.cli.ops import checked_variant
+from moetune.cli.options import Db, DeviceName, Json, Layout, Op, Routing, Target, Unordered
 from moetune.cli.output import config_text, print_json, say
 from moetune.cli.shape import PartialShape, with_shape
 from moetune.errors import InputError
 from moetune.query import Answer, Query, installed_toolchain
-from moetune.spec import GROUPED_MM
+from moetune.spec import GROUPED_MM, UNORDERED
 
 if TYPE_CHECKING:
     from moetune.db.store import Store
@@ -27,6 +27,7 @@ def lookup(
     routing: Routing = None,
     op: Op = None,
     layout: Layout = None,
+    unordered: Unordered = False,
     triton: Annotated[
         str | None,
         typer.Option(help="Judge staleness against this Triton. Default: the installed one."),
@@ -43,14 +44,14 @@ def lookup(
 
     if shape.experts is None or shape.hidden is None or shape.ffn is None:
         raise InputError("lookup needs --experts, --hidden and --ffn, or --model")
-    layout = checked_layout(op, layout, target)
+    variant = checked_variant(op, layout, target, unordered)
     with Store(db, create=False) as store:
         limits = local_gpu() if device is None else None
         if device is None:
             device = limits.name if limits else _only_device(store)
         query = Query(
             device, shape.experts, tokens, shape.hidden, shape.ffn, shape.top_k, shape.dtype,
-            shape.activation, target, op, routing, layout,
+            shape.activation, target, op, routing, variant,
         )  # fmt: skip
         table = store.table(device, experts=query.experts, ffn=query.ffn)
         if not (limits or table.entries or table.find_device(device)):
@@ -78,8 +79,9 @@ def _only_device(store: "Store") -> str:
 def _show(answer: Answer) -> None:
     key = answer.key
     say(f"match    {answer.match}{' (stale)' if answer.stale else ''}")
-    gemm = f", {key.op}, {key.variant}" if key.op == GROUPED_MM else ""
-    say(f"for      {key.device}, {key.target} kernel, {key.dtype}{gemm}")
+    kind = f", {key.op}, {key.variant}" if key.op == GROUPED_MM else ""
+    kind += f", {UNORDERED}" if key.variant == UNORDERED else ""
+    say(f"for      {key.device}, {key.target} kernel, {key.dtype}{kind}")
     say(f"config   {config_text(answer.config)}")
     if answer.entry and answer.entry.latency_us:
         say(f"latency  {answer.entry.latency_us:.1f} us at T={answer.entry.key.tokens}")

@@ -1,23 +1,27 @@
-"""What `--op` and `--layout` say, and the GEMMs that `tune` is given with them."""
+"""What `--op`, `--layout` and `--unordered` say, and the GEMMs that `tune` is given with them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from moetune.cli.shape import ShapeFlags
 from moetune.errors import InputError
-from moetune.spec import GROUPED_MM, LAYOUTS, GemmShape, Shape, check_choice, check_op
+from moetune.spec import GROUPED_MM, LAYOUTS, UNORDERED, GemmShape, Shape, check_choice, check_op
 from moetune.tuner.request import parse_numbers, parse_tokens
 
 GEMM_SYNTAX = "G,N,K[:ROWS,...]"
 Cases = dict[Shape, tuple[int, ...] | None]  # each shape's token counts; None for the default ones
 
 
-def checked_layout(op: str | None, layout: str | None, target: str | None) -> str | None:
-    """The layout as keys spell it. Refuses flags that do not go together."""
+def checked_variant(
+    op: str | None, layout: str | None, target: str | None, unordered: bool = False
+) -> str | None:
+    """The variant as keys spell it. Refuses flags that do not go together."""
     if op is not None:
         check_op(op, target or "native")
+    if unordered and (op == GROUPED_MM or target not in (None, "native")):
+        raise InputError(f"--{UNORDERED} is for the native target's expert layer")
     if layout is None:
-        return None
+        return UNORDERED if unordered else None
     if op != GROUPED_MM:
         raise InputError(f"--layout needs --op {GROUPED_MM}")
     check_choice("layout", layout.lower(), LAYOUTS)

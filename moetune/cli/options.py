@@ -33,3 +33,7 @@ Routing = Annotated[
     str | None,
     typer.Option("--routing", metavar="PROFILE", help="The routing profile, as `list` shows it."),
 ]
+Unordered = Annotated[
+    bool,
+    typer.Option("--unordered", help="The layer of callers who do not need results to repeat."),
+]

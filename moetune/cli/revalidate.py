@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from moetune.cli.options import Db, Json, Layout, Op, Target
+from moetune.cli.options import Db, Json, Layout, Op, Target, Unordered
 from moetune.cli.output import print_json, say
 from moetune.cli.rows import Selection, TokenFilter
 from moetune.cli.shape import PartialShape, with_shape
@@ -25,6 +25,7 @@ def revalidate(
     target: Target = None,
     op: Op = None,
     layout: Layout = None,
+    unordered: Unordered = False,
     everything: Annotated[
         bool, typer.Option("--all", help="Also re-time the rows that are not stale.")
     ] = False,
@@ -39,7 +40,9 @@ def revalidate(
     from moetune.db.store import Store
     from moetune.tuner.revalidate import Revalidator
 
-    selection = Selection(shape, target=target, tokens=tokens, op=op, layout=layout)
+    selection = Selection(
+        shape, target=target, tokens=tokens, op=op, layout=layout, unordered=unordered
+    )
     with Store(db, create=False) as store, progress_bar() as progress:
         entries = selection.read(store)
         revalidator = Revalidator(store, everything, parse_gpus(gpus), progress)

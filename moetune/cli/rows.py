@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from moetune.cli.ops import checked_layout
+from moetune.cli.ops import checked_variant
 from moetune.cli.output import print_table
 from moetune.cli.shape import PartialShape
 from moetune.formats.engine_export import has_value
@@ -34,6 +34,7 @@ class Selection:
     tokens: str | None = None
     op: str | None = None
     layout: str | None = None
+    unordered: bool = False
 
     def __post_init__(self) -> None:
         if self.target is not None:
@@ -46,7 +47,7 @@ class Selection:
         names = ("experts", "top_k", "hidden", "ffn", "dtype", "activation")
         given = {name: getattr(self.shape, name) for name in names}
         given |= {"target": self.target, "routing": self.routing, "op": self.op}
-        given["variant"] = checked_layout(self.op, self.layout, self.target)
+        given["variant"] = checked_variant(self.op, self.layout, self.target, self.unordered)
         return {name: value for name, value in given.items() if value is not None}
 
     @property

@@ -12,14 +12,14 @@ import typer
 from typer.core import TyperCommand
 
 from moetune import settings
-from moetune.cli.ops import GEMM_SYNTAX, Cases, checked_layout, gemm_cases
-from moetune.cli.options import Db, Json, Op, Target
+from moetune.cli.ops import GEMM_SYNTAX, Cases, checked_variant, gemm_cases
+from moetune.cli.options import Db, Json, Op, Target, Unordered
 from moetune.cli.output import print_json, say, warn
 from moetune.cli.shape import ShapeFlags, with_shape
 from moetune.cli.tuning import Gpus, parse_gpus, print_report, progress_bar, require_complete
 from moetune.engines.names import ENGINES
 from moetune.errors import InputError, MoetuneError
-from moetune.spec import GROUPED_MM
+from moetune.spec import GROUPED_MM, UnorderedShape
 from moetune.tuner.request import TuneRequest, parse_duration_s, parse_shape, parse_tokens
 
 if TYPE_CHECKING:
@@ -63,6 +63,7 @@ def tune(
     layout: Annotated[
         str | None, _option(metavar="GNK|GKN", text="How grouped_mm's B is stored. Default: both.")
     ] = None,
+    unordered: Unordered = False,
     budget: Annotated[
         str | None,
         _option(metavar="TIME", text="Wall clock for each shape. Default: 55s; 80s for an engine."),
@@ -108,13 +109,17 @@ def tune(
     # The interpreter's start counts too, but not the past of a program that calls this command.
     started_at = time.monotonic() - min(time.process_time(), _MAX_PYTHON_START_S)
     counts = parse_tokens(",".join(tokens)) if tokens else None
-    layout = checked_layout(op, layout, target)
+    layout = checked_variant(op, layout, target, unordered)
+    if unordered and replay:
+        raise InputError("a sweep records the ordered layer, so --unordered has no replay")
     if op == GROUPED_MM:
         if save_dir is not None:
             raise InputError(f"--save-dir writes an engine's table, and no engine has {op}")
         cases = gemm_cases(shape, more_shapes or (), layout, counts)
     else:
         cases = _layer_cases(shape, more_shapes or (), target, counts, bool(replay))
+        if unordered:
+            cases = {UnorderedShape.like(one): own for one, own in cases.items()}
     if accelerators and ray is None:
         raise InputError("--accelerator chooses among a cluster's GPUs, so it needs --ray")
     first = TuneRequest(

@@ -16,6 +16,7 @@ from moetune.formats.records import TIME_FIELDS, device_from_record, toolchain_f
 from moetune.spec import (
     ACTIVATIONS,
     TARGETS,
+    UNORDERED,
     Config,
     Device,
     Entry,
@@ -27,6 +28,7 @@ from moetune.spec import (
     Status,
     Toolchain,
     Trial,
+    UnorderedShape,
     check_choice,
     device_id,
 )
@@ -39,6 +41,7 @@ _ORIGINS = {origin.value: origin for origin in Origin}
 # A GEMM's run says so among its settings. A column for it would need a migration, which neither a
 # read-only database nor the earlier releases that share one could follow.
 _LAYOUT_SETTING = "grouped_mm_layout"
+_SHAPE_SETTINGS = (_LAYOUT_SETTING, UNORDERED)
 
 
 def _hash(text: str) -> str:
@@ -99,9 +102,11 @@ def shape_row(shape: Shape) -> Row:
 
 
 def run_row(run: Run) -> Row:
-    settings = {name: value for name, value in run.settings.items() if name != _LAYOUT_SETTING}
+    settings = {name: value for name, value in run.settings.items() if name not in _SHAPE_SETTINGS}
     if isinstance(run.shape, GemmShape):
         settings[_LAYOUT_SETTING] = run.shape.variant
+    if isinstance(run.shape, UnorderedShape):
+        settings[UNORDERED] = True
     return shape_row(run.shape) | {
         "id": run.id,
         "device_id": device_id(run.device.name),
@@ -121,10 +126,11 @@ def read_run(row: Any) -> Run:
     settings = dict(json.loads(row.settings))
     values = row.experts, row.top_k, row.hidden, row.ffn, row.dtype, row.activation
     layout = settings.pop(_LAYOUT_SETTING, None)
+    layer = UnorderedShape if settings.pop(UNORDERED, False) else Shape
     return Run(
         row.id,
         read_device(row.device),
-        Shape(*values) if layout is None else GemmShape(*values, layout),
+        layer(*values) if layout is None else GemmShape(*values, layout),
         row.target,
         row.routing,
         _ORIGINS[row.origin],

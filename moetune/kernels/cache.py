@@ -4,11 +4,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from moetune.kernels import checks
 from moetune.kernels.interpreter import INTERPRETED
-from moetune.kernels.jit.cache import LINE_BYTES
+from moetune.kernels.jit.cache import LINE_BYTES, unpin
+from moetune.kernels.launcher import launch
 from moetune.spec import Device
 
 _SET_ASIDE = 3 / 16  # the share of the cache that the driver gives to held lines, by default
+_PASS_GAIN = 4  # the bytes of a row that a pass must write for each that it reads again
 
 
 class Pinned(NamedTuple):
@@ -42,3 +45,20 @@ def first_kept_row(results: Tensor, device: Device) -> int | None:
     if not (room := _room_bytes(device)) or (row_bytes | results.data_ptr()) % LINE_BYTES.value:
         return None
     return max(len(results) - room // row_bytes, 0)
+
+
+def scatter_passes(out: Tensor, rows: Tensor, device: Device) -> int:
+    """In how many passes over its columns a GEMM should add into `out`; 0 if none can be held.
+
+    A pass's columns stay in the cache, but each pass reads all the GEMM's `rows` again.
+    """
+    if not (room := _room_bytes(device)):
+        return 0
+    worthwhile = out.nbytes / len(out) / (_PASS_GAIN * rows.nbytes / len(rows))
+    return max(round(min(out.nbytes / room, worthwhile)), 1)
+
+
+def release(tensor: Tensor, device: Device) -> None:
+    """Let go of whichever lines of a contiguous tensor are held."""
+    lines = tensor.nbytes // LINE_BYTES.value
+    launch(unpin, 4 * device.sm_count, tensor, lines, **checks.dependent_launch(device))

@@ -16,6 +16,7 @@ class SchedConfig:
     threads: int
     inline: int = 0  # 1: with few routes, launch no scheduler; each GEMM tile finds its own rows
     pin: int = 0  # 1: hold the first tokens in the L2 cache, since each is read top-k times
+    quantize: int = 0  # 1: quantise the tokens to FP8 in the same launch
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ class GemmConfig:
     swap: int = 0  # weights on the wide side of the matrix instruction, for few rows per expert
     persistent: int = 0  # programs loop over tiles, with loads pipelined across them
     specialized: int = 0  # Hopper: producer and consumer warps; tiles shrink to fit their rows
+    overlap: int = 0  # specialized: store each tile's result while the next is multiplied
+    splits: int = 1  # portable: programs that share a tile, each with a part of K
+    scatter: int = 0  # down: add weighted rows straight into the output, with no combine
 
     def width(self, gated: bool) -> int:
         """Output columns per tile."""

@@ -1,8 +1,10 @@
 """Launches one grouped GEMM, on the kernel and the load path that its config and tensors allow."""
 
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -10,11 +12,14 @@ from moetune.kernels import checks
 from moetune.kernels.config import GemmConfig
 from moetune.kernels.interpreter import INTERPRETED
 from moetune.kernels.jit.gemm import grouped_gemm
+from moetune.kernels.jit.rows import finish_splits
 from moetune.kernels.launcher import launch
 from moetune.kernels.resources import portable, programs_per_sm
 from moetune.kernels.schedule import Routes, max_tiles
 from moetune.kernels.sizes import cdiv
-from moetune.spec import Device
+from moetune.spec import FP8_BLOCK, Device
+
+_FINISH_BLOCK = 512
 
 
 class Gemm(NamedTuple):
@@ -22,7 +27,7 @@ class Gemm(NamedTuple):
 
     a: Tensor  # [rows or tokens, K], each row contiguous
     b: Tensor  # [E, N, K], or [E, 2N, K] if gated; any strides
-    c: Tensor  # [rows, N], contiguous
+    c: Tensor  # [rows, N], contiguous; for a split GEMM, from `new_parts`
     tiles: Tensor | Routes  # a tile table, or the routes from which each tile finds its rows
     top_k: int = 0  # if not 0, rows of `a` are tokens and are gathered
     order: Tensor | None = None  # with a table and top_k: each row's route
@@ -31,8 +36,11 @@ class Gemm(NamedTuple):
     gated: bool = False
     a_scale: Tensor | None = None
     b_scale: Tensor | None = None
-    c_scale: Tensor | None = None  # specialized only: c is FP8, and this receives its scales
+    c_scale: Tensor | None = None  # c is FP8, and this receives its scales
     eviction: str = ""  # the L2 cache's policy for c
+    targets: Tensor | None = None  # each row's token and weight: c is the layer's zeroed output
+    span: int | None = None  # with targets: column tiles to finish for all experts at a time
+    zeroes: bool = False  # whether to zero the rows of c that no tile has
 
 
 def _describable(tensor: Tensor) -> bool:
@@ -58,11 +66,16 @@ def _as_stored(b: Tensor) -> Tensor:
     return b if b.stride(2) == 1 else b.transpose(1, 2)
 
 
-def runnable(config: GemmConfig, a: Tensor, b: Tensor, gathers: bool, inline: bool) -> GemmConfig:
+def runnable(
+    config: GemmConfig, a: Tensor, b: Tensor, gathers: bool, inline: bool, gated: bool = False
+) -> GemmConfig:
     """The config, or its portable form where the specialized kernel cannot serve these tensors."""
+    itemsize = b.element_size()
     if not config.specialized:
-        return config
-    stored, itemsize = _as_stored(b), b.element_size()
+        # In block FP8, the weights of one matrix instruction must have one scale.
+        too_wide = itemsize == 1 and config.width(gated and config.splits == 1) > FP8_BLOCK
+        return replace(config, block_n=FP8_BLOCK) if too_wide else config
+    stored = _as_stored(b)
     whole_steps = b.shape[2] % config.block_k == 0
     if (
         not INTERPRETED  # the interpreter does not run Gluon
@@ -76,6 +89,7 @@ def runnable(config: GemmConfig, a: Tensor, b: Tensor, gathers: bool, inline: bo
         # from a stride that 16 divides.
         and (itemsize == 1 or _describable(a))
         and (itemsize == 1 or not gathers or (a.stride(0) % 16 == 0 and whole_steps))
+        and not (config.scatter and b.shape[1] % 8)  # it adds eight columns at a time
     ):
         return config
     return portable(config, itemsize)
@@ -110,12 +124,12 @@ def _launch_specialized(gemm: Gemm, config: GemmConfig, device: Device, programs
         a = describe(a, a.shape, a.stride(), [unit, k])
     launch(
         kernel, programs,
-        a, weights, gemm.c, gemm.a_scale, gemm.b_scale, gemm.c_scale, gemm.tiles, gemm.order,
-        gemm.a.stride(0), expert_rows,
+        a, weights, gemm.c, gemm.a_scale, gemm.b_scale, gemm.c_scale, gemm.targets, gemm.span,
+        gemm.tiles, gemm.order, len(gemm.c), gemm.a.stride(0), expert_rows,
         N=gemm.c.shape[1], K=gemm.b.shape[2], TOP_K=gemm.top_k,
         ACTIVATION=gemm.activation, GATED=gemm.gated, EVICTION=gemm.eviction,
         BLOCK_M=config.block_m, BLOCK_N=n, STAGES=config.stages, K_MAJOR=b is gemm.b,
-        SWAP=bool(config.swap),
+        SWAP=bool(config.swap), OVERLAP=bool(config.overlap), ZEROES=gemm.zeroes,
         # In FP8 the consumers are two groups, of which the kernel starts the second itself.
         num_warps=config.warps if gemm.b_scale is None else config.warps // 2,
         # The register file, shared by one program of 12 warps or two of 8.
@@ -127,11 +141,11 @@ def _launch_specialized(gemm: Gemm, config: GemmConfig, device: Device, programs
 def launch_gemm(gemm: Gemm, config: GemmConfig, device: Device) -> None:
     """The config must be `runnable`. Strides that TMA cannot serve are loaded through pointers."""
     a, b, c, tiles = gemm[:4]
-    rows, width = c.shape
+    rows, width = len(c if gemm.targets is None else a), c.shape[1] // config.splits
     experts, _, depth = b.shape
     inline = isinstance(tiles, Routes)
     tiles_m = rows if inline else max_tiles(rows, experts, config.block_m)
-    programs = tiles_m * cdiv(width, config.width(gemm.gated))
+    programs = tiles_m * cdiv(width, config.width(gemm.gated)) * config.splits
     persistent = bool(config.persistent) and not inline
     if persistent:
         programs = min(
@@ -153,11 +167,32 @@ def launch_gemm(gemm: Gemm, config: GemmConfig, device: Device) -> None:
     )
     launch(
         grouped_gemm, programs,
-        a_described or a, b_described or b, c, gemm.a_scale, gemm.b_scale,
-        *schedule, rows, gemm.position, a.stride(0), *b.stride(),
+        a_described or a, b_described or b, c, gemm.a_scale, gemm.b_scale, gemm.c_scale,
+        gemm.targets, gemm.span, *schedule, rows, gemm.position, a.stride(0), *b.stride(),
         E=experts, N=width, K=depth, TOP_K=gemm.top_k, ACTIVATION=gemm.activation, GATED=gemm.gated,
         BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_K=config.block_k,
         A_TMA=a_described is not None, B_TMA=b_described is not None, B_K_MAJOR=b.stride(2) == 1,
-        SWAP=bool(config.swap), PERSISTENT=persistent, EVICTION=gemm.eviction,
+        SWAP=bool(config.swap), PERSISTENT=persistent, SPLITS=config.splits,
+        EVICTION=gemm.eviction, ZEROES=gemm.zeroes,
         num_warps=config.warps, num_stages=config.stages, **checks.dependent_launch(device),
+    )  # fmt: skip
+
+
+def new_parts(rows: int, b: Tensor, config: GemmConfig) -> Tensor:
+    """Room for a split GEMM's fp32 sums: in each row, those of every part of K side by side."""
+    return b.new_empty((rows, config.splits * b.shape[1]), dtype=torch.float32)
+
+
+def launch_whole(gemm: Gemm, config: GemmConfig, device: Device) -> None:
+    """As `launch_gemm`, but c is always the result: a split GEMM's parts are added into it."""
+    if config.splits == 1:
+        launch_gemm(gemm, config, device)
+        return
+    rows, width = gemm.c.shape
+    parts = new_parts(rows, gemm.b, config)
+    launch_gemm(gemm._replace(c=parts, activation="none", gated=False), config, device)
+    launch(
+        finish_splits, rows * cdiv(width, _FINISH_BLOCK), parts, gemm.c,
+        N=width, SPLITS=config.splits, ACTIVATION=gemm.activation, GATED=gemm.gated,
+        BLOCK=_FINISH_BLOCK, **checks.dependent_launch(device),
     )  # fmt: skip

@@ -5,13 +5,17 @@ from torch import Tensor
 from moetune.errors import InputError
 from moetune.kernels import checks
 from moetune.kernels.config import GemmConfig
-from moetune.kernels.gemm import Gemm, launch_gemm, runnable
+from moetune.kernels.gemm import Gemm, launch_whole, runnable
 from moetune.kernels.jit.schedule import tile_groups
 from moetune.kernels.launcher import launch
 from moetune.kernels.limits import check_gemm
 from moetune.kernels.schedule import bins, new_tile_table
 from moetune.kernels.sizes import cdiv
 from moetune.spec import MAX_EXPERTS, check_size
+
+# What one scheduler program writes of each group if they are equal, and in all if one has all rows.
+_TILES_PER_GROUP = 8
+_TILES_PER_PROGRAM = 128
 
 
 def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None, config: GemmConfig) -> Tensor:
@@ -37,7 +41,7 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None, config: GemmConfig) ->
         raise InputError("a 2-D a needs offs, the end row of each group")
     else:
         checks.check_tensor("a", a, (groups, None, depth), (b.dtype,), b)
-    check_gemm("the GEMM", config, device, b.element_size())
+    check_gemm(config, device, b.element_size())
     shape = (*a.shape[:-1], width)
     if a.numel() == 0 or width == 0:
         return a.new_zeros(shape)
@@ -48,11 +52,14 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None, config: GemmConfig) ->
     config = runnable(config, a, b, False, False)
     out = a.new_empty(shape)
     tiles = new_tile_table(rows, groups, config, a)
+    row_tiles = cdiv(rows, config.block_m)
+    # Few programs, since each keeps the GEMM off a multiprocessor.
+    programs = cdiv(row_tiles, min(_TILES_PER_GROUP * groups, _TILES_PER_PROGRAM))
     with checks.on_device_of(a):
         launch(
-            tile_groups, min(cdiv(rows, 128), device.sm_count),
-            offs, rows, tiles, config.block_m, config.granule, out,
-            G=groups, BINS=bins(groups), N=width, **checks.dependent_launch(device),
+            tile_groups, min(programs, device.sm_count),
+            offs, rows, tiles, config.block_m, config.granule,
+            G=groups, BINS=bins(groups), **checks.dependent_launch(device),
         )  # fmt: skip
-        launch_gemm(Gemm(a, b, out.view(rows, width), tiles), config, device)
+        launch_whole(Gemm(a, b, out.view(rows, width), tiles, zeroes=True), config, device)
     return out

@@ -31,7 +31,7 @@ def default_config(device: Device, shape: Shape, tokens: int, itemsize: int = 2)
 
 
 def check_config(config: Config, device: Device, shape: Shape) -> None:
-    check_gemm("the GEMM", parse_gemm_config(config), device, shape.weight_itemsize)
+    check_gemm(parse_gemm_config(config), device, shape.weight_itemsize)
 
 
 def search_space(device: Device, shape: Shape, tokens: int) -> Mapping[str, Sequence[Config]]:

@@ -1,18 +1,21 @@
 """The expert layer: schedule, up GEMM with gather and activation, down GEMM, weighted sum."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from moetune.errors import InputError
 from moetune.kernels import cache, checks
-from moetune.kernels.config import LayerConfig
+from moetune.kernels.config import GemmConfig, LayerConfig
 from moetune.kernels.direct import launch_down, launch_up
-from moetune.kernels.gemm import Gemm, launch_gemm, runnable
+from moetune.kernels.gemm import Gemm, launch_gemm, launch_whole, new_parts, runnable
 from moetune.kernels.limits import INLINE_ROUTES, checked_layer_config
-from moetune.kernels.permute import combine
+from moetune.kernels.permute import cleared, combine
 from moetune.kernels.quantize import FP8, check_scales, new_quantized, quantize
 from moetune.kernels.schedule import Routes, new_tile_table, sort_routes
-from moetune.spec import ACTIVATIONS, Config, Device, check_choice, is_gated
+from moetune.kernels.sizes import cdiv
+from moetune.spec import ACTIVATIONS, FP8_BLOCK, Config, Device, check_choice, is_gated
 
 
 def fused_experts(
@@ -63,64 +66,107 @@ def fused_experts(
         return torch.zeros_like(hidden, memory_format=torch.contiguous_format)
 
     hidden, topk_weights = checks.with_dense_rows(hidden), topk_weights.contiguous()
-    inline = bool(layer.sched.inline) and rows <= INLINE_ROUTES and not layer.up.direct
-    up = runnable(layer.up, hidden, w_up, True, inline)
-    if w_up_scale is not None and up.specialized and not layer.down.direct:
+    sched, up, down = layer.sched, layer.up, layer.down
+    inline = bool(sched.inline) and rows <= INLINE_ROUTES and not (up.direct or down.scatter)
+    up = runnable(up, hidden, w_up, True, inline, gated)
+    fp8 = w_up_scale is not None
+    whole_groups = up.specialized or (up.width(gated) == FP8_BLOCK and up.splits == 1)
+    if fp8 and whole_groups and not down.direct:
         activated, scales = new_quantized(rows, ffn, hidden)  # the up GEMM quantises its result
     else:
         activated, scales = hidden.new_empty((rows, ffn)), None
-    down = runnable(layer.down, activated, w_down, False, inline)
+    down = runnable(down, activated, w_down, False, inline)
     pinned = cache.NOTHING
-    if not (inline or down.direct) and w_up_scale is None:
-        pinned = cache.pinned_tokens(hidden, bool(layer.sched.pin), device)
+    if not (inline or down.direct or fp8):
+        pinned = cache.pinned_tokens(hidden, bool(sched.pin), device)
     with checks.on_device_of(hidden):
-        position, order, up_tiles, down_tiles = _schedule(
-            routes, LayerConfig(layer.sched, up, down), inline, pinned, device
+        quantized = None
+        if fp8 and sched.quantize and not (inline or up.direct):
+            quantized = (hidden, *new_quantized(len(hidden), width, hidden))
+        plan = _schedule(
+            routes, topk_weights, LayerConfig(sched, up, down), inline, pinned, quantized, device
         )
+        position = plan.position
         if up.direct:
             launch_up(hidden, w_up, w_up_scale, activated, routes, position, activation, up, device)
         else:
-            a, a_scale = (hidden, None) if w_up_scale is None else quantize(hidden, device)
+            a, a_scale = hidden, None
+            if fp8:
+                a, a_scale = quantized[1:] if quantized else quantize(hidden, device)
             gemm = Gemm(
-                a, w_up, activated, up_tiles, topk_ids.shape[1], order,
+                a, w_up, activated, plan.up_tiles, topk_ids.shape[1], plan.order,
                 position if inline else None, activation.removesuffix("_no_mul"), gated,
                 a_scale, w_up_scale, scales,
             )  # fmt: skip
-            launch_gemm(gemm, up, device)
+            launch_whole(gemm, up, device)
             # Buffers are dropped once they are spent, so that the next one can take their place.
-            del gemm, a, a_scale
+            del gemm, a, a_scale, quantized
         if down.direct:
             return launch_down(
                 activated, w_down, w_down_scale, topk_weights, routes, position, down, device
             )
 
-        assert position is not None  # only two direct GEMMs do without
-        if w_down_scale is not None and scales is None:
+        if fp8 and scales is None:
             activated, scales = quantize(activated, device)
-        results = hidden.new_empty((rows, width))
-        first_kept = None if inline else cache.first_kept_row(results, device)
+        if down.scatter:
+            results = cleared(hidden, device, pinned)
+        elif down.splits > 1:
+            results = new_parts(rows, w_down, down)
+        else:
+            results = hidden.new_empty((rows, width))
+        whole_rows = not (inline or down.scatter or down.splits > 1)
+        first_kept = cache.first_kept_row(results, device) if whole_rows else None
         gemm = Gemm(
-            activated, w_down, results, down_tiles, a_scale=scales, b_scale=w_down_scale,
-            eviction="" if first_kept is None else "evict_last",
+            activated, w_down, results, plan.down_tiles, a_scale=scales, b_scale=w_down_scale,
+            eviction="" if first_kept is None else "evict_last", targets=plan.targets,
         )  # fmt: skip
+        if down.scatter:
+            return _scatter(gemm, down, device)
         launch_gemm(gemm, down, device)
         del gemm, activated, scales
-        return combine(results, position, topk_weights, 1.0, device, first_kept, pinned)
+        assert position is not None  # only two direct GEMMs do without
+        out = hidden.new_empty(hidden.shape)
+        return combine(results, position, topk_weights, 1.0, out, device, first_kept, pinned)
+
+
+def _scatter(gemm: Gemm, config: GemmConfig, device: Device) -> Tensor:
+    """The down GEMM and the combine in one."""
+    passes = cache.scatter_passes(gemm.c, gemm.a, device)
+    span = cdiv(cdiv(gemm.c.shape[1], config.block_n), passes or 1)
+    held = passes and config.specialized  # the portable kernel's additions take no cache hint
+    launch_gemm(gemm._replace(span=span, eviction="evict_last" if held else ""), config, device)
+    if held:
+        cache.release(gemm.c, device)
+    return gemm.c
+
+
+class _Plan(NamedTuple):
+    """What the scheduler finds, as far as the GEMMs need it."""
+
+    up_tiles: Tensor | Routes
+    down_tiles: Tensor | Routes
+    position: Tensor | None = None  # each route's row
+    order: Tensor | None = None  # each row's route
+    targets: Tensor | None = None  # each row's token and weight
 
 
 def _schedule(
-    routes: Routes, layer: LayerConfig, inline: bool, pinned: cache.Pinned, device: Device
-) -> tuple[Tensor | None, Tensor | None, Tensor | Routes, Tensor | Routes]:
-    """Each route's row, each row's route and both GEMMs' tiles, as far as the GEMMs need them."""
+    routes: Routes, weights: Tensor, layer: LayerConfig, inline: bool, pinned: cache.Pinned,
+    quantized: tuple[Tensor, Tensor, Tensor] | None, device: Device,
+) -> _Plan:  # fmt: skip
     if layer.up.direct and layer.down.direct:
-        return None, None, routes, routes
+        return _Plan(routes, routes)
     rows = routes.ids.numel()
     position = routes.ids.new_empty(rows, dtype=torch.int32)
     if inline:  # the up GEMM fills it
-        return position, None, routes, routes
+        return _Plan(routes, routes, position)
     order = torch.empty_like(position)
     up_tiles = new_tile_table(rows, routes.experts, layer.up, position)
     down_tiles = new_tile_table(rows, routes.experts, layer.down, position)
-    tiles = (order, up_tiles, layer.up, down_tiles, layer.down)
-    sort_routes(routes, position, layer.sched, device, tiles=tiles, pinned=pinned)
-    return position, order, up_tiles, down_tiles
+    targets = position.new_empty((rows, 2)) if layer.down.scatter else None
+    sort_routes(
+        routes, position, layer.sched, device,
+        tiles=(order, up_tiles, layer.up, down_tiles, layer.down), pinned=pinned,
+        targets=None if targets is None else (weights, targets), quantized=quantized,
+    )  # fmt: skip
+    return _Plan(up_tiles, down_tiles, position, order, targets)

@@ -12,13 +12,27 @@ INLINE_ROUTES = 64  # the most routes that GEMM tiles can schedule for themselve
 _SIZES = (16, 32, 64, 128, 256)
 SPECIALIZED_ROWS = (32, 64, 96, 128, 160)
 SPECIALIZED_FP8 = GemmConfig(128, 256, FP8_BLOCK, 4, 8, tma=1, persistent=1, specialized=1)
+SPLITS = (1, 2, 4, 8, 16)
+_SWITCHES = ("tma", "swap", "persistent", "specialized", "overlap", "scatter")
 _WARPS = (1, 2, 4, 8, 16)
+
+
+def can_overlap(gemm: GemmConfig) -> bool:
+    large = gemm.block_m >= 128 and (gemm.block_n, gemm.block_k) == (256, 64)
+    return large and bool(gemm.specialized) and not (gemm.swap or gemm.scatter)
 
 
 def objection(gemm: GemmConfig, device: Device, itemsize: int) -> str | None:
     """Why the device cannot run this GEMM config, if it cannot."""
-    if not {gemm.tma, gemm.swap, gemm.persistent, gemm.specialized} <= {0, 1}:
-        return "tma, swap, persistent and specialized must be 0 or 1"
+    for switch in _SWITCHES:
+        if getattr(gemm, switch) not in (0, 1):
+            return f"{switch} must be 0 or 1"
+    if gemm.splits not in SPLITS:
+        return "splits must be a power of two up to 16"
+    if gemm.splits > 1 and (gemm.specialized or gemm.persistent or gemm.scatter):
+        return "splits goes with none of specialized, persistent and scatter"
+    if gemm.overlap and not can_overlap(gemm):
+        return "overlap needs a specialized 16-bit tile from 128 x 256, with no swap or scatter"
     if gemm.block_m not in (SPECIALIZED_ROWS if gemm.specialized else _SIZES):
         return f"block_m cannot be {gemm.block_m}"
     if gemm.block_n not in _SIZES[1:] or gemm.block_k not in _SIZES:
@@ -28,8 +42,8 @@ def objection(gemm: GemmConfig, device: Device, itemsize: int) -> str | None:
     if gemm.specialized:
         if reason := _specialized_objection(gemm, device, itemsize):
             return reason
-    elif itemsize == 1 and (gemm.block_k != FP8_BLOCK or gemm.block_n > FP8_BLOCK):
-        return "block FP8 needs block_k 128 and block_n up to 128, so that a step has one scale"
+    elif itemsize == 1 and gemm.block_k != FP8_BLOCK:
+        return "block FP8 needs block_k 128, so that a step has one scale"
     if (needed := smem_bytes(gemm, device, itemsize)) > device.smem_bytes:
         return (
             f"it needs {needed:,} bytes of shared memory; {device.name} has {device.smem_bytes:,}"
@@ -43,7 +57,7 @@ def _specialized_objection(gemm: GemmConfig, device: Device, itemsize: int) -> s
     if device.capability != 90 and device.arch != "cpu":
         return f"the specialized kernel needs a Hopper GPU, not {device.name}"
     if itemsize == 1:
-        if gemm != replace(SPECIALIZED_FP8, stages=gemm.stages):
+        if gemm != replace(SPECIALIZED_FP8, stages=gemm.stages, scatter=gemm.scatter):
             return "in block FP8 the specialized kernel is 128 x 256 x 128, 8 warps and no swap"
     elif (gemm.block_n, gemm.warps) not in ((128, 4), (256, 8)) or gemm.block_k != 64:
         return "the specialized kernel needs block_k 64 and block_n 128 or 256, 32 per warp"
@@ -54,7 +68,7 @@ def _specialized_objection(gemm: GemmConfig, device: Device, itemsize: int) -> s
 
 def _direct_objection(gemm: GemmConfig, device: Device, itemsize: int) -> str | None:
     if gemm != GemmConfig(1, gemm.block_n, gemm.block_k, 1, gemm.warps):
-        return "with block_m 1, stages must be 1 and every switch 0"
+        return "with block_m 1, stages and splits must be 1 and every switch 0"
     shortest = FP8_BLOCK if itemsize == 1 else 16
     if gemm.block_n not in (2, 4, 8, 16, 32, 64) or gemm.warps not in _WARPS:
         return "with block_m 1, block_n must be a power of two from 2 to 64, and warps one up to 16"
@@ -65,12 +79,16 @@ def _direct_objection(gemm: GemmConfig, device: Device, itemsize: int) -> str | 
     return None
 
 
-def check_gemm(
-    name: str, gemm: GemmConfig, device: Device, itemsize: int, *, in_layer: bool = False
-) -> None:
-    """Only a layer has routes, which the direct kernels need."""
-    judge = _direct_objection if in_layer and gemm.direct else objection
-    if reason := judge(gemm, device, itemsize):
+def check_gemm(gemm: GemmConfig, device: Device, itemsize: int, part: str = "") -> None:
+    """`part` is "up" or "down" in a layer. Only that has routes, which the direct kernels need."""
+    judge = _direct_objection if part and gemm.direct else objection
+    reason = judge(gemm, device, itemsize)
+    if gemm.scatter and part != "down":
+        reason = "only a layer's down GEMM can scatter"
+    if gemm.overlap and part == "up":
+        reason = "a GEMM with an activation cannot overlap"
+    if reason:
+        name = f"the {part} GEMM" if part else "the GEMM"
         raise IllegalConfigError(f"illegal config for {name}: {reason}")
 
 
@@ -83,8 +101,10 @@ def checked_layer_config(config: Config, device: Device, itemsize: int) -> Layer
             "illegal config for the scheduler: block must be a power of two from 32 to 256, "
             "and threads one from 64 to 1024"
         )
-    if not {sched.inline, sched.pin} <= {0, 1}:
-        raise IllegalConfigError("illegal config for the scheduler: inline and pin must be 0 or 1")
-    check_gemm("the up GEMM", layer.up, device, itemsize, in_layer=True)
-    check_gemm("the down GEMM", layer.down, device, itemsize, in_layer=True)
+    if not {sched.inline, sched.pin, sched.quantize} <= {0, 1}:
+        raise IllegalConfigError(
+            "illegal config for the scheduler: inline, pin and quantize must be 0 or 1"
+        )
+    check_gemm(layer.up, device, itemsize, "up")
+    check_gemm(layer.down, device, itemsize, "down")
     return layer

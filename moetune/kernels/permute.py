@@ -6,7 +6,7 @@ from torch import Tensor
 from moetune.errors import InputError
 from moetune.kernels import cache, checks
 from moetune.kernels.config import SchedConfig
-from moetune.kernels.jit.rows import combine_rows, scatter_rows
+from moetune.kernels.jit.rows import clear_rows, combine_rows, scatter_rows
 from moetune.kernels.launcher import launch
 from moetune.kernels.schedule import Routes, sort_routes
 from moetune.kernels.sizes import cdiv
@@ -73,7 +73,8 @@ def unpermute(rows: Tensor, fwd_idx: Tensor, weights: Tensor, scale: float = 1.0
     if rows.numel() == 0 or weights.numel() == 0:
         return rows.new_zeros((weights.shape[0], rows.shape[1]))
     with checks.on_device_of(rows):
-        return combine(checks.with_dense_rows(rows), fwd_idx.contiguous(), weights, scale, device)
+        rows, out = checks.with_dense_rows(rows), rows.new_empty((len(weights), rows.shape[1]))
+        return combine(rows, fwd_idx.contiguous(), weights, scale, out, device)
 
 
 def combine(
@@ -81,20 +82,32 @@ def combine(
     position: Tensor,
     weights: Tensor,
     scale: float,
+    out: Tensor,
     device: Device,
     first_spent: int | None = None,
     pinned: cache.Pinned = cache.NOTHING,
 ) -> Tensor:
-    """`unpermute` on checked, non-empty input.
+    """`unpermute` on checked, non-empty input, into `out`. Wider rows are a split GEMM's parts.
 
     It destroys the rows from `first_spent` on, and lets go of what is `pinned`.
     """
-    (tokens, top_k), (count, width) = weights.shape, rows.shape
-    out = rows.new_empty((tokens, width))
+    (tokens, top_k), width = weights.shape, out.shape[1]
+    count, splits = len(rows), rows.shape[1] // width
     launch(
         combine_rows, tokens * cdiv(width, _BLOCK),
         rows, rows.stride(0), count, position, weights.contiguous(), float(scale), out,
         first_spent, *pinned,
-        H=width, TOP_K=top_k, BLOCK=_BLOCK, **checks.dependent_launch(device),
+        H=width, TOP_K=top_k, SPLITS=splits, BLOCK=_BLOCK, **checks.dependent_launch(device),
+    )  # fmt: skip
+    return out
+
+
+def cleared(hidden: Tensor, device: Device, pinned: cache.Pinned) -> Tensor:
+    """Zeros for a GEMM to add the layer's output into. Lets go of what is `pinned`."""
+    tokens, width = hidden.shape
+    out = hidden.new_empty((tokens, width))
+    launch(
+        clear_rows, tokens * cdiv(width, 2 * _BLOCK), out, *pinned,
+        H=width, BLOCK=2 * _BLOCK, **checks.dependent_launch(device),
     )  # fmt: skip
     return out

@@ -47,7 +47,6 @@ def quantize(x: Tensor, device: Device) -> tuple[Tensor, Tensor]:
     launch(
         quantize_rows, cdiv(scales.numel(), _GROUPS_PER_PROGRAM),
         x, x.stride(0), scales.numel(), values, scales,
-        PER_ROW=width // FP8_BLOCK, GROUP=FP8_BLOCK, BLOCK=_GROUPS_PER_PROGRAM,
-        **checks.dependent_launch(device),
+        PER_ROW=width // FP8_BLOCK, GROUPS=_GROUPS_PER_PROGRAM, **checks.dependent_launch(device),
     )  # fmt: skip
     return values, scales

@@ -17,7 +17,8 @@ def smem_bytes(config: GemmConfig, device: Device, itemsize: int = 2) -> int:
     result = config.block_m * config.block_n * max(itemsize, 2)
     if config.specialized:
         scales = 8 * config.block_m if itemsize == 1 else 0
-        return buffers * (stage + scales) + 16 * config.block_n + 512
+        exchange = 8192 if config.block_n == 256 and config.block_m >= 128 else 16 * config.block_n
+        return buffers * (stage + scales) + exchange + 512
     if config.persistent:
         # The next tile's loads are in flight while the result passes through shared memory.
         return buffers * stage + min(result, 32768) + 512
@@ -48,6 +49,7 @@ def programs_per_sm(config: GemmConfig, device: Device, itemsize: int = 2) -> in
 def portable(config: GemmConfig, itemsize: int = 2) -> GemmConfig:
     """The nearest config of the portable kernel, within the same shared memory."""
     if itemsize == 1:
-        return GemmConfig(64, 128, 128, config.stages, 4, tma=1)
+        return GemmConfig(64, 128, 128, config.stages, 4, tma=1, scatter=config.scatter)
     block_m = 1 << (config.block_m.bit_length() - 1)
-    return replace(config, block_m=block_m, swap=int(block_m < 64), persistent=0, specialized=0)
+    swap = int(block_m < 64)
+    return replace(config, block_m=block_m, swap=swap, persistent=0, specialized=0, overlap=0)

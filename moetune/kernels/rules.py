@@ -3,11 +3,19 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from moetune.errors import IllegalConfigError
 from moetune.kernels.config import GemmConfig, LayerConfig, SchedConfig, flatten
-from moetune.kernels.limits import INLINE_ROUTES, SPECIALIZED_FP8, checked_layer_config, objection
+from moetune.kernels.limits import (
+    INLINE_ROUTES,
+    SPECIALIZED_FP8,
+    SPLITS,
+    can_overlap,
+    checked_layer_config,
+    objection,
+)
 from moetune.kernels.sizes import cdiv, power_of_two
 from moetune.kernels.space import direct_space, gemm_space, sched_space, specialized_config
-from moetune.spec import FP8_BLOCK, Config, Device, Shape
+from moetune.spec import FP8_BLOCK, UNORDERED, Config, Device, Shape
 
 
 def _problems(shape: Shape, tokens: int) -> dict[str, tuple[int, int, int, int, int]]:
@@ -22,6 +30,10 @@ def _problems(shape: Shape, tokens: int) -> dict[str, tuple[int, int, int, int, 
 def _decode_gemm(device: Device, block_m: int, tiles: int, k: int, itemsize: int) -> GemmConfig:
     """For few rows. `tiles` counts those of 128 weight rows."""
     share = tiles / device.sm_count
+    # Split until the tiles fill the GPU, but into parts long enough to repay a second kernel.
+    split = max(n for n in SPLITS if n == 1 or (2 * n * share <= 1 and k >= 1024 * n))
+    if split > 1 and k >= 4096 and itemsize == 2:
+        return GemmConfig(block_m, 64, 128, 4, 4, tma=1, swap=1, splits=split)
     if share <= 0.25 and block_m == 16 and itemsize == 2:
         # Narrow tiles, since wide ones would leave most multiprocessors idle.
         return GemmConfig(16, 32, 256, 6, 4, swap=1)
@@ -61,7 +73,7 @@ def _tma_gemm(device: Device, groups: int, rows: int, n: int, k: int, itemsize: 
         deep = k <= 256 or _arithmetic_share(device, rows / groups) < 0.45
         block_n = 128 if deep else 256
         if gemm := specialized_config(device, block_m, block_n, swap=int(deep or block_m == 96)):
-            return gemm
+            return replace(gemm, overlap=int(can_overlap(gemm)))
     if tall <= 64:
         return GemmConfig(64, 128, 128, 4, 4, tma=1, swap=1)
     return GemmConfig(128, 128, 64, 3, 8, tma=1)
@@ -104,24 +116,43 @@ def default_config(device: Device, shape: Shape, tokens: int) -> Config:
     routes = tokens * shape.top_k
     # With more routes than experts, most of the tiles that inline scheduling starts are empty.
     inline = routes <= min(INLINE_ROUTES, shape.experts)
-    sched = SchedConfig(
-        128 if routes > 8192 else 64, 128, int(inline), _pins(device, shape, tokens)
-    )
+    block, fp8 = 128 if routes > 8192 else 64, shape.weight_itemsize == 1
+    sched = SchedConfig(block, 128, int(inline), _pins(device, shape, tokens), int(fp8))
     if device.capability >= 90 and tokens <= 4 and routes <= shape.experts:
         return LayerConfig(sched, *_direct_gemms(shape)).flat()
     up, down = (default_gemm(device, *problem) for problem in _problems(shape, tokens).values())
-    return LayerConfig(sched, up, down).flat()
+    if shape.variant == UNORDERED and down.specialized and routes >= 64 * shape.experts:
+        down = replace(down, scatter=1, overlap=0)
+    return LayerConfig(sched, replace(up, overlap=0), down).flat()
+
+
+def _may_scatter(shape: Shape) -> bool:
+    """Two terms have the same sum in either order. With top-k equal to E a token may have more:
+    that key also serves a rank with fewer experts than top-k.
+    """
+    return shape.variant == UNORDERED or shape.top_k <= min(2, shape.experts - 1)
 
 
 def check_config(config: Config, device: Device, shape: Shape) -> None:
-    checked_layer_config(config, device, shape.weight_itemsize)
+    layer = checked_layer_config(config, device, shape.weight_itemsize)
+    if layer.down.scatter and not _may_scatter(shape):
+        raise IllegalConfigError(
+            f"with down_scatter this layer's results would not repeat; it is for {UNORDERED} rows"
+        )
 
 
 def search_space(device: Device, shape: Shape, tokens: int) -> Mapping[str, Sequence[Config]]:
-    scheds = sched_space(tokens * shape.top_k, _pins(device, shape, tokens))
+    routes, fp8 = tokens * shape.top_k, shape.weight_itemsize == 1
+    scheds = sched_space(routes, _pins(device, shape, tokens), int(fp8))
     space = {"sched": [flatten("sched", sched) for sched in scheds]}
     for part, problem in _problems(shape, tokens).items():
-        gemms = dict.fromkeys([default_gemm(device, *problem), *gemm_space(device, *problem)])
+        gemms = [default_gemm(device, *problem), *gemm_space(device, *problem)]
+        if fp8 and not (part == "up" and shape.gated):  # the widest would run as narrower ones
+            gemms = [gemm for gemm in gemms if gemm.specialized or gemm.block_n <= FP8_BLOCK]
+        if part == "up":
+            gemms = [replace(gemm, overlap=0) for gemm in gemms]
+        elif _may_scatter(shape) and routes >= 16 * shape.experts:
+            gemms += [replace(gemm, scatter=1, overlap=0, splits=1) for gemm in gemms]
         direct = direct_space(device, part, tokens, problem[3])
-        space[part] = [flatten(part, gemm) for gemm in (*gemms, *direct)]
+        space[part] = [flatten(part, gemm) for gemm in dict.fromkeys([*gemms, *direct])]
     return space

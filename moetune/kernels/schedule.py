@@ -17,6 +17,7 @@ from moetune.spec import MAX_EXPERTS, Device, check_size
 _UNCOUNTED_ROUTES = 2048
 _MAX_CHUNKS = 64
 _LIST_BLOCK = 16
+_THREADS_PER_GROUP = 4  # of 128 values to quantise
 
 
 class Routes(NamedTuple):
@@ -67,8 +68,15 @@ def sort_routes(
     tiles: tuple[Tensor, Tensor, GemmConfig, Tensor, GemmConfig] | None = None,
     totals: tuple[Tensor, Tensor, Tensor] | None = None,
     pinned: cache.Pinned = cache.NOTHING,
+    targets: tuple[Tensor, Tensor] | None = None,
+    quantized: tuple[Tensor, Tensor, Tensor] | None = None,
 ) -> None:
-    """Fill `position`, and either `tiles` (the order, then each GEMM's table) or `totals`."""
+    """Fill `position`, and either `tiles` (the order, then each GEMM's table) or `totals`.
+
+    Args:
+        targets: the routing weights, and room for each row's token and weight.
+        quantized: the tokens, and room for their FP8 values and scales.
+    """
     count = routes.ids.numel()
     shared = {"E": routes.experts, "BINS": bins(routes.experts), **checks.dependent_launch(device)}
     if count <= _UNCOUNTED_ROUTES:
@@ -84,11 +92,20 @@ def sort_routes(
     if tiles is not None:
         order, up_tiles, up, down_tiles, down = tiles
         tables = (order, up_tiles, up.block_m, up.granule, down_tiles, down.block_m, down.granule)
+    weights, into = targets or (None, None)
+    programs, per_row, groups = cdiv(count, config.block), 0, 0
+    tokens: tuple[object, ...] = (None, 0, 0, None, None)
+    if quantized is not None:
+        hidden, values, scales = quantized
+        tokens = (hidden, hidden.stride(0), scales.numel(), values, scales)
+        per_row, groups = scales.shape[1], config.threads // _THREADS_PER_GROUP
+        programs += cdiv(scales.numel(), groups)
     launch(
-        jit.sort_routes, cdiv(count, config.block),
+        jit.sort_routes, programs,
         *routes.arguments, counts, count, chunk, chunks, position, *tables,
-        *(totals or (None, None, None)), *pinned,
-        BLOCK=config.block, num_warps=config.threads // device.warp_size, **shared,
+        *(totals or (None, None, None)), *pinned, weights, routes.ids.shape[1], into, *tokens,
+        BLOCK=config.block, PER_ROW=per_row, GROUPS=groups,
+        num_warps=config.threads // device.warp_size, **shared,
     )  # fmt: skip
 
 

@@ -1,16 +1,25 @@
 """The native configs that are worth compiling, out of all the legal ones."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from itertools import product
 
 from moetune.kernels.config import GemmConfig, SchedConfig
-from moetune.kernels.limits import INLINE_ROUTES, SPECIALIZED_FP8, SPECIALIZED_ROWS, objection
+from moetune.kernels.limits import (
+    INLINE_ROUTES,
+    SPECIALIZED_FP8,
+    SPECIALIZED_ROWS,
+    SPLITS,
+    can_overlap,
+    objection,
+)
 from moetune.kernels.resources import accumulator_registers, programs_per_sm, weights_per_thread
 from moetune.kernels.sizes import cdiv, power_of_two
 from moetune.spec import Device
 
 _KIB = 1024
+_SHORTEST_PART = 512  # of a split K
 _DIRECT_TOKENS = 8  # with more, too many routes read the same weights
 
 
@@ -89,7 +98,7 @@ def _gemms(device: Device, itemsize: int) -> list[GemmConfig]:
         found.append(SPECIALIZED_FP8)
     if device.capability == 90 and itemsize == 2:
         found += filter(None, dict.fromkeys(_specialized(device)))
-    return found
+    return found + [replace(gemm, overlap=1) for gemm in found if can_overlap(gemm)]
 
 
 def gemm_space(
@@ -101,7 +110,7 @@ def gemm_space(
     tallest = max(32 if rows > INLINE_ROUTES else 16, power_of_two(min(int(5 * per_group), rows)))
     shortest = min(per_group / 2, 64)
     few_tiles = min(groups, rows) * cdiv(n, 128) < 8 * device.sm_count
-    return [
+    whole = [
         gemm
         for gemm in _gemms(device, itemsize)
         if shortest <= gemm.block_m <= tallest
@@ -109,6 +118,20 @@ def gemm_space(
         and gemm.block_k <= max(power_of_two(k), 128)
         and not (gemm.specialized and rows <= INLINE_ROUTES)
     ]
+    return whole + [split for gemm in whole for split in _splits(gemm, device, groups, rows, n, k)]
+
+
+def _splits(
+    gemm: GemmConfig, device: Device, groups: int, rows: int, n: int, k: int
+) -> Iterator[GemmConfig]:
+    """Where the tiles leave multiprocessors idle, the ways to split K that about fill them."""
+    tiles = max(min(groups, rows), cdiv(rows, gemm.block_m)) * cdiv(n, gemm.block_n)
+    # A part has few steps, so the depth of its ring matters little.
+    if gemm.persistent or gemm.stages != 4 or gemm.block_n not in (64, 128):
+        return
+    splits = [split for split in SPLITS[1:] if tiles * split <= 2 * device.sm_count]
+    for split in [split for split in splits if k >= _SHORTEST_PART * split][-2:]:
+        yield replace(gemm, splits=split)
 
 
 def direct_space(device: Device, part: str, tokens: int, k: int) -> list[GemmConfig]:
@@ -123,9 +146,14 @@ def direct_space(device: Device, part: str, tokens: int, k: int) -> list[GemmCon
     ]
 
 
-def sched_space(routes: int, pin: int = 0) -> list[SchedConfig]:
-    """With `pin`, the tokens are pinned in all choices but one."""
-    found = [SchedConfig(*sizes, pin=pin) for sizes in product((32, 64, 128), (128, 256))]
-    if pin:
+def sched_space(routes: int, pin: int = 0, quantize: int = 0) -> list[SchedConfig]:
+    """A switch that is given is on in all choices but one."""
+    sizes = product((32, 64, 128), (128, 256))
+    found = [SchedConfig(*size, pin=pin, quantize=quantize) for size in sizes]
+    if pin or quantize:
         found.append(SchedConfig(128, 128))
-    return [SchedConfig(64, 128, inline=1), *found] if routes <= INLINE_ROUTES else found
+    return (
+        [SchedConfig(64, 128, inline=1, quantize=quantize), *found]
+        if routes <= INLINE_ROUTES
+        else found
+    )

@@ -22,6 +22,7 @@ from moetune.spec import (
     Device,
     GemmShape,
     Shape,
+    UnorderedShape,
     check_size,
 )
 
@@ -35,7 +36,10 @@ _Memo = dict[tuple[object, ...], tuple[Config, Callable[[], None] | None]]
 class Active:
     """Configs for tensors, from one source."""
 
-    def __init__(self, location: str | None, routing: str | None = None) -> None:
+    def __init__(
+        self, location: str | None, routing: str | None = None, deterministic: bool = True
+    ) -> None:
+        self._layer = Shape if deterministic else UnorderedShape
         self._memo: _Memo = {}
         self._compiled: _Memo = {}  # the latest answer to each call, even if the table has changed
         self._reports = location is not None and is_service(location)
@@ -70,7 +74,7 @@ class Active:
         experts, hidden, ffn = w_down.shape
         # A rank can hold fewer experts than top-k, and an empty batch still needs a config.
         top_k, tokens = min(max(routes[1], 1), experts), min(max(routes[0], 1), MAX_TOKENS)
-        shape = Shape(experts, top_k, hidden, ffn, _DTYPES[w_down.dtype], activation)
+        shape = self._layer(experts, top_k, hidden, ffn, _DTYPES[w_down.dtype], activation)
         found = self._resolve(w_down, device, shape, tokens)
         return _for_fp32(found, device, shape, tokens) if w_down.dtype == torch.float32 else found
 

@@ -17,14 +17,24 @@ from moetune.spec import DEFAULT_TOKENS, MAX_TOKENS, check_size
 _ROUTING_OPTIONS = ("scoring", "renormalize", "bias", "groups", "top_groups")
 
 
-def configure(source: str | os.PathLike[str] | None = None, *, routing: str | None = None) -> None:
+def configure(
+    source: str | os.PathLike[str] | None = None,
+    *,
+    routing: str | None = None,
+    deterministic: bool = True,
+) -> None:
     """Take configs from a service's URL, a database or a table file, and read it now.
 
     None means MOETUNE_SOURCE, else the local database. `routing` names the profile to prefer where
     several were tuned. A service is followed as it changes; call again to re-read the others.
     A source that cannot be read and has no snapshot raises InputError, and changes nothing. A
     service that is down does not: it is tried again in the background.
+
+    Unless `deterministic`, the layer may add a token's routes in any order. That is faster in
+    prefill, but the last bits of a result then differ from call to call.
     """
+    if not isinstance(deterministic, bool):
+        raise InputError(f"deterministic must be True or False, not {deterministic!r}")
     if source is not None and not (isinstance(source, str | os.PathLike) and os.fspath(source)):
         raise InputError(f"the source must be a URL or a path, not {source!r}")
     location = settings.source() if source is None else os.fspath(source)
@@ -35,7 +45,7 @@ def configure(source: str | os.PathLike[str] | None = None, *, routing: str | No
         device = checks.current_device()
     except NoGpuError:
         device = checks.INTERPRETER
-    chosen = active.Active(location, routing)
+    chosen = active.Active(location, routing, deterministic)
     chosen.resolver.open(device)
     active.replace(chosen)
 

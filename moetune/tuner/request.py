@@ -5,8 +5,18 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from moetune.engines.names import ENGINES
 from moetune.errors import InputError
-from moetune.spec import GROUPED_MM, MAX_TOKENS, TARGETS, Shape, check_choice, check_op, check_size
+from moetune.spec import (
+    GROUPED_MM,
+    MAX_TOKENS,
+    TARGETS,
+    UNORDERED,
+    Shape,
+    check_choice,
+    check_op,
+    check_size,
+)
 
 MAX_TOKEN_COUNTS = 256
 MAX_TRIALS = 1_000_000
@@ -45,6 +55,8 @@ class TuneRequest:
             check_op(self.shape.op, self.target or "native")
             if self.replay is not None and self.shape.op == GROUPED_MM:
                 raise InputError(f"a sweep records an expert layer, so {GROUPED_MM} has no replay")
+            if self.shape.variant == UNORDERED and (self.replay or self.target in ENGINES):
+                raise InputError(f"--{UNORDERED} is for the native kernels, measured on a GPU")
         if self.tokens is not None:
             object.__setattr__(self, "tokens", _checked_tokens(self.tokens))
         if self.trials is not None:

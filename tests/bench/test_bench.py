@@ -129,6 +129,12 @@ def test_block_m_counts_the_padding(bench, monkeypatch):
     assert max(bench("block-m")[0]["results"][0]["error"].values()) < reference.tolerance("fp16")
 
 
+def test_the_unordered_layer_runs_beside_the_ordered_one(bench):
+    flags = "--shape", f"4,3,64,32,{cases.DTYPE}", "--tokens", 5, "--peers", "none"
+    [row] = bench("layer", *flags, "--unordered")[0]["results"]
+    assert list(row["latency_us"]) == ["moetune", "moetune-unordered"]
+
+
 def test_grouped_mm_in_both_layouts(bench, monkeypatch):
     monkeypatch.setattr(cases, "GROUPED_GEMMS", [(2, 16, 32, 64)])
     found, _ = bench("grouped-mm", "--peers", "torch")
@@ -138,13 +144,13 @@ def test_grouped_mm_in_both_layouts(bench, monkeypatch):
 
 def test_grouped_mm_uses_stored_rows_and_reports_what_ran(bench, monkeypatch, tmp_path):
     monkeypatch.setattr(cases, "GROUPED_GEMMS", [(2, 16, 32, 64), (2, 256, 128, 64)])
-    launched, launch = [], grouped_mm.launch_gemm
+    launched, launch = [], grouped_mm.launch_whole
 
     def record(problem, config, *args):
         launched.append(vars(config))
         launch(problem, config, *args)
 
-    monkeypatch.setattr(grouped_mm, "launch_gemm", record)
+    monkeypatch.setattr(grouped_mm, "launch_whole", record)
     device = checks.current_device()
     hopper = gemm_config(
         3, block_m=128, block_n=128, block_k=64, tma=1, persistent=1, specialized=1

@@ -1,5 +1,7 @@
 """Inputs and configs that the kernel tests share. They run on the GPU if there is one."""
 
+from dataclasses import replace
+
 import torch
 
 from moetune.kernels import checks, reference
@@ -18,9 +20,14 @@ GEMMS = {
     "tma": GemmConfig(64, 128, 64, 2, 4, tma=1),
     "tma-swap": GemmConfig(16, 128, 64, 3, 4, tma=1, swap=1),
     "tma-persistent": GemmConfig(64, 128, 64, 2, 4, tma=1, persistent=1),
+    "split": GemmConfig(16, 64, 32, 3, 4, tma=1, swap=1, splits=4),
     "specialized": GemmConfig(160, 256, 64, 4, 8, tma=1, persistent=1, specialized=1),
     "specialized-swap": GemmConfig(96, 128, 64, 3, 4, tma=1, swap=1, persistent=1, specialized=1),
+    "overlap": GemmConfig(160, 256, 64, 4, 8, tma=1, persistent=1, specialized=1, overlap=1),
+    "deep": GemmConfig(64, 128, 64, 8, 4, tma=1, swap=1, persistent=1, specialized=1),
 }
+if not GPU:  # the interpreter would run them as their portable stand-ins, which are above
+    del GEMMS["overlap"], GEMMS["deep"]
 DIRECT = GemmConfig(1, 32, 128, 1, 4)
 HOPPER = GPU and checks.current_device().capability == 90
 
@@ -32,9 +39,10 @@ def gemm_config(name):
     return config if GPU or not config.specialized else portable(config)
 
 
-def layer_config(name="tma-swap", inline=0, block=128, threads=256, *, down=None, pin=0):
+def layer_config(name="tma-swap", inline=0, block=128, threads=256, *, down=None, pin=0, scatter=0):
     sched = SchedConfig(block, threads, inline, pin)
-    return LayerConfig(sched, gemm_config(name), gemm_config(down or name)).flat()
+    up, down = replace(gemm_config(name), overlap=0), gemm_config(down or name)
+    return LayerConfig(sched, up, replace(down, scatter=scatter)).flat()
 
 
 def randn(*shape, dtype=HALF, scale=1.0):

@@ -12,7 +12,7 @@ import torch
 from moetune.devices import CATALOGUE
 from moetune.kernels import activation, grouped_mm, permute, rules, schedule, topk
 from moetune.kernels.config import GemmConfig, LayerConfig, SchedConfig
-from moetune.spec import Shape
+from moetune.spec import Shape, UnorderedShape
 from tests.kernels.offline import call_layer, compiling_for, empty
 
 INSTRUCTIONS = ("mma.sync", "wgmma", "tcgen05", "v_mfma", "cp.async.bulk.tensor", "setmaxnreg")
@@ -33,6 +33,12 @@ def build(device):
         for tokens in (64, 4096):
             call_layer(other, tokens, rules.default_config(device, other, tokens))
         call_layer(other, 2, LayerConfig(SchedConfig(64, 128), DIRECT, DIRECT).flat())
+    split = GemmConfig(16, 64, 128, 2, 4, splits=4)
+    scatter = GemmConfig(16, 64, 128, 2, 4, scatter=1)
+    call_layer(shape, 8, LayerConfig(SchedConfig(64, 128), split, split).flat())
+    call_layer(shape, 8, LayerConfig(SchedConfig(64, 128), split, scatter).flat())
+    call_layer(shape, 16384, rules.default_config(device, UnorderedShape.like(shape), 16384))
+    call_layer(shape, 16384, rules.default_config(device, shape, 16384))
     ids = empty(500, 8, dtype=torch.int64)
     topk.fused_topk(empty(5, 160), 6)
     topk.fused_topk(empty(5, 48), 5, "sigmoid", True, bias=empty(48), groups=6, top_groups=2)

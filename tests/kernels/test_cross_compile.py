@@ -8,7 +8,8 @@ import pytest
 
 PORTABLE = {
     "combine_rows", "count_routes", "gate_rows", "grouped_gemm", "list_tiles", "route_tokens",
-    "scatter_rows", "sort_routes", "tile_groups", "direct_up", "direct_down",
+    "scatter_rows", "sort_routes", "tile_groups", "direct_up", "direct_down", "finish_splits",
+    "clear_rows",
 }  # fmt: skip
 
 
@@ -34,7 +35,7 @@ def test_repeated_launches_are_those_that_triton_would_make():
         ("sm_80", set(), {"mma.sync"}),
         (
             "sm_90",
-            {"specialized_gemm", "quantize_rows"},
+            {"specialized_gemm", "quantize_rows", "unpin"},
             {"wgmma", "cp.async.bulk.tensor", "setmaxnreg"},
         ),
         ("sm_100", {"quantize_rows"}, {"tcgen05", "cp.async.bulk.tensor"}),

@@ -18,9 +18,16 @@ PORTABLE = GemmConfig(64, 128, 128, 3, 4, tma=1)
 KINDS = {
     "portable": PORTABLE,
     "narrow": GemmConfig(16, 64, 128, 3, 4, swap=1),
+    "wide": GemmConfig(16, 256, 128, 3, 4, tma=1, swap=1),
+    "split": GemmConfig(16, 256, 128, 3, 4, tma=1, swap=1, splits=2),
     "specialized": SPECIALIZED_FP8 if HOPPER or not GPU else PORTABLE,
     "direct": DIRECT,
 }
+PAIRS = [
+    pair
+    for pair in product(KINDS, KINDS)
+    if GPU or pair[0] == pair[1] or not {"wide", "split"} & set(pair)  # the interpreter is slow
+]
 # The interpreter rounds to FP8 less well than a GPU does.
 QUANTIZED_LIMIT = reference.tolerance("fp8_block") * (1 if GPU else 3)
 
@@ -36,8 +43,8 @@ def fp8_layer(tokens, experts, top_k, hidden, ffn, activation="silu"):
     return inputs, {"w_up_scale": up, "w_down_scale": down, "activation": activation}
 
 
-def check(inputs, options, up, down, inline=0):
-    config = LayerConfig(SchedConfig(64, 128, inline), KINDS[up], KINDS[down]).flat()
+def check(inputs, options, up, down, inline=0, **changes):
+    config = LayerConfig(SchedConfig(64, 128, inline), KINDS[up], KINDS[down]).flat() | changes
     out = fused_experts(*inputs, config, **options)
     # Two direct kernels quantise nothing.
     limit = reference.tolerance("bf16") if up == down == "direct" else QUANTIZED_LIMIT
@@ -55,7 +62,7 @@ def test_the_default_rule(tokens):
     assert reference.output_error(out, expected) < QUANTIZED_LIMIT
 
 
-@pytest.mark.parametrize(("up", "down"), list(product(KINDS, KINDS)))
+@pytest.mark.parametrize(("up", "down"), PAIRS)
 def test_every_pair_of_kernels(up, down):
     inputs, options = fp8_layer(70 if GPU else 2, 3, 2, 256, 384)
     inputs[4][1, 0] = -1
@@ -67,7 +74,7 @@ def test_one_token_with_no_scheduler(kind):
     check(*fp8_layer(1, 3, 2, 384, 128), kind, kind, inline=1)
 
 
-@pytest.mark.parametrize("kind", ["specialized", "direct"])
+@pytest.mark.parametrize("kind", ["specialized", "direct", "wide"])
 @pytest.mark.parametrize("activation", ["gelu_tanh", "silu_no_mul"])
 def test_views_and_widths_of_an_odd_number_of_blocks(kind, activation):
     inputs, options = fp8_layer(150 if GPU else 2, 2, 2, 384, 384, activation)
@@ -75,6 +82,30 @@ def test_views_and_widths_of_an_odd_number_of_blocks(kind, activation):
     check(inputs, options, kind, kind)
     inputs[1:3] = (weights.mT.contiguous().mT for weights in inputs[1:3])
     check(inputs, options, kind, kind)
+
+
+@pytest.mark.parametrize("tokens", [3, 1100 if GPU else 40])
+@pytest.mark.parametrize("kind", ["portable", pytest.param("specialized", marks=pytest.mark.gpu)])
+def test_quantising_in_the_scheduler_changes_no_value(kind, tokens):
+    inputs, options = fp8_layer(tokens, 3, 2, 384, 128)
+    inputs[0] = among_nans(inputs[0], 3)
+    fused = check(inputs, options, kind, kind, sched_quantize=1)
+    assert torch.equal(fused, check(inputs, options, kind, kind))
+
+
+@pytest.mark.parametrize("up", ["wide", "specialized"])
+def test_fused_quantisation_needs_no_launch_of_its_own(up, monkeypatch):
+    if up == "specialized" and not HOPPER:
+        pytest.skip("only a Hopper GPU runs the specialized kernel")
+    monkeypatch.delattr("moetune.kernels.layer.quantize")
+    check(*fp8_layer(9, 3, 2, 256, 256), up, "portable", sched_quantize=1)
+
+
+@pytest.mark.parametrize("kind", ["narrow", "specialized"])
+def test_scatter(kind):
+    inputs, options = fp8_layer(300 if GPU else 9, 5, 3, 384, 128)
+    inputs[4][1, 0] = -1
+    check(inputs, options, kind, kind, down_scatter=1)
 
 
 @pytest.mark.parametrize("kind", ["portable", pytest.param("specialized", marks=pytest.mark.gpu)])

@@ -17,7 +17,7 @@ from tests.kernels.cases import (
     random_ids,
 )
 
-PATHS = [("pointer", 0), ("tma-swap", 1), ("specialized", 0), ("direct", 0)]
+PATHS = [("pointer", 0), ("tma-swap", 1), ("specialized", 0), ("direct", 0), ("split", 1)]
 
 
 def check(inputs, config, **options):
@@ -59,7 +59,7 @@ def test_every_group_size_around_a_tile_edge(name):
     check(inputs, layer_config(name))
 
 
-@pytest.mark.parametrize("name", ["pointer-swap", "tma", "specialized"])
+@pytest.mark.parametrize("name", ["pointer-swap", "tma", "specialized", "split"])
 def test_sizes_and_strides_that_tma_cannot_serve(name):
     check(layer_inputs(19, 5, 3, 63, 33), layer_config(name))
 
@@ -71,7 +71,7 @@ def test_dtypes(dtype, name):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize("name", ["tma-swap", "specialized-swap", "direct"])
+@pytest.mark.parametrize("name", ["tma-swap", "specialized-swap", "direct", "split"])
 def test_activations(activation, name):
     inputs = layer_inputs(9, 4, 2, 64, 96, torch.float16, not activation.endswith("_no_mul"))
     check(inputs, layer_config(name), activation=activation)
@@ -132,7 +132,9 @@ def test_an_empty_batch():
     assert fused_experts(*layer_inputs(0, 4, 2, 64, 64), layer_config()).shape == (0, 64)
 
 
-@pytest.mark.parametrize(("up", "down"), [("direct", "tma-swap"), ("tma-swap", "direct")])
+@pytest.mark.parametrize(
+    ("up", "down"), [("direct", "tma-swap"), ("tma-swap", "direct"), ("split", "direct")]
+)
 @pytest.mark.parametrize("inline", [0, 1])
 def test_a_direct_gemm_beside_a_tiled_one(up, down, inline):
     inputs = layer_inputs(5, 4, 3, 200, 40)
@@ -192,7 +194,9 @@ def test_bad_tensors_are_named(index, change, message):
     "change",
     [
         {"up_block_m": 48}, {"down_stages": 16}, {"up_warps": 3}, {"BLOCK_SIZE_M": 16},
-        {"up_block_m": 1}, {"sched_pin": 2},
+        {"up_block_m": 1}, {"sched_pin": 2}, {"sched_quantize": 2}, {"up_scatter": 1},
+        {"up_splits": 0}, {"up_splits": 3}, {"down_splits": 2, "down_scatter": 1},
+        {"down_overlap": 1},
     ],
 )  # fmt: skip
 def test_illegal_configs_are_refused(change):

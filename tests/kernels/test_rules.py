@@ -7,7 +7,8 @@ from moetune.errors import IllegalConfigError
 from moetune.kernels import rules
 from moetune.kernels.config import parse_layer_config
 from moetune.kernels.revision import source_revision
-from moetune.spec import Config, Shape
+from moetune.rules import refusal
+from moetune.spec import Config, Shape, UnorderedShape
 
 H100 = find_device("NVIDIA H100 80GB HBM3")
 SHAPE = Shape(128, 8, 2048, 1024)
@@ -21,6 +22,7 @@ def test_the_default_and_any_mix_of_choices_are_legal(device):
         sizes = [rng.choice([1, 96, 704, 2880, 14336]) for _ in "HF"]
         dtype = rng.choice(["bf16", "fp8_block"])
         shape = Shape(experts, rng.randint(1, min(experts, 16)), *sizes, dtype)
+        shape = rng.choice([shape, UnorderedShape.like(shape)])
         tokens = rng.choice([1, 3, 64, 1000, 65536])
         config = rules.default_config(device, shape, tokens)
         rules.check_config(config, device, shape)
@@ -33,6 +35,29 @@ def test_a_hopper_config_is_refused_elsewhere():
     config = rules.default_config(H100, SHAPE, 4096)
     with pytest.raises(IllegalConfigError, match="Hopper"):
         rules.check_config(config, find_device("NVIDIA L40S"), SHAPE)
+
+
+@pytest.mark.parametrize(
+    ("shape", "allowed"),
+    [
+        (SHAPE, False),
+        (UnorderedShape.like(SHAPE), True),
+        (Shape(8, 2, 4096, 512), True),
+        (Shape(2, 2, 4096, 512), False),  # also the key of a top-8 rank that holds two experts
+    ],
+)
+def test_scatter_is_searched_and_legal_only_where_results_repeat_or_need_not(shape, allowed):
+    assert any(c["down_scatter"] for c in rules.search_space(H100, shape, 4096)["down"]) == allowed
+    config = rules.default_config(H100, shape, 4096) | {"down_scatter": 1, "down_overlap": 0}
+    assert (refusal(rules, config, H100, shape) is None) == allowed
+
+
+def test_k_is_split_only_where_tiles_are_few():
+    def choices(shape, tokens):
+        return {choice["up_splits"] for choice in rules.search_space(H100, shape, tokens)["up"]}
+
+    assert max(choices(Shape(8, 2, 7168, 256), 8)) > 1
+    assert choices(SHAPE, 512) == {1}
 
 
 def test_absent_switches_are_off_and_absent_sizes_are_named():

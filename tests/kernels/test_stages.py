@@ -1,5 +1,7 @@
 """The ops that make up the layer in its staged form."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -15,6 +17,7 @@ from tests.kernels.cases import (
     DIRECT,
     GEMMS,
     GPU,
+    HALF,
     among_nans,
     assert_close,
     gemm_config,
@@ -150,10 +153,27 @@ def test_grouped_mm_with_equal_groups(name):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ["specialized", "overlap", "deep"])
 @pytest.mark.parametrize("rows", [128, 300, 512, 1500])
-def test_grouped_mm_with_many_waves_of_equal_groups(rows):
-    a, b = randn(24, rows, 256), randn(24, 256, 2000)
-    assert_close(grouped_mm(a, b, None, gemm_config("specialized")), reference.grouped_mm(a, b))
+def test_grouped_mm_with_many_waves_of_equal_groups(name, rows):
+    a, b = randn(24, rows, 320), randn(24, 2000, 320).mT
+    assert_close(grouped_mm(a, b, None, gemm_config(name)), reference.grouped_mm(a, b))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("n", "k", "dtype"), [(2001, 64, HALF), (1024, 1280, torch.float16)])
+def test_an_overlapped_epilogue_changes_no_value_on_tiles_of_changing_size(n, k, dtype):
+    offs = torch.randint(60, 300, (200,), device=DEVICE).cumsum(0)
+    a, b = randn(int(offs[-1]) + 999, k, dtype=dtype), randn(200, n, k, dtype=dtype).mT
+    out = grouped_mm(a, b, offs, gemm_config("overlap"))
+    assert_close(out, reference.grouped_mm(a, b, offs))
+    assert torch.equal(out, grouped_mm(a, b, offs, gemm_config("specialized")))
+
+
+def test_a_split_with_more_parts_than_steps():
+    a, b = randn(2, 5, 40), randn(2, 40, 24)
+    config = replace(GEMMS["split"], splits=16)
+    assert_close(grouped_mm(a, b, None, config), reference.grouped_mm(a, b))
 
 
 def test_grouped_mm_refuses_the_layers_direct_config():

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import moetune
 from moetune.spec import Config, Shape
+from moetune.tuner.workers.processes import Zygote
 
 SWEEPS = [
     Path(moetune.__file__).parent / "data" / "sweeps" / f"{name}.csv.gz"
@@ -30,3 +31,7 @@ def true_us(config, tokens):
 
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+def interpreted(target="moetune.tuner.targets.native"):
+    return Zygote(target, "tests.tuner.host_card")

@@ -11,28 +11,15 @@ from moetune.devices import find_device
 from moetune.kernels.checks import INTERPRETER
 from moetune.rules import rules_for
 from moetune.spec import LAYOUTS, GemmShape, Shape, Toolchain
-from moetune.tuner import live, revalidate, tune
+from moetune.tuner import revalidate, tune
 from moetune.tuner.routing import Routing
 from moetune.tuner.search import Search
-from moetune.tuner.workers.processes import Zygote
 from moetune.tuner.workers.workload import GemmWorkloads
 from tests.store.samples import run, trial
-from tests.tuner.common import SWEEPS
+from tests.tuner.common import SWEEPS, interpreted
 
 OP = ("--op", "grouped_mm")
 H100 = find_device("NVIDIA H100 80GB HBM3")
-
-
-def interpreted(target="moetune.tuner.targets.native"):
-    return Zygote(target, "tests.tuner.host_card")
-
-
-@pytest.fixture
-def on_host(monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr(live, "only_gpu", lambda *_: {})
-    monkeypatch.setattr(tune, "start_zygote", lambda _: interpreted())
 
 
 def test_one_command_tunes_shapes_and_layouts_and_revalidate_renews_them(cli, on_host):

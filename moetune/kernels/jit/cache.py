@@ -6,6 +6,8 @@ Lines marked evict-last survive that stream, in the share that the driver sets a
 import triton
 import triton.language as tl
 
+from moetune.kernels.jit.common import await_inputs
+
 LINE_BYTES = tl.constexpr(128)
 _LINES_PER_STEP = tl.constexpr(256)
 
@@ -40,3 +42,9 @@ def set_pinned(base, lines, PINNED: tl.constexpr):
             _each("prefetch.global.L2::evict_last [$1]", addresses, line < lines)
         else:
             _each("applypriority.global.L2::evict_normal [$1], 128", addresses, line < lines)
+
+
+@triton.jit(do_not_specialize=["lines"])
+def unpin(base, lines, PDL: tl.constexpr):
+    await_inputs(PDL)
+    set_pinned(base, lines, False)

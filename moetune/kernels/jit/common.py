@@ -4,6 +4,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from moetune import spec
+
+FP8_BLOCK = tl.constexpr(spec.FP8_BLOCK)
 FP8_LARGEST = tl.constexpr(448.0)
 
 

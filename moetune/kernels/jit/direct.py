@@ -7,11 +7,9 @@ fills the GPU. FP8 weights are widened, and the activations are not quantised.
 import triton
 import triton.language as tl
 
-from moetune import spec
 from moetune.kernels.jit.cache import prefetch
-from moetune.kernels.jit.common import activate, await_inputs, load_experts
+from moetune.kernels.jit.common import FP8_BLOCK, activate, await_inputs, load_experts
 
-FP8_BLOCK = tl.constexpr(spec.FP8_BLOCK)
 RUN = tl.constexpr(8)  # neighbouring weights that one thread takes
 
 

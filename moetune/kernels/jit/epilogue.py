@@ -1,9 +1,13 @@
-"""How the Hopper GEMM's consumers store a tile: activation, quantisation and layout."""
+"""How the Hopper GEMM's consumers store a tile: activation, quantisation and layout.
+
+OUTPUT is N, the activation, whether it is gated, and the stores' eviction policy.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from moetune.kernels.jit.common import activate, to_fp8
+from moetune.kernels.jit.tiles import load_targets
 
 
 @gluon.constexpr_function
@@ -11,52 +15,114 @@ def _store_layout(rows, columns, warps, swapped):
     """Eight neighbouring columns per thread, so that a store of 16-bit values moves 16 bytes."""
     if swapped:
         return gl.BlockedLayout([1, 8], [256 // columns, columns // 8], [warps, 1], [1, 0])
-    # Each warp keeps its 16 rows, so the exchange needs neither shared memory nor a barrier.
-    by_warp = [[16 << bit, 0] for bit in range(warps.bit_length() - 1)]
-    by_register = [[0, 1], [0, 2], [0, 4], [8, 0]]
-    by_register += [[0, 1 << bit] for bit in range(5, columns.bit_length() - 1)]
-    by_register += [[1 << bit, 0] for bit in range(4 + len(by_warp), rows.bit_length() - 1)]
-    by_lane = [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]]
+    # Each warp keeps its 16 rows. In the widest tiles it stores whole cache lines of them, which is
+    # faster; narrower ones lack the shared memory for that exchange.
+    across = 6 if columns == 128 else 5
+    by_column = [[0, 1 << bit] for bit in range(columns.bit_length() - 1)]
+    by_row = [[1 << bit, 0] for bit in range(rows.bit_length() - 1)]
+    first_warp, last_warp = 4, 3 + warps.bit_length()
+    by_lane = by_column[3:across] + by_row[: 8 - across]
+    by_register = by_column[:3] + by_row[8 - across : first_warp] + by_column[across:]
+    by_register += by_row[last_warp:]
+    by_warp = by_row[first_warp:last_warp]
     return gl.DistributedLinearLayout(by_register, by_lane, by_warp, [], [rows, columns])
 
 
 @gluon.jit
-def _store_block(values, c, c_scale, start, end, block, OUTPUT: gl.constexpr, SWAP: gl.constexpr):
-    """Store one block of columns: as FP8 with a scale for each row, given `c_scale`."""
+def rows_to_store(targets, start, end, ROWS: gl.constexpr, WIDTH: gl.constexpr, SWAP: gl.constexpr):
+    """(start, end), then with `targets` each row's token and weight. Early, to hide their loads."""
+    if targets is None:
+        return start, end
+    else:
+        layout: gl.constexpr = _store_layout(ROWS, WIDTH if SWAP else 32, gl.num_warps(), SWAP)
+        row = start + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
+        token, weight = load_targets(targets, row, row < end)
+        return start, end, token, weight
+
+
+@gluon.jit
+def halves(x):
+    return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@gluon.jit
+def _weighted(values, rows):
+    if len(rows) > 2:
+        values *= gl.convert_layout(rows[3], gl.SliceLayout(1, values.type.layout))[:, None]
+    return values
+
+
+@gluon.constexpr_function
+def _addition(dtype, eviction):
+    """PTX that adds eight values. Its operands: 8 unused results, 8 addresses, 8 masks, 4 pairs."""
+    kind = "bf16x2" if dtype.is_bf16() else "f16x2"
+    return (
+        "{ .reg .pred p; .reg .b64 policy; setp.ne.b32 p, $16, 0; "
+        f"createpolicy.fractional.L2::{eviction or 'evict_normal'}.b64 policy, 1.0; "
+        f"@p red.relaxed.gpu.global.add.noftz.L2::cache_hint.v4.{kind} "
+        "[$8], {$24, $25, $26, $27}, policy; }"
+    )
+
+
+_ADDITION_OPERANDS = gl.constexpr(",".join(["=r"] * 8 + ["l"] * 8 + ["r"] * 12))
+
+
+@gluon.jit
+def _write(values, c, rows, block, OUTPUT: gl.constexpr, SWAP: gl.constexpr):
+    """Store one block of columns, or add it to the rows' tokens."""
     N: gl.constexpr = OUTPUT[0]
     ROWS: gl.constexpr = values.shape[0]
     WIDTH: gl.constexpr = values.shape[1]
-    if c_scale is not None:
-        values, scale = to_fp8(values, c.dtype.element_ty)
-        rows = start + gl.arange(0, ROWS, scale.type.layout)
-        into = c_scale + rows.to(gl.int64) * (N // WIDTH) + block
-        gl.store(into, scale, mask=(rows < end) & (block < N // WIDTH))
+    start, end = rows[:2]
     layout: gl.constexpr = _store_layout(ROWS, WIDTH, gl.num_warps(), SWAP)
-    values = gl.convert_layout(values.to(c.dtype.element_ty), layout)
+    values = gl.convert_layout(values, layout)
     row = gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
     n = gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
     live = row < end - start
     if N % (2 * WIDTH) != 0:
         live = live & (block * WIDTH + n < N)
-    pointers = c + (start.to(gl.int64) * N + block * WIDTH) + (row * N + n)
-    gl.store(pointers, values, mask=live, eviction_policy=OUTPUT[3])
+    if len(rows) == 2:
+        pointers = c + (start.to(gl.int64) * N + block * WIDTH) + (row * N + n)
+        gl.store(pointers, values, mask=live, eviction_policy=OUTPUT[3])
+    else:
+        token = gl.convert_layout(rows[2], gl.SliceLayout(1, layout)).to(gl.int64)
+        pointers = c + (token * N + block * WIDTH)[:, None] + n
+        gl.inline_asm_elementwise(
+            _addition(values.dtype, OUTPUT[3]), _ADDITION_OPERANDS,
+            [pointers.to(gl.int64), live.to(gl.int32), values], gl.int32, False, 8,
+        )  # fmt: skip
 
 
 @gluon.jit
-def store_halves(low, high, c, c_scale, tile, OUTPUT: gl.constexpr, SWAP: gl.constexpr):
-    """OUTPUT is N, the activation, whether it is gated, and the stores' eviction policy."""
-    start, end, tile_n = tile
+def _store_half(values, c, c_scale, rows, block, OUTPUT: gl.constexpr, SWAP: gl.constexpr):
+    """Given `c_scale`, as FP8 with a scale for each row."""
+    DTYPE: gl.constexpr = c.dtype.element_ty
+    ROWS: gl.constexpr = values.shape[0]
+    WIDTH: gl.constexpr = values.shape[1]
+    if c_scale is not None:
+        BLOCKS: gl.constexpr = OUTPUT[0] // WIDTH
+        values, scale = to_fp8(values, DTYPE)
+        row = rows[0] + gl.arange(0, ROWS, scale.type.layout)
+        into = c_scale + row.to(gl.int64) * BLOCKS + block
+        gl.store(into, scale, mask=(row < rows[1]) & (block < BLOCKS))
+    if SWAP:  # a thread holds too many rows to know their weights before the exchange
+        layout: gl.constexpr = _store_layout(ROWS, WIDTH, gl.num_warps(), SWAP)
+        values = gl.convert_layout(values.to(DTYPE), layout)
+    _write(_weighted(values, rows).to(DTYPE), c, rows, block, OUTPUT, SWAP)
+
+
+@gluon.jit
+def store_halves(low, high, c, c_scale, rows, tile_n, OUTPUT: gl.constexpr, SWAP: gl.constexpr):
     low = activate(low, OUTPUT[1], True)
     if OUTPUT[2]:
-        _store_block(low * high, c, c_scale, start, end, tile_n, OUTPUT, SWAP)
+        _store_half(low * high, c, c_scale, rows, tile_n, OUTPUT, SWAP)
     else:
-        _store_block(low, c, c_scale, start, end, 2 * tile_n, OUTPUT, SWAP)
+        _store_half(low, c, c_scale, rows, 2 * tile_n, OUTPUT, SWAP)
         high = activate(high, OUTPUT[1], True)
-        _store_block(high, c, c_scale, start, end, 2 * tile_n + 1, OUTPUT, SWAP)
+        _store_half(high, c, c_scale, rows, 2 * tile_n + 1, OUTPUT, SWAP)
 
 
 @gluon.jit
-def store_tile(acc, c, tile, OUTPUT: gl.constexpr, SWAP: gl.constexpr):
-    result = acc.permute(1, 0) if SWAP else acc
-    low, high = result.reshape(result.shape[0], 2, result.shape[1] // 2).permute(0, 2, 1).split()
-    store_halves(low, high, c, None, tile, OUTPUT, SWAP)
+def store_tile(acc, c, rows, tile_n, OUTPUT: gl.constexpr, SWAP: gl.constexpr):
+    low, high = halves(acc.permute(1, 0) if SWAP else acc)
+    store_halves(low, high, c, None, rows, tile_n, OUTPUT, SWAP)

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from moetune.kernels import limits
-from moetune.kernels.jit.common import activate, await_inputs, load_experts
-from moetune.kernels.jit.tiles import locate
+from moetune.kernels.jit.common import activate, await_inputs, load_experts, to_fp8
+from moetune.kernels.jit.tiles import USED, load_targets, locate, zero_unused
 
 INLINE_ROUTES = tl.constexpr(limits.INLINE_ROUTES)
 
@@ -67,19 +67,43 @@ def _accumulate(
     return acc
 
 
-@triton.jit(do_not_specialize=["map_size", "routes"])
+@triton.jit
+def _store(
+    result, c, c_scale, targets, row, live, tile_n, split,
+    N: tl.constexpr, SPLITS: tl.constexpr, EVICTION: tl.constexpr,
+):  # fmt: skip
+    WIDTH: tl.constexpr = result.shape[1]
+    column = tile_n * WIDTH + tl.arange(0, WIDTH)[None, :]
+    inside = live[:, None] & (column < N)
+    if c_scale is not None:
+        result, scale = to_fp8(result, c.dtype.element_ty)
+        tl.store(c_scale + row.to(tl.int64) * (N // WIDTH) + tile_n, scale, mask=live)
+    if targets is None:
+        into = c + (row.to(tl.int64) * SPLITS + split)[:, None] * N + column
+        tl.store(into, result.to(c.dtype.element_ty), inside, eviction_policy=EVICTION)
+    else:
+        token, weight = load_targets(targets, row, live)
+        share = (result * weight[:, None]).to(c.dtype.element_ty)
+        tl.atomic_add(c + token.to(tl.int64)[:, None] * N + column, share, inside, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["map_size", "routes", "span"])
 def grouped_gemm(
-    a, b, c, a_scale, b_scale, tiles, order, ids, expert_map, map_size, routes, position,
+    a, b, c, a_scale, b_scale, c_scale, targets, span,
+    tiles, order, ids, expert_map, map_size, routes, position,
     stride_a, stride_be, stride_bn, stride_bk,
     E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, EVICTION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     A_TMA: tl.constexpr, B_TMA: tl.constexpr, B_K_MAJOR: tl.constexpr,
-    SWAP: tl.constexpr, PERSISTENT: tl.constexpr, PDL: tl.constexpr,
+    SWAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLITS: tl.constexpr,
+    ZEROES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """c is [rows, N]. A gated b has 2N rows. With TOP_K > 0, rows of `a` are gathered by token.
+    """c is [rows, SPLITS, N]. A gated b has 2N rows. With TOP_K > 0, `a` is gathered by token.
 
     Tiles come from `tiles`, or with no table from `ids`; `position` is then written as well.
+    With `c_scale`, c is FP8, quantised for the next GEMM. With `targets`, c is [tokens, N], and
+    each row is weighted and added to its token's.
     """
     await_inputs(PDL)
     strides = (stride_be, stride_bn, stride_bk)
@@ -92,10 +116,13 @@ def grouped_gemm(
         tiles_m = routes
     else:
         tiles_m = tl.load(tiles)
+    if ZEROES:
+        zero_unused(c, tl.load(tiles + USED), routes, tl.arange(0, 1024), N * SPLITS)
 
-    for tile in tl.range(
-        tl.program_id(0), tiles_m * TILES_N, tl.num_programs(0), flatten=PERSISTENT
+    for piece in tl.range(
+        tl.program_id(0), tiles_m * TILES_N * SPLITS, tl.num_programs(0), flatten=PERSISTENT
     ):
+        tile, split = piece // SPLITS, piece % SPLITS
         if tiles is None:
             tile_m, tile_n = tile // TILES_N, tile % TILES_N
             expert, start, end = _find_tile(experts, tile_m, E, BLOCK_M)
@@ -103,8 +130,12 @@ def grouped_gemm(
             if position is not None:
                 tl.store(position + tile_m, tl.where(expert < E, start, -1), mask=tile_n == 0)
         else:
-            expert, start, end, tile_n = locate(tiles, tile, TILES_N)
+            expert, start, end, tile_n = locate(tiles, tile, tiles_m, span, TILES_N)
             depth = K
+        begin = 0
+        if SPLITS > 1:
+            share = ((K - 1) // (SPLITS * BLOCK_K) + 1) * BLOCK_K
+            begin, depth = split * share, tl.minimum(depth, (split + 1) * share)
         row = start + tl.arange(0, BLOCK_M)
         if TOP_K == 0:
             source = row
@@ -117,7 +148,7 @@ def grouped_gemm(
         column = tile_n * WIDTH
         acc = tl.zeros([WIDTH, BLOCK_M] if SWAP else [BLOCK_M, WIDTH], tl.float32)
         up = acc
-        for first_k in range(0, depth, BLOCK_K):
+        for first_k in range(begin, depth, BLOCK_K):
             if A_TMA:
                 x = a.load([start, first_k])
             else:
@@ -145,10 +176,4 @@ def grouped_gemm(
             result *= up
         if SWAP:
             result = result.T
-        out_column = column + tl.arange(0, WIDTH)[None, :]
-        tl.store(
-            c + row.to(tl.int64)[:, None] * N + out_column,
-            result.to(c.dtype.element_ty),
-            mask=(row < end)[:, None] & (out_column < N),
-            eviction_policy=EVICTION,
-        )
+        _store(result, c, c_scale, targets, row, row < end, tile_n, split, N, SPLITS, EVICTION)

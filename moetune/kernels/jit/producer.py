@@ -8,8 +8,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
-from moetune.kernels.jit.ring import ROW_BYTES, UNIT, advance, post, regroup, rows_of
+from moetune.kernels.jit.common import FP8_BLOCK
+from moetune.kernels.jit.ring import ROW_BYTES, SHARE, UNIT, advance, post, regroup, rows_of
 from moetune.kernels.jit.tiles import CLAIMED, FIXED, locate
+
+_DEEP = gl.constexpr(7)  # stages
 
 
 @gluon.jit
@@ -34,13 +37,13 @@ def _scale_pointers(
     scaling, order, tile,
     N: gl.constexpr, STEPS: gl.constexpr, TOP_K: gl.constexpr, GATED: gl.constexpr,
 ):  # fmt: skip
-    """The first step's scale of each row, and those of the weights' halves, 64 times each."""
+    """The first step's scale of each row, and those of the weights' halves, SHARE times each."""
     expert, start, end, tile_n = tile
     layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    source, live = _sources(order, start, end, 128, TOP_K, layout)
-    half = gl.arange(0, 128, layout) // 64
-    BLOCKS: gl.constexpr = (2 * N if GATED else N) // 128
-    block = tile_n + half * (N // 128) if GATED else gl.minimum(2 * tile_n + half, BLOCKS - 1)
+    source, live = _sources(order, start, end, 2 * SHARE, TOP_K, layout)
+    half = gl.arange(0, 2 * SHARE, layout) // SHARE
+    BLOCKS: gl.constexpr = (2 * N if GATED else N) // FP8_BLOCK
+    block = tile_n + half * (BLOCKS // 2) if GATED else gl.minimum(2 * tile_n + half, BLOCKS - 1)
     return scaling[0] + source * STEPS, live, scaling[1] + (expert * BLOCKS + block) * STEPS
 
 
@@ -64,7 +67,7 @@ def _load_weights(
 
 @gluon.jit
 def produce(
-    operands, order, tiles, count, ring, notes, scaling,
+    operands, order, tiles, tiles_m, span, ring, notes, scaling,
     N: gl.constexpr, K: gl.constexpr, TOP_K: gl.constexpr, GATED: gl.constexpr,
     BLOCK_M: gl.constexpr, TILES_N: gl.constexpr, K_MAJOR: gl.constexpr,
 ):  # fmt: skip
@@ -74,12 +77,14 @@ def produce(
     STEPS: gl.constexpr = (K - 1) // head.shape[2] + 1
     SCALED: gl.constexpr = len(scaling) > 0
     BLOCK_N: gl.constexpr = weights.shape[1 if K_MAJOR else 2]
+    # Two steps are neighbours in memory, and are read faster together. A deep ring can wait.
+    PAIRED: gl.constexpr = K_MAJOR and full.shape[0] >= _DEEP
     stage = 0
     phase = 1
     number = gl.program_id(0)
     fixed = gl.load(tiles + FIXED) != 0
-    while number < count:
-        tile = locate(tiles, number, TILES_N)
+    while number < tiles_m * TILES_N:
+        tile = locate(tiles, number, tiles_m, span, TILES_N)
         expert, start, end, tile_n = tile
         units = gl.cdiv(end - start, UNIT)
         if TOP_K > 0:
@@ -94,6 +99,9 @@ def produce(
         post(notes, stage, start, end, tile_n)
         for step in range(STEPS):
             k = step * head.shape[2]
+            if PAIRED and step % 2 == 0:
+                next_stage, next_phase = advance(stage, phase, full.shape[0])
+                mbarrier.wait(empty.index(next_stage), next_phase)
             mbarrier.wait(empty.index(stage), phase)
             ready = full.index(stage)
             if TOP_K > 0:

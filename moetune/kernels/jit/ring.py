@@ -9,6 +9,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 UNIT = gl.constexpr(32)  # rows
+SHARE = gl.constexpr(64)  # rows of each FP8 consumer
+COPIERS = gl.constexpr(128)  # threads of a producer that copies rows or scales itself
 ROW_BYTES = gl.constexpr(128)  # of one step along K
 # Triton 3.6 calls it thread_barrier.
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier

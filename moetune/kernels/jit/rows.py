@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from moetune.kernels.jit.cache import LINE_BYTES, discard, set_pinned
-from moetune.kernels.jit.common import activate, await_inputs, to_fp8
+from moetune.kernels.jit.common import FP8_BLOCK, activate, await_inputs, to_fp8
 
 
 @triton.jit
@@ -49,11 +49,13 @@ def _discard_rows(
 @triton.jit(do_not_specialize=["row_count", "first_spent", "pinned_lines"])
 def combine_rows(
     rows, stride, row_count, position, weights, scale, out, first_spent, pinned, pinned_lines,
-    H: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    H: tl.constexpr, TOP_K: tl.constexpr, SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """out[t] = scale * sum over k of weights[t, k] * rows[position[t, k]], in fp32 and k order.
 
-    Rows from `first_spent` on are destroyed. They must be whole cache lines, each read only once.
+    A row holds SPLITS parts side by side, which are added first. Rows from `first_spent` on are
+    destroyed. They must be whole cache lines, each read only once.
     """
     await_inputs(PDL)
     token, column = _row_and_columns(H, BLOCK)
@@ -62,9 +64,8 @@ def combine_rows(
         row = tl.load(position + token * TOP_K + k).to(tl.int64)
         weight = tl.load(weights + token * TOP_K + k).to(tl.float32)
         live = (row >= 0) & (row < row_count)
-        pointer = rows + row * stride + column
-        values = tl.load(pointer, (column < H) & live, other=0.0, eviction_policy="evict_first")
-        total += tl.where(live, weight, 0.0) * values.to(tl.float32)
+        values = _sum_splits(rows + row * stride + column, (column < H) & live, H, SPLITS)
+        total += tl.where(live, weight, 0.0) * values
     tl.store(out + token * H + column, (total * scale).to(out.dtype.element_ty), mask=column < H)
     if first_spent is not None:
         _discard_rows(rows, stride, position + token * TOP_K, first_spent, H, TOP_K, BLOCK)
@@ -81,18 +82,57 @@ def gate_rows(x, stride, out, F: tl.constexpr, BLOCK: tl.constexpr):
     tl.store(out + row * F + column, result.to(out.dtype.element_ty), mask=column < F)
 
 
-@triton.jit(do_not_specialize=["groups"])
-def quantize_rows(
-    x, stride, groups, out, scales,
-    PER_ROW: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+@triton.jit
+def _sum_splits(pointers, live, STRIDE: tl.constexpr, SPLITS: tl.constexpr):
+    total = tl.load(pointers, live, 0.0, eviction_policy="evict_first").to(tl.float32)
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(pointers + split * STRIDE, live, 0.0, eviction_policy="evict_first")
+    return total
+
+
+@triton.jit
+def finish_splits(
+    parts, out, N: tl.constexpr, SPLITS: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """FP8 values with one scale for each GROUP columns of a row."""
+    """Add a split GEMM's parts, [rows, SPLITS, N or 2N], in order, and apply the activation."""
     await_inputs(PDL)
-    group = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    column = tl.arange(0, GROUP)[None, :]
+    STRIDE: tl.constexpr = 2 * N if GATED else N
+    row, column = _row_and_columns(N, BLOCK)
+    first = parts + row * SPLITS * STRIDE + column
+    result = activate(_sum_splits(first, column < N, STRIDE, SPLITS), ACTIVATION)
+    if GATED:
+        result *= _sum_splits(first + N, column < N, STRIDE, SPLITS)
+    tl.store(out + row * N + column, result.to(out.dtype.element_ty), mask=column < N)
+
+
+@triton.jit(do_not_specialize=["pinned_lines"])
+def clear_rows(out, pinned, pinned_lines, H: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    await_inputs(PDL)
+    row, column = _row_and_columns(H, BLOCK)
+    tl.store(out + row * H + column, 0.0, mask=column < H)
+    if pinned is not None:
+        set_pinned(pinned, pinned_lines, False)
+
+
+@triton.jit
+def quantize_groups(
+    x, stride, groups, out, scales, block, PER_ROW: tl.constexpr, BLOCK: tl.constexpr
+):
+    """FP8 values with one scale for each group of 128 columns, for one block of groups."""
+    group = block.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    column = tl.arange(0, FP8_BLOCK)[None, :]
     live = (group < groups)[:, None]
-    first = group // PER_ROW * stride + group % PER_ROW * GROUP
+    first = group // PER_ROW * stride + group % PER_ROW * FP8_BLOCK
     values = tl.load(x + first[:, None] + column, mask=live, other=0.0).to(tl.float32)
     values, scale = to_fp8(values, out.dtype.element_ty)
-    tl.store(out + group[:, None] * GROUP + column, values, mask=live)
+    tl.store(out + group[:, None] * FP8_BLOCK + column, values, mask=live)
     tl.store(scales + group, scale, mask=group < groups)
+
+
+@triton.jit(do_not_specialize=["groups"])
+def quantize_rows(
+    x, stride, groups, out, scales, PER_ROW: tl.constexpr, GROUPS: tl.constexpr, PDL: tl.constexpr
+):
+    await_inputs(PDL)
+    quantize_groups(x, stride, groups, out, scales, tl.program_id(0), PER_ROW, GROUPS)

@@ -5,7 +5,8 @@ import triton.language as tl
 
 from moetune.kernels.jit.cache import set_pinned
 from moetune.kernels.jit.common import await_inputs, larger, load_experts
-from moetune.kernels.jit.tiles import write_tiles
+from moetune.kernels.jit.rows import quantize_groups
+from moetune.kernels.jit.tiles import store_targets, write_tiles
 
 STEP = tl.constexpr(1024)
 COUNT_ROWS = tl.constexpr(16)
@@ -36,20 +37,29 @@ def count_routes(
 @triton.jit(
     do_not_specialize=[
         "map_size", "routes", "chunk", "chunks", "up_m", "up_granule", "down_m", "down_granule",
-        "pinned_lines",
+        "pinned_lines", "top_k", "groups",
     ]
 )  # fmt: skip
 def sort_routes(
     ids, expert_map, map_size, counts, routes, chunk, chunks,
     position, order, up_tiles, up_m, up_granule, down_tiles, down_m, down_granule,
     expert_starts, expert_sizes, expert_offsets, pinned, pinned_lines,
-    E: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    weights, top_k, targets, hidden, stride, groups, values, scales,
+    E: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr,
+    PER_ROW: tl.constexpr, GROUPS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """position[route] = its row once sorted (or -1), order[row] = its route.
 
     With chunks == 0 nothing was counted beforehand, and every program counts all routes itself.
+    With `hidden`, the programs past the last route quantise the tokens meanwhile.
     """
     await_inputs(PDL)
+    programs = tl.cdiv(routes, BLOCK)
+    if hidden is not None:  # noqa: SIM102 (the outer test is made at compile time)
+        if tl.program_id(0) >= programs:
+            block = tl.program_id(0) - programs
+            quantize_groups(hidden, stride, groups, values, scales, block, PER_ROW, GROUPS)
+            return
     first = tl.program_id(0) * BLOCK
     lane = tl.arange(0, BLOCK)
     bins = tl.arange(0, BINS)
@@ -79,13 +89,16 @@ def sort_routes(
 
     if order is not None:
         tl.store(order + sorted_row, first + lane, mask=local)
-        write_tiles(up_tiles, starts, sizes, up_m, up_granule, BINS)
-        write_tiles(down_tiles, starts, sizes, down_m, down_granule, BINS)
+        write_tiles(up_tiles, starts, sizes, up_m, up_granule, programs, BINS)
+        write_tiles(down_tiles, starts, sizes, down_m, down_granule, programs, BINS)
     elif tl.program_id(0) == 0:
         tl.store(expert_starts + bins, starts, mask=bins < E)
         tl.store(expert_sizes + bins, sizes, mask=bins < E)
         tl.store(expert_offsets + 1 + bins, starts + sizes, mask=bins < E)
         tl.store(expert_offsets, 0)
+    if targets is not None:
+        weight = tl.load(weights + first + lane, mask=local)
+        store_targets(targets, sorted_row, (first + lane) // top_k, weight, local)
     if pinned is not None:
         set_pinned(pinned, pinned_lines, True)
 
@@ -103,21 +116,16 @@ def _load_groups(ends, rows, G: tl.constexpr, BINS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["rows", "block_m", "granule"])
 def tile_groups(
-    ends, rows, tiles, block_m, granule, out,
-    G: tl.constexpr, BINS: tl.constexpr, N: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    """The tile table of G groups, equal ones if `ends` is None. Zeroes rows of no group."""
+    ends, rows, tiles, block_m, granule, G: tl.constexpr, BINS: tl.constexpr, PDL: tl.constexpr
+):
+    """The tile table of G groups, equal ones if `ends` is None."""
     await_inputs(PDL)
     if ends is None:
         group = tl.arange(0, BINS)
         starts, sizes = group * (rows // G), tl.where(group < G, rows // G, 0)
     else:
         starts, sizes = _load_groups(ends, rows, G, BINS)
-    write_tiles(tiles, starts, sizes, block_m, granule, BINS)
-    for row in range(tl.sum(sizes, 0) + tl.program_id(0), rows, tl.num_programs(0)):
-        for start in range(0, N, STEP):
-            column = start + tl.arange(0, STEP)
-            tl.store(out + tl.cast(row, tl.int64) * N + column, 0.0, mask=column < N)
+    write_tiles(tiles, starts, sizes, block_m, granule, tl.num_programs(0), BINS)
 
 
 @triton.jit(do_not_specialize=["rows", "block_m", "max_tiles"])

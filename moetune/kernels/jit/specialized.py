@@ -5,23 +5,23 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from moetune.kernels.jit.common import await_inputs
-from moetune.kernels.jit.consumers import SHARE, consume, consume_scaled
+from moetune.kernels.jit.consumers import consume
+from moetune.kernels.jit.consumers_fp8 import consume_scaled
 from moetune.kernels.jit.producer import produce
-from moetune.kernels.jit.ring import ROW_BYTES, UNIT
+from moetune.kernels.jit.ring import COPIERS, ROW_BYTES, SHARE, UNIT
+from moetune.kernels.jit.tiles import USED, zero_unused
 
 
-@gluon.jit
+@gluon.jit(do_not_specialize=["span", "rows"])
 def specialized_gemm(
-    a, b, c, a_scale, b_scale, c_scale, tiles, order, stride_a, expert_rows,
+    a, b, c, a_scale, b_scale, c_scale, targets, span, tiles, order, rows, stride_a, expert_rows,
     N: gl.constexpr, K: gl.constexpr, TOP_K: gl.constexpr,
     ACTIVATION: gl.constexpr, GATED: gl.constexpr, EVICTION: gl.constexpr,
     BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, STAGES: gl.constexpr,
-    K_MAJOR: gl.constexpr, SWAP: gl.constexpr, PDL: gl.constexpr,
+    K_MAJOR: gl.constexpr, SWAP: gl.constexpr, OVERLAP: gl.constexpr,
+    ZEROES: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
-    """As `grouped_gemm`. b describes the stored rows of all experts, `expert_rows` apart.
-
-    With `c_scale`, c is FP8, quantised for the next GEMM.
-    """
+    """As `grouped_gemm`. b describes the stored rows of all experts, `expert_rows` apart."""
     WIDTH: gl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     TILES_N: gl.constexpr = (N + WIDTH - 1) // WIDTH
     BLOCK_K: gl.constexpr = 8 * ROW_BYTES // b.dtype.primitive_bitwidth
@@ -42,12 +42,15 @@ def specialized_gemm(
     notes = gl.allocate_shared_memory(gl.int32, [3 * STAGES, 1], plain)
     for stage in gl.static_range(STAGES):
         # One arrival for the tensor copies, and one for each thread that copies rows or scales.
-        mbarrier.init(full.index(stage), count=129 if GATHERED or SCALED else 1)
+        mbarrier.init(full.index(stage), count=1 + COPIERS if GATHERED or SCALED else 1)
         mbarrier.init(empty.index(stage), count=2 if SCALED else 1)
     fence_async_shared()
     await_inputs(PDL)
-    count = gl.load(tiles) * TILES_N
-    if gl.program_id(0) < count:
+    tiles_m = gl.load(tiles)
+    if ZEROES:
+        lane = gl.arange(0, 1024, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
+        zero_unused(c, gl.load(tiles + USED), rows, lane, N)
+    if gl.program_id(0) < tiles_m * TILES_N:
         ring = (head, tail, weights, full, empty)
         operands = (a, stride_a, b, expert_rows)
         if SCALED:
@@ -56,11 +59,11 @@ def specialized_gemm(
             scaling = (a_scale, b_scale, row_scales, weight_scales)
             gl.warp_specialize(
                 [
-                    (consume_scaled, (c, c_scale, ring, notes, scaling, gl.constexpr(0),
+                    (consume_scaled, (c, c_scale, targets, ring, notes, scaling, gl.constexpr(0),
                                       K, GATHERED, OUTPUT)),
-                    (consume_scaled, (c, c_scale, ring, notes, scaling, SHARE,
+                    (consume_scaled, (c, c_scale, targets, ring, notes, scaling, SHARE,
                                       K, GATHERED, OUTPUT)),
-                    (produce, (operands, order, tiles, count, ring, notes, scaling,
+                    (produce, (operands, order, tiles, tiles_m, span, ring, notes, scaling,
                                N, K, TOP_K, GATED, BLOCK_M, TILES_N, K_MAJOR)),
                 ],
                 [4, 4],
@@ -69,8 +72,9 @@ def specialized_gemm(
         else:
             gl.warp_specialize(
                 [
-                    (consume, (c, ring, notes, K, GATHERED, OUTPUT, BLOCK_M, SWAP, K_MAJOR)),
-                    (produce, (operands, order, tiles, count, ring, notes, (),
+                    (consume, (c, targets, ring, notes,
+                               K, GATHERED, OUTPUT, BLOCK_M, SWAP, K_MAJOR, OVERLAP)),
+                    (produce, (operands, order, tiles, tiles_m, span, ring, notes, (),
                                N, K, TOP_K, GATED, BLOCK_M, TILES_N, K_MAJOR)),
                 ],
                 [4 if GATHERED else 1],

@@ -10,15 +10,16 @@ import triton
 import triton.language as tl
 
 TILE_FIELDS = tl.constexpr(4)
-# Row 0 holds the number of row tiles, a counter from which programs claim tiles, and whether they
-# should take them in fixed turns instead.
+# Row 0 holds the number of row tiles, a counter from which programs claim tiles, whether they
+# should take them in fixed turns instead, and the number of rows.
 CLAIMED = tl.constexpr(1)
 FIXED = tl.constexpr(2)
+USED = tl.constexpr(3)
 MAX_BAND = tl.constexpr(16)  # row tiles; a wave of tiles is then about as tall as it is wide
 
 
 @triton.jit
-def write_tiles(tiles, starts, sizes, block_m, granule, BINS: tl.constexpr):
+def write_tiles(tiles, starts, sizes, block_m, granule, programs, BINS: tl.constexpr):
     """Cut each expert's rows into as few tiles as block_m allows, as evenly as granule allows."""
     counts = tl.cdiv(sizes, block_m)
     height = tl.cdiv(tl.cdiv(sizes, tl.maximum(counts, 1)), granule) * granule
@@ -26,15 +27,16 @@ def write_tiles(tiles, starts, sizes, block_m, granule, BINS: tl.constexpr):
     if tl.program_id(0) == 0:
         tl.store(tiles, tl.sum(counts, 0))
         tl.store(tiles + CLAIMED, 0)
-        # Full tiles keep pace by themselves. In bands of two or four, fixed turns then keep each
+        tl.store(tiles + USED, tl.sum(sizes, 0))
+        # Equal tiles keep pace by themselves. In bands of two or four, fixed turns then keep each
         # pair that shares weights on neighbouring multiprocessors, which is faster.
-        uneven = (sizes != 0) & (sizes != 2 * block_m) & (sizes != 4 * block_m)
-        tl.store(tiles + FIXED, 1 - tl.max(uneven.to(tl.int32), 0))
-    for index in range(tl.program_id(0), tl.max(counts, 0), tl.num_programs(0)):
-        band = tl.maximum(tl.cdiv(counts, tl.maximum(tl.cdiv(counts, MAX_BAND), 1)), 1)
-        place = index % band
+        paired = (sizes == counts * tl.max(height, 0)) & ((counts == 2) | (counts == 4))
+        tl.store(tiles + FIXED, tl.min((paired | (sizes == 0)).to(tl.int32), 0))
+    longest = tl.maximum(tl.cdiv(counts, tl.maximum(tl.cdiv(counts, MAX_BAND), 1)), 1)
+    for index in range(tl.program_id(0), tl.max(counts, 0), programs):
+        place = index % longest
         top = index - place
-        band = tl.minimum(band, counts - top)
+        band = tl.minimum(longest, counts - top)
         entry = tiles + (1 + first + index) * TILE_FIELDS
         used = index < counts
         tl.store(entry, tl.arange(0, BINS), mask=used)
@@ -44,12 +46,41 @@ def write_tiles(tiles, starts, sizes, block_m, granule, BINS: tl.constexpr):
 
 
 @triton.jit
-def locate(tiles, tile, TILES_N: tl.constexpr):
-    """A tile's expert, first row, end row and column tile."""
-    entry = tiles + (1 + tile // TILES_N) * TILE_FIELDS
+def locate(tiles, tile, tiles_m, span, TILES_N: tl.constexpr):
+    """A tile's expert, first row, end row and column tile.
+
+    With a `span`, all experts' first `span` column tiles come first, then their next, and so on.
+    """
+    if span is None:
+        first, across = 0, TILES_N
+    else:
+        first = tile // (tiles_m * span) * span
+        tile, across = tile - first * tiles_m, tl.minimum(span, TILES_N - first)
+    entry = tiles + (1 + tile // across) * TILE_FIELDS
     expert, start, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     packed = tl.load(entry + 3)
     place, band, height = packed & 255, packed >> 8 & 255, packed >> 16
-    within = place * TILES_N + tile % TILES_N
+    within = place * across + tile % across
     start += within % band * height
-    return expert, start, tl.minimum(start + height, end), within // band
+    return expert, start, tl.minimum(start + height, end), first + within // band
+
+
+@triton.jit
+def zero_unused(c, used, rows, lane, N: tl.constexpr):
+    """Zero the rows of c, [rows, N], that belong to no tile. All programs share the work."""
+    for row in range(used + tl.program_id(0), rows, tl.num_programs(0)):
+        for first in range(0, N, lane.shape[0]):
+            tl.store(c + tl.cast(row, tl.int64) * N + first + lane, 0.0, mask=first + lane < N)
+
+
+@triton.jit
+def store_targets(targets, row, token, weight, live):
+    """`targets` is int32 [rows, 2]: each row's token, and the bits of its routing weight."""
+    tl.store(targets + 2 * row, token, live)
+    tl.store(targets + 2 * row + 1, weight.to(tl.float32).to(tl.int32, bitcast=True), live)
+
+
+@triton.jit
+def load_targets(targets, row, live):
+    weight = tl.load(targets + 2 * row + 1, live).to(tl.float32, bitcast=True)
+    return tl.load(targets + 2 * row, live), weight

@@ -21,6 +21,10 @@ _REGISTERS_PER_LANE = 2048
 _REGISTERS_PER_THREAD = 255
 _THREADS_PER_SM = 2048
 _ROUTES_PER_LAUNCH = 8192  # that a scheduler sorts in the time of a launch
+# No sweep records these choices, so they are not fitted.
+_SPLIT_LAUNCHES = 1.5  # a second kernel adds the parts, and starts while the first ends
+_OVERLAPPED_STORE = 0.5
+_SCATTERED_WRITE = 0.5  # with the combine that it saves
 
 
 @dataclass(frozen=True)
@@ -133,7 +137,8 @@ class _Gemm:
         self.row_tiles = np.array(counts)[which]
         self.experts = _shape_row_tiles(shape, tokens, tokens)
         self.column_tiles = np.ceil(self.width / self.n)
-        self.per_sm = self.row_tiles * self.column_tiles / device.sm_count
+        self.split = tiles["splits"]
+        self.per_sm = self.row_tiles * self.column_tiles * self.split / device.sm_count
         # Warp-group instructions need 64 on their first side, and read shared memory directly.
         # A gated GEMM of our own multiplies by the gate and the up half of its tile in turn.
         self.halves = 2 if tiles.gemms == ("up",) and shape.gated else 1
@@ -158,7 +163,8 @@ class _Gemm:
         terms[0, direct] = (1 + c.dram_excess) * self.rows * route_bytes / self.bytes_per_us
         terms[1:, direct] = 0
         total_us = _soft_max(c.sharpness, *terms)
-        return Cost(total_us + c.launch_us, (terms / total_us) ** c.sharpness, resident)
+        launches = np.where(self.split > 1, _SPLIT_LAUNCHES, 1)
+        return Cost(total_us + launches * c.launch_us, (terms / total_us) ** c.sharpness, resident)
 
     def _waves(self, exact: Floats) -> Floats:
         """Tiles drift apart over many waves, so that only the first few round up sharply."""
@@ -214,8 +220,9 @@ class _Gemm:
         serial_ns = c.serial_step_ns + ~self.wide * c.serial_mma_ns * self.halves * k / 16
         in_flight = tiles["stages"] - 2 + np.where(self.wide, c.wide_depth, c.narrow_depth)
         wait_ns = c.latency_ns / np.maximum(in_flight, 0.5)
-        steps = np.ceil(self.depth / k)
+        steps = np.ceil(self.depth / k / self.split)
         store_ns = c.store_ns_per_kib * m * n / 512 + c.tile_ns_per_warp * warps
+        store_ns *= np.where(tiles["overlap"] > 0, _OVERLAPPED_STORE, 1)
         gaps = np.where(specialized, c.specialized_gaps, 1)
         start_ns = c.start_ns * np.where(self.looping, c.persistent_start, 1)
         chain_ns = steps * _soft_max(c.step_sharpness, step_ns + ~specialized * serial_ns, wait_ns)
@@ -238,10 +245,11 @@ class _Gemm:
         weight_reads = (per_expert - 1) / tall * _missed(expert_bytes + input_bytes, cache_bytes)
         input_reads = (self.column_tiles / broad - 1) * _missed(running_bytes, cache_bytes)
         bursts = 1 + c.burst_bytes / np.minimum(self.k * self.itemsize, row_bytes)
+        written = np.where(self.tiles["scatter"] > 0, _SCATTERED_WRITE, 1)
         moved = (
             self.experts * expert_bytes * bursts * (1 + c.miss_scale * weight_reads)
             + row_bytes * (self.input_rows + self.rows * c.miss_scale * input_reads)
-            + self.rows * self.width * 2 * c.write_scale
+            + self.rows * self.width * 2 * c.write_scale * written
         )
         memory_us: Floats = (1 + c.dram_excess) * moved / self.bytes_per_us
         return memory_us

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from moetune.spec import GROUPED_MM, TARGETS, Config, Key, device_id
+from moetune.spec import TARGETS, Config, Key, device_id
 from moetune.tuner.search.part import Part
 from moetune.tuner.search.priors import family
 from moetune.tuner.search.tiles import Floats, combine
@@ -44,7 +44,7 @@ def _distance(a: Key, b: Key) -> float:
     distance += 0.3 * abs(math.log2(b.experts / a.experts)) + 0.5 * abs(math.log2(b.ffn / a.ffn))
     distance += 0.5 * abs(math.log2(b.hidden / a.hidden)) if a.hidden and b.hidden else 0.4
     others = (a.target != b.target) + (a.routing != b.routing) + (a.activation != b.activation)
-    others += a.op == GROUPED_MM and a.variant != b.variant
+    others += a.target == "native" and a.variant != b.variant
     return distance + 0.8 * (device_id(a.device) != device_id(b.device)) + 0.2 * others
 
 

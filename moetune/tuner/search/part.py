@@ -19,6 +19,7 @@ _DISTANCES = {
     "tma": 0.3,
     "swap": 0.3,
     "specialized": 1.5,
+    "overlap": 0.2,
 }
 _OTHER_DISTANCE = 0.5
 _RESIDENT_DISTANCE = 0.3

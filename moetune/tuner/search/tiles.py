@@ -22,7 +22,9 @@ _ALIASES = {
     "USE_TMA": "tma",
 }
 # What a config that omits a field gets: Triton's defaults, and otherwise no feature switched on.
-_ABSENT = {"block_m": 64, "block_n": 64, "block_k": 64, "stages": 3, "warps": 4, "group": 1}
+_ABSENT = {
+    "block_m": 64, "block_n": 64, "block_k": 64, "stages": 3, "warps": 4, "group": 1, "splits": 1,
+}  # fmt: skip
 
 
 def combine(weights: Floats, rows: Floats) -> Floats:

@@ -1,0 +1,68 @@
+"""The Hopper GEMM's two FP8 consumers: one scales its product while the other multiplies."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma_wait
+
+from moetune.kernels.jit.common import FP8_BLOCK
+from moetune.kernels.jit.epilogue import rows_to_store, store_halves
+from moetune.kernels.jit.multiply import accumulator, await_stage, multiply
+from moetune.kernels.jit.ring import SHARE, advance, receive, regroup, release, rows_of
+
+
+@gluon.jit
+def _scaled_halves(
+    ring, scaling, stage, phase, FIRST: gl.constexpr, K: gl.constexpr, GATHERED: gl.constexpr
+):
+    """The products with both halves of the weights. Each half of a step has one scale."""
+    head, tail, weights, full, empty = ring
+    row_scales, weight_scales = scaling[2], scaling[3]
+    halves = regroup(weights, weights.shape[1] // 2)
+    low = accumulator(SHARE, halves.shape[1], False, 8)
+    high = low
+    product = low
+    by_row: gl.constexpr = gl.SliceLayout(1, low.type.layout)
+    for _ in range(0, K, head.shape[2]):
+        await_stage(full, stage, phase, GATHERED)
+        x = rows_of(head, tail, stage, FIRST, SHARE)
+        issued = multiply(x, halves.index(2 * stage), product, False)
+        scale = row_scales.index(stage).slice(FIRST, SHARE).load(by_row)
+        low_scale = scale * weight_scales.index(stage).slice(0, SHARE).load(by_row)
+        high_scale = scale * weight_scales.index(stage).slice(SHARE, SHARE).load(by_row)
+        product = warpgroup_mma_wait(0, deps=[issued])
+        low += product * low_scale[:, None]
+        # These two lines only hold the sum here. The compilers would otherwise move it past the
+        # next product, which then needs registers of its own, and the sums would spill.
+        low = gl.inline_asm_elementwise("", "=f,0", [low], gl.float32, is_pure=False, pack=1)
+        mbarrier.wait(full.index(stage), phase)
+        issued = multiply(x, halves.index(2 * stage + 1), product, False)
+        product = warpgroup_mma_wait(0, deps=[issued])
+        stage, phase = advance(stage, phase, full.shape[0])
+        release(empty, stage, True)
+        high += product * high_scale[:, None]
+    return low, high, stage, phase
+
+
+@gluon.jit
+def consume_scaled(
+    c, c_scale, targets, ring, notes, scaling, FIRST: gl.constexpr,
+    K: gl.constexpr, GATHERED: gl.constexpr, OUTPUT: gl.constexpr,
+):  # fmt: skip
+    """Block FP8: each tile's SHARE rows from FIRST on."""
+    head, _, _, full, empty = ring
+    stage = 0
+    phase = 0
+    start, end, tile_n = receive(notes, full, stage, phase)
+    while start < end:
+        if start + FIRST < end:
+            rows = rows_to_store(targets, start + FIRST, end, SHARE, FP8_BLOCK, False)
+            low, high, stage, phase = _scaled_halves(
+                ring, scaling, stage, phase, FIRST, K, GATHERED
+            )
+            store_halves(low, high, c, c_scale, rows, tile_n, OUTPUT, False)
+        else:
+            for _step in range(0, K, head.shape[2]):
+                mbarrier.wait(full.index(stage), phase)
+                stage, phase = advance(stage, phase, full.shape[0])
+                release(empty, stage, True)
+        start, end, tile_n = receive(notes, full, stage, phase)

@@ -1,0 +1,53 @@
+"""Tuning the layer whose results need not repeat: the real commands, in Triton's interpreter."""
+
+import shlex
+from dataclasses import replace
+
+import pytest
+
+from moetune.api.work import MissReport
+from moetune.db.store import Store
+from moetune.formats.records import run_from_record, run_to_record
+from moetune.kernels.checks import INTERPRETER
+from moetune.spec import Key, Shape, Toolchain, UnorderedShape
+from moetune.tuner import revalidate
+from tests.tuner.common import SWEEPS, interpreted
+
+ORDERED = Shape(4, 3, 32, 32, "fp16")
+UNORDERED = UnorderedShape.like(ORDERED)
+
+
+@pytest.mark.usefixtures("on_host")
+def test_it_has_rows_and_runs_of_its_own(cli):
+    def lookup(shape):
+        flags = *shlex.split(shape.as_flags()), "--tokens", 4, "--device", INTERPRETER.name
+        return cli.json("lookup", *flags)["match"]
+
+    cli.json("tune", *shlex.split(UNORDERED.as_flags()), "--tokens", 4, "--trials", 1)
+    assert (lookup(UNORDERED), lookup(ORDERED)) == ("exact", "default")
+    with Store() as store:
+        [row], [run] = store.table().entries, store.runs(UNORDERED)
+        assert (row.key.shape, run.key(4), store.runs(ORDERED)) == (UNORDERED, row.key, [])
+        assert run_from_record(run_to_record(run)) == run
+
+        store.save_best(replace(row, toolchain=Toolchain("3.0.0")))
+        revalidator = revalidate.Revalidator(store, start=lambda _: interpreted())
+        revalidator.on_gpu(store.table().entries)
+        assert [(e.key, e.toolchain) for e in store.table().entries] == [(row.key, row.toolchain)]
+
+
+def test_its_miss_keeps_the_variant():
+    key = Key.of("NVIDIA H200", UNORDERED, 512)
+    assert MissReport(**key._asdict()).key() == key
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--shape", "8,4,64,64", "--target", "vllm"),
+        ("--shape", "8,64,64", "--op", "grouped_mm"),
+        ("--replay", SWEEPS[0]),
+    ],
+)
+def test_it_is_refused_where_there_is_no_such_layer(cli, flags):
+    assert "--unordered" in cli.refused("tune", "--unordered", *flags)
