@@ -152,8 +152,5 @@ def sched_space(routes: int, pin: int = 0, quantize: int = 0) -> list[SchedConfi
     found = [SchedConfig(*size, pin=pin, quantize=quantize) for size in sizes]
     if pin or quantize:
         found.append(SchedConfig(128, 128))
-    return (
-        [SchedConfig(64, 128, inline=1, quantize=quantize), *found]
-        if routes <= INLINE_ROUTES
-        else found
-    )
+    inline = SchedConfig(64, 128, inline=1, quantize=quantize)
+    return [inline, *found] if routes <= INLINE_ROUTES else found

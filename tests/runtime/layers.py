@@ -5,10 +5,13 @@ from dataclasses import dataclass
 import torch
 
 import moetune
+from moetune.db.store import Store
+from moetune.formats.tables import write_table
 from moetune.kernels import checks, reference
 from moetune.kernels.config import GemmConfig, LayerConfig, SchedConfig
 from moetune.query import installed_toolchain
 from moetune.spec import Entry, Key, Origin, Shape
+from moetune.table import Table
 
 PLACE = "cuda" if torch.cuda.is_available() else "cpu"
 SHAPE = Shape(4, 2, 64, 32, "fp16")
@@ -24,6 +27,15 @@ def entry(tokens, stored, shape=SHAPE, toolchain=None, **qualifiers):
     key = Key.of(checks.current_device().name, shape, tokens, **qualifiers)
     toolchain = toolchain or installed_toolchain(key.target)
     return Entry(key, stored, Origin.MEASURED, 50.0, toolchain=toolchain, created_at=1.0)
+
+
+def write(path, *entries):
+    if path.suffix == ".db":
+        with Store(path) as store:
+            store.offer(entries, force=True)
+    else:
+        write_table(Table(entries), path, path.suffix[1:])
+    return path
 
 
 @dataclass

@@ -6,23 +6,12 @@ import pytest
 import torch
 
 import moetune
-from moetune.db.store import Store
 from moetune.errors import InputError
-from moetune.formats.tables import write_table
 from moetune.kernels import checks, rules
 from moetune.runtime import active, shipped, sources
 from moetune.spec import Toolchain
 from moetune.table import Table
-from tests.runtime.layers import SHAPE, Layer, config, entry
-
-
-def write(path, *entries):
-    if path.suffix == ".db":
-        with Store(path) as store:
-            store.offer(entries, force=True)
-    else:
-        write_table(Table(entries), path, path.suffix[1:])
-    return path
+from tests.runtime.layers import SHAPE, Layer, config, entry, write
 
 
 @pytest.fixture

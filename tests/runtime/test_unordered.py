@@ -5,27 +5,15 @@ from dataclasses import replace
 import pytest
 
 import moetune
-from moetune.db.store import Store
 from moetune.errors import InputError
-from moetune.formats.tables import write_table
 from moetune.runtime.resolver import Resolver
 from moetune.spec import Shape, UnorderedShape
-from moetune.table import Table
-from tests.runtime.layers import SHAPE, Layer, config, entry
+from tests.runtime.layers import SHAPE, Layer, config, entry, write
 from tests.store.samples import H100
 
 ORDERED = replace(SHAPE, top_k=3)
 UNORDERED = UnorderedShape.like(ORDERED)
 SCATTER = config() | {"down_scatter": 1}
-
-
-def write(path, *entries):
-    if path.suffix == ".db":
-        with Store(path) as store:
-            store.offer(entries, force=True)
-    else:
-        write_table(Table(entries), path, path.suffix[1:])
-    return path
 
 
 @pytest.mark.parametrize("name", ["t.db", "t.json", "t.csv"])

@@ -34,6 +34,7 @@ def rows_to_store(targets, start, end, ROWS: gl.constexpr, WIDTH: gl.constexpr, 
     if targets is None:
         return start, end
     else:
+        # Unswapped, a narrow block has the accumulator's two rows to a thread.
         layout: gl.constexpr = _store_layout(ROWS, WIDTH if SWAP else 32, gl.num_warps(), SWAP)
         row = start + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
         token, weight = load_targets(targets, row, row < end)
