@@ -33,7 +33,8 @@ def doctor(
     for rows in (found.layers, found.gemms, found.lookups):
         if rows:
             say()
-            print_table(list(rows[0]), [list(row.values()) for row in rows])
+            columns = list(max(rows, key=len))  # only an unordered layer names its variant
+            print_table(columns, [list(map(row.get, columns)) for row in rows])
     say()
     for problem in found.problems:
         say(f"Problem: {problem.what}\n    Fix: {problem.fix}")

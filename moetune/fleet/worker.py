@@ -18,7 +18,7 @@ from moetune.errors import InputError, MoetuneError
 from moetune.fleet.push import upload_run
 from moetune.fleet.service import RefusedError, Service
 from moetune.formats.sweep import read_sweep
-from moetune.spec import GROUPED_MM, OPS, Key
+from moetune.spec import OPS, Key
 from moetune.tuner.request import TuneRequest
 from moetune.tuner.tune import TuneReport, tune
 
@@ -110,7 +110,7 @@ class Worker:
     def _serve(self, ability: Ability, lease: str, keys: Sequence[Key]) -> None:
         key, tokens = keys[0], tuple(key.tokens for key in keys)
         what = f"E={key.experts} top-k={key.top_k} H={key.hidden} F={key.ffn} {key.dtype}"
-        if key.op == GROUPED_MM and key.shape:
+        if key.variant and key.shape:
             what = key.shape.describe()
         self.say(
             f"{'replaying' if ability.sweep else 'tuning'} {key.target} on {key.device}: "

@@ -61,6 +61,8 @@ def as_sweep(store: Store, run: Run) -> Sweep:
     """A run's trials, with those that it resumed from."""
     if run.shape.op != "experts":
         raise InputError(f"a sweep records an expert layer, and run {run.id} is of {run.shape.op}")
+    if run.shape.variant:
+        raise InputError(f"a sweep records the ordered layer, and run {run.id} is unordered")
     if run.routing != "uniform":
         raise InputError(f"a sweep has uniform routing, and run {run.id} has {run.routing}")
     resumed = run.settings.get("resumes")

@@ -13,7 +13,7 @@ from moetune.formats.tables import read_table, write_table
 from moetune.kernels import rules
 from moetune.query import installed_toolchain
 from moetune.runtime import shipped
-from moetune.spec import DEFAULT_TOKENS, Entry, Key, Origin, Shape, Toolchain
+from moetune.spec import DEFAULT_TOKENS, Entry, Key, Origin, Shape, Toolchain, UnorderedShape
 from moetune.table import Table
 
 CARD = devices.find_device("NVIDIA L40S")
@@ -56,6 +56,14 @@ def test_doctor_names_what_is_stale_unusable_or_missing(cli, tmp_path):
         f"moetune tune {FLAGS} --tokens {','.join(map(str, DEFAULT_TOKENS[1:]))} --db {db}",
     ]
     assert all(fix in cli(*args).out for fix in fixes(found))
+
+
+def test_doctor_lists_an_unordered_layer_beside_the_ordered_one(cli, tmp_path):
+    stale = row(2, UnorderedShape.like(LAYER), toolchain=Toolchain("3.0.0"))
+    db = save(tmp_path / "t.db", row(2), stale)
+    done = cli("doctor", "--device", CARD.name, "--db", db)
+    assert (done.code, done.out.count(" unordered ")) == (0, 1)
+    assert f"moetune revalidate {FLAGS} --unordered --target native" in done.out
 
 
 def test_doctor_finds_nothing_wrong_with_a_fresh_table(cli, tmp_path):

@@ -34,6 +34,7 @@ def test_it_has_rows_and_runs_of_its_own(cli):
         revalidator = revalidate.Revalidator(store, start=lambda _: interpreted())
         revalidator.on_gpu(store.table().entries)
         assert [(e.key, e.toolchain) for e in store.table().entries] == [(row.key, row.toolchain)]
+    assert "is unordered" in cli.refused("sweep", "--out", "unwritten.csv")
 
 
 def test_its_miss_keeps_the_variant():
