@@ -33,7 +33,7 @@ def doctor(
     for rows in (found.layers, found.gemms, found.lookups):
         if rows:
             say()
-            columns = list(max(rows, key=len))  # only an unordered layer names its variant
+            columns = list(dict.fromkeys(name for row in rows for name in row))
             print_table(columns, [list(map(row.get, columns)) for row in rows])
     say()
     for problem in found.problems:
