@@ -62,7 +62,7 @@ def test_doctor_lists_an_unordered_layer_beside_the_ordered_one(cli, tmp_path):
     stale = row(2, UnorderedShape.like(LAYER), toolchain=Toolchain("3.0.0"))
     db = save(tmp_path / "t.db", row(2), stale)
     done = cli("doctor", "--device", CARD.name, "--db", db)
-    assert (done.code, done.out.count(" unordered ")) == (0, 1)
+    assert (done.code, done.out.split().count("unordered")) == (0, 1)
     assert f"moetune revalidate {FLAGS} --unordered --target native" in done.out
 
 
