@@ -18,8 +18,8 @@ from moetune.errors import IllegalConfigError, InputError
 TARGETS = ("native", "vllm", "sglang")
 GROUPED_MM = "grouped_mm"
 OPS = ("experts", GROUPED_MM)  # those that are tuned
-# In lower case, as table files are read.
 UNORDERED = "unordered"  # the variant of a layer whose sum over routes may take any order
+# In lower case, as table files are read.
 LAYOUTS = ("gnk", "gkn")  # how a GEMM's B is stored, the default first
 DTYPES = ("bf16", "fp16", "fp8_block")
 # A name without the suffix is gated: the up weights are [E, 2F, H], gate rows first.

@@ -109,13 +109,13 @@ def tune(
     # The interpreter's start counts too, but not the past of a program that calls this command.
     started_at = time.monotonic() - min(time.process_time(), _MAX_PYTHON_START_S)
     counts = parse_tokens(",".join(tokens)) if tokens else None
-    layout = checked_variant(op, layout, target, unordered)
+    variant = checked_variant(op, layout, target, unordered)
     if unordered and replay:
         raise InputError("a sweep records the ordered layer, so --unordered has no replay")
     if op == GROUPED_MM:
         if save_dir is not None:
             raise InputError(f"--save-dir writes an engine's table, and no engine has {op}")
-        cases = gemm_cases(shape, more_shapes or (), layout, counts)
+        cases = gemm_cases(shape, more_shapes or (), variant, counts)
     else:
         cases = _layer_cases(shape, more_shapes or (), target, counts, bool(replay))
         if unordered:

@@ -6,6 +6,7 @@ import torch
 
 from moetune.kernels import checks, reference
 from moetune.kernels.config import GemmConfig, LayerConfig, SchedConfig
+from moetune.kernels.layer import fused_experts
 from moetune.kernels.resources import portable
 
 GPU = torch.cuda.is_available()
@@ -72,3 +73,14 @@ def among_nans(tensor, margin=16):
 
 def assert_close(out, expected):
     assert reference.output_error(out, expected) < reference.tolerance(DTYPE_NAMES[out.dtype])
+
+
+def assert_replays_with_changed_routing(inputs, config):
+    sizes = (*inputs[4].shape, len(inputs[1]))
+    fused_experts(*inputs, config)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = fused_experts(*inputs, config)
+    for ids in (random_ids(*sizes), torch.zeros_like(inputs[4]), random_ids(*sizes) - 1):
+        inputs[4].copy_(ids)
+        graph.replay()
+        assert_close(out, reference.fused_experts(*inputs))

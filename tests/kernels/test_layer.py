@@ -11,10 +11,10 @@ from tests.kernels.cases import (
     HALF,
     among_nans,
     assert_close,
+    assert_replays_with_changed_routing,
     gemm_config,
     layer_config,
     layer_inputs,
-    random_ids,
 )
 
 PATHS = [("pointer", 0), ("tma-swap", 1), ("specialized", 0), ("direct", 0), ("split", 1)]
@@ -223,13 +223,7 @@ def test_a_layer_of_many_waves_is_right_and_repeats_bit_for_bit(name):
 @pytest.mark.parametrize(("name", "inline"), PATHS)
 def test_a_graph_replays_with_changed_routing(name, inline):
     inputs, config = layer_inputs(32, 4, 2, 64, 64), layer_config(name, inline)
-    fused_experts(*inputs, config)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = fused_experts(*inputs, config)
-    for ids in (random_ids(32, 2, 4), torch.zeros_like(inputs[4]), random_ids(32, 2, 4) - 1):
-        inputs[4].copy_(ids)
-        graph.replay()
-        assert_close(out, reference.fused_experts(*inputs))
+    assert_replays_with_changed_routing(inputs, config)
 
 
 @pytest.mark.gpu

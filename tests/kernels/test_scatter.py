@@ -11,9 +11,9 @@ from tests.kernels.cases import (
     HALF,
     among_nans,
     assert_close,
+    assert_replays_with_changed_routing,
     layer_config,
     layer_inputs,
-    random_ids,
 )
 
 SCATTERING = [name for name, gemm in GEMMS.items() if gemm.splits == 1 and not gemm.overlap]
@@ -79,10 +79,4 @@ def test_two_routes_repeat_bit_for_bit(name):
 @pytest.mark.parametrize("name", ["tma", "specialized"])
 def test_a_graph_starts_each_replay_from_zero(name):
     inputs, config = layer_inputs(500, 16, 8, 256, 64), layer_config(name, scatter=1)
-    fused_experts(*inputs, config)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = fused_experts(*inputs, config)
-    for ids in (random_ids(500, 8, 16), torch.zeros_like(inputs[4]), random_ids(500, 8, 16) - 1):
-        inputs[4].copy_(ids)
-        graph.replay()
-        assert_close(out, reference.fused_experts(*inputs))
+    assert_replays_with_changed_routing(inputs, config)
