@@ -12,11 +12,11 @@ from statistics import geometric_mean
 
 from moetune.bench.contest import compete
 from moetune.db.store import Store
-from moetune.kernels import reference
+from moetune.ops import reference
 from moetune.spec import DEFAULT_TOKENS, Key
+from moetune.targets.native import binding as native
 from moetune.tuner.request import parse_shape
 from moetune.tuner.routing import Routing
-from moetune.tuner.targets import native
 from moetune.tuner.workers.cuda import Card
 from moetune.tuner.workers.workload import Workloads
 
@@ -38,7 +38,7 @@ def main():
             contenders[f"moetune {index}"] = partial(native.bind, shape, config=config)
         work = workloads[tokens]
         error_of = partial(reference.output_error, expected=work.expected)
-        outcome = compete(card, contenders, work.calls, error_of, reference.tolerance(shape.dtype))
+        outcome = compete(card, contenders, work.calls, error_of, shape.weights.tolerance)
         first_us, second_us = outcome.latency_us.values()
         ratios.append(first_us / second_us)
         print(f"T={tokens}: {first_us:.1f} us against {second_us:.1f} us, {ratios[-1]:.3f}")

@@ -25,12 +25,12 @@ import typer
 from moetune.cli.options import Json
 from moetune.cli.output import note, print_json, print_table, say
 from moetune.cli.shape import with_shape
-from moetune.engines.installed import require_engine
-from moetune.engines.names import ENGINES, file_name
 from moetune.errors import InputError, MoetuneError
-from moetune.kernels import reference
-from moetune.promotion import wins
+from moetune.ops import reference
 from moetune.spec import DEFAULT_TOKENS, Shape, check_choice
+from moetune.table.promotion import wins
+from moetune.targets.engine.installed import require_engine
+from moetune.targets.engine.names import ENGINES, file_name
 from moetune.tuner.finals import decide
 from moetune.tuner.request import parse_numbers
 from moetune.tuner.routing import parse_routing
@@ -49,7 +49,7 @@ class Engine:
 
     def __init__(self, name: str, shape: Shape) -> None:
         self._variable, self._shape = ENGINES[name].variable, shape
-        self._target = import_module(f"moetune.tuner.targets.{name}")
+        self._target = import_module(f"moetune.targets.{name}.binding")
         self._target.check_shape(shape)
         self._loader = import_module(LOADERS[name])
 
@@ -89,7 +89,7 @@ class Engine:
             samples_us[side].append(time_us / len(work.calls))
         decision = decide(samples_us, next(iter(samples_us)))
         shipped_us, ours_us = (decision.latencies_us[side] for side in samples_us)
-        if not errors["ours"] <= reference.tolerance(self._shape.dtype):
+        if not errors["ours"] <= self._shape.weights.tolerance:
             verdict = "wrong"
         elif wins(shipped_us, ours_us, decision.noise_us):
             verdict = "slower"

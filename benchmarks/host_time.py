@@ -16,7 +16,8 @@ import torch
 
 import moetune
 from moetune.errors import InputError
-from moetune.kernels import checks, reference
+from moetune.kernels import checks
+from moetune.ops import reference
 from moetune.runtime import active
 from moetune.spec import Shape
 from moetune.tuner.routing import Routing
@@ -74,7 +75,7 @@ def main() -> None:
         calls = {"moetune": partial(moetune.fused_experts, *tensors)}
         calls |= {name: bind(SHAPE, x) for name, bind in peers.items()}
         for name, call in calls.items():
-            if reference.output_error(call(), expected) > reference.tolerance(SHAPE.dtype):
+            if reference.output_error(call(), expected) > SHAPE.weights.tolerance:
                 raise SystemExit(f"the output of {name} is wrong")
         times = ", ".join(f"{name} {us:.0f} us" for name, us in host_us(calls).items())
         print(f"T={tokens}: host time of an eager call: {times}")

@@ -16,10 +16,10 @@ from statistics import geometric_mean
 import optuna
 
 from moetune.cli.output import print_table
-from moetune.devices import cautious_device
 from moetune.formats.sweep import Sweep, read_sweep
-from moetune.rules import rules_for
 from moetune.spec import Config, Status
+from moetune.spec.devices import cautious_device
+from moetune.targets import get_target
 from moetune.tuner.search import Search, connect
 from moetune.tuner.search.fit import fit_prior
 from moetune.tuner.search.priors import SWEEPS_DIR, Prior, sweep_files
@@ -37,7 +37,7 @@ def candidates(sweep: Sweep, tokens: int) -> list[Config]:
 def default(sweep: Sweep, tokens: int) -> Config:
     """The target's default, or the first config of a sweep that lacks it."""
     device, recorded = cautious_device(sweep.device), sweep.measurements[tokens]
-    config = rules_for(sweep.target).default_config(device, sweep.shape, tokens)
+    config = get_target(sweep.target).default_config(device, sweep.shape, tokens)
     return config if config in recorded else next(iter(recorded))
 
 

@@ -31,12 +31,11 @@ import psutil
 from moetune.api.app import create_app
 from moetune.cli.app import build_app
 from moetune.db.store import Store
-from moetune.devices import CATALOGUE
 from moetune.formats.tables import write_table
-from moetune.query import installed_toolchain
-from moetune.rules import rules_for
 from moetune.spec import DEFAULT_TOKENS, Entry, Key, Origin, Shape
+from moetune.spec.devices import CATALOGUE
 from moetune.table import Table
+from moetune.targets import get_target
 
 SMALL, LARGE = 10_000, 100_000
 CONNECTIONS = 16
@@ -64,11 +63,11 @@ def make_entries() -> Iterator[Entry]:
     for hidden, ffn, experts, device in product(widths, widths, (8, 64, 128, 256), CATALOGUE):
         shape = Shape(experts, 8, 2 * hidden, ffn)
         for tokens in DEFAULT_TOKENS:
-            config = rules_for("native").default_config(device, shape, tokens)
+            config = get_target("native").default_config(device, shape, tokens)
             yield Entry(
                 Key.of(device.name, shape, tokens), config, Origin.MEASURED,
                 *(random.uniform(1e3, 2e3), config, *(random.uniform(1e3, 2e3) for _ in range(4))),
-                installed_toolchain("native"), time.time(), f"{hidden}-{ffn}-{experts}",
+                get_target("native").toolchain(), time.time(), f"{hidden}-{ffn}-{experts}",
             )  # fmt: skip
 
 

@@ -24,7 +24,8 @@ def check(source: str, db: str, shape_text: str) -> bool:
     import torch
 
     from moetune.db.store import Store
-    from moetune.kernels import checks, reference
+    from moetune.kernels import checks
+    from moetune.ops import reference
     from moetune.spec import Key
     from moetune.tuner.routing import Routing
     from moetune.tuner.workers.workload import Workloads
@@ -38,7 +39,7 @@ def check(source: str, db: str, shape_text: str) -> bool:
     if not stored:
         print(f"{db} holds no native rows of this layer for {device.name}")
     place = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    workloads, tolerance = Workloads(shape, Routing(), 1, device, place), reference.tolerance
+    workloads = Workloads(shape, Routing(), 1, device, place)
     passed = bool(stored)
     for tokens, config in stored.items():
         x = workloads[tokens].calls[-1]
@@ -49,7 +50,7 @@ def check(source: str, db: str, shape_text: str) -> bool:
         )  # fmt: skip
         error = reference.output_error(out, workloads[tokens].expected)
         right = (found.match, found.source, found.config) == ("exact", source, config)
-        right = right and error <= tolerance(shape.dtype)
+        right = right and error <= shape.weights.tolerance
         verdict = "ok" if right else "FAILED"
         print(f"{verdict} T={tokens} {found.match} from {found.source}, error {error:.2g}")
         passed = passed and right

@@ -12,18 +12,18 @@ from pathlib import Path
 
 from moetune.cli.output import print_table
 from moetune.db.store import Store
-from moetune.devices import find_device
 from moetune.formats.tables import read_table, write_table
-from moetune.rules import rules_for
 from moetune.spec import DEFAULT_TOKENS, Entry, Key, Origin, Shape, Toolchain
+from moetune.spec.devices import find_device
 from moetune.table import Query
+from moetune.targets import get_target
 
 LOOKUPS = 20_000
 
 
 def synthetic_entries(count):
     """Layers of 18 token counts each, with legal native configs and made-up times."""
-    rng, rules, device = random.Random(0), rules_for("native"), find_device("NVIDIA H200")
+    rng, rules, device = random.Random(0), get_target("native"), find_device("NVIDIA H200")
     base_shape = Shape(128, 8, 2048, 1024)
     base = rules.default_config(device, base_shape, 512)
     space = rules.search_space(device, base_shape, 512)

@@ -17,8 +17,9 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 
 import moetune
 from moetune.bench.contest import ROUNDS, compete, seeded_normal
-from moetune.kernels import reference
+from moetune.ops import reference
 from moetune.tuner.workers.cuda import Card
+from moetune.weights import weight_format
 
 DTYPE = "bf16"
 TOKENS = (1, 4096)
@@ -87,7 +88,7 @@ def main():
             )
             binders = {one: partial(bind, block, one) for one in IMPLEMENTATIONS}
             error_of = partial(reference.output_error, expected=expected)
-            graphs = compete(card, binders, [hidden], error_of, reference.tolerance(DTYPE))
+            graphs = compete(card, binders, [hidden], error_of, weight_format(DTYPE).tolerance)
             eager = eager_us(card, {one: binder(hidden) for one, binder in binders.items()})
             match = moetune.explain(experts.down_proj, config.num_experts_per_tok, tokens).match
             print(

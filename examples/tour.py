@@ -15,8 +15,8 @@ from pathlib import Path
 
 import httpx
 
-from moetune.devices import local_device
 from moetune.errors import NoGpuError
+from moetune.spec.devices import local_device
 
 MOETUNE = [sys.executable, "-m", "moetune"]
 LAYER = ["--experts", "128", "--top-k", "8", "--hidden", "2048", "--ffn", "1024"]

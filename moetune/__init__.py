@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from moetune.runtime import import_hook
+from moetune.integrations import import_hook
 
 if TYPE_CHECKING:
     from moetune.runtime.ops import (

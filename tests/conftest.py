@@ -8,7 +8,7 @@ from functools import cache
 
 import pytest
 
-from moetune.settings import has_gpu_driver
+from moetune.spec.settings import has_gpu_driver
 from tests.support import Cli, postgres_server
 
 

@@ -14,9 +14,9 @@ from moetune.api.work import Filter
 from moetune.db.misses import MissQueue
 from moetune.db.store import Store
 from moetune.formats.records import trial_to_record
-from moetune.promotion import release
-from moetune.query import installed_toolchain
 from moetune.spec import GROUPED_MM, TARGETS, Entry, Key, Origin, Toolchain, device_id
+from moetune.spec.versions import release
+from moetune.targets import get_target
 
 STATIC = Path(__file__).with_name("static")
 _MAX_ROWS = 200
@@ -66,7 +66,7 @@ def _overview(now: Snapshot, device: str, search: str, triton: str) -> dict[str,
     # The service often has no Triton of its own, and the newest in use is the one to catch up with.
     versions = {e.toolchain.triton for rows in now.table.layers.values() for e in rows}
     newest = triton.strip() or max(versions, key=release, default=None)
-    wanted = {name: replace(installed_toolchain(name), triton=newest) for name in TARGETS}
+    wanted = {name: replace(get_target(name).toolchain(), triton=newest) for name in TARGETS}
     stale = []
     for rows in layers:
         toolchain, seen, changes = wanted[rows[0].key.target], None, []

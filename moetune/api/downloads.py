@@ -14,10 +14,9 @@ from fastapi.responses import StreamingResponse
 from moetune.api.live import LiveTable
 from moetune.api.responses import UnknownSnapshotError
 from moetune.db.store import Store
+from moetune.files.text import MIB
 from moetune.formats import csv_table, json_table
-from moetune.formats.text import MIB
-from moetune.query import check_name
-from moetune.spec import device_id
+from moetune.spec import check_name, device_id
 from moetune.table import Table
 
 _KEPT_BYTES = 32 * MIB

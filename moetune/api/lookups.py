@@ -11,9 +11,9 @@ from moetune.api.live import LiveTable
 from moetune.api.responses import error_response, json_response
 from moetune.api.telemetry import Metrics
 from moetune.errors import InputError, MoetuneError
-from moetune.formats.model_dtype import dtype_name
-from moetune.query import Query
 from moetune.spec import ACTIVATIONS, TARGETS, Toolchain
+from moetune.table.query import Query
+from moetune.weights import dtype_name
 
 _PATH = "/v1/config"
 _SIZE = {"type": "integer", "minimum": 1}

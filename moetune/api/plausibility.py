@@ -4,11 +4,12 @@ import math
 import time
 from collections.abc import Mapping
 
-from moetune.devices import find_device
 from moetune.errors import InputError, UnknownDeviceError
-from moetune.floor import FLOOR_MARGIN, expected_active_experts, floor_us
-from moetune.rules import rules_for
+from moetune.ops import get_op, shape_of
 from moetune.spec import GROUPED_MM, Device, Entry, Key, Origin, Run, Status, Trial, device_id
+from moetune.spec.devices import find_device
+from moetune.spec.floor import FLOOR_MARGIN
+from moetune.targets import get_target
 
 MIN_LATENCY_US = 1.0  # less than one launch
 MAX_LATENCY_US = 60e6
@@ -21,7 +22,8 @@ def check_entry(entry: Entry, devices: Mapping[str, Device]) -> None:
     if entry.created_at > time.time() + MAX_CLOCK_SKEW_S:
         raise InputError("created_at is in the future")
     if key.op == GROUPED_MM:
-        shape = key.checked_shape()
+        shape = shape_of(key)
+        get_target(key.target).check_op(key.op)
     elif entry.origin is Origin.IMPORTED and key.hidden is None and entry.latency_us is None:
         return  # an engine's own row: it claims no time, and lookups check it against each layer
     elif key.shape is not None and key.op == "experts":
@@ -31,7 +33,7 @@ def check_entry(entry: Entry, devices: Mapping[str, Device]) -> None:
     device = find_device(key.device) or devices.get(device_id(key.device))
     if device is None:
         raise UnknownDeviceError(f"unknown device {key.device!r}: send its limits in `devices`")
-    rules_for(key.target, key.op).check_config(entry.config, device, shape)
+    get_target(key.target).check_config(entry.config, device, shape)
     if entry.latency_us is not None or entry.origin is not Origin.IMPORTED:
         _check_latency(entry.latency_us, key, device)
 
@@ -61,10 +63,11 @@ def _check_latency(latency_us: float | None, key: Key, device: Device) -> None:
 def _least_us(key: Key, device: Device) -> float:
     """The floor for the fewest experts that the routing could have used."""
     shape = key.shape
-    if shape is None or device.tflops is None or device.bandwidth_gbs is None:
+    if shape is None:
         return 0.0
+    op = get_op(shape.op)
     active = float(shape.top_k)
     if key.routing == "uniform":
-        mean = expected_active_experts(shape, key.tokens)
+        mean = op.active_experts(shape, key.tokens)
         active = max(active, mean - 5 * math.sqrt(mean * (1 - mean / shape.experts)))
-    return FLOOR_MARGIN * floor_us(shape, key.tokens, device.tflops, device.bandwidth_gbs, active)
+    return FLOOR_MARGIN * (op.floor_us(shape, key.tokens, device, active) or 0.0)

@@ -11,9 +11,9 @@ import uvicorn
 
 from moetune.api.app import create_app
 from moetune.api.telemetry import JsonFormatter
-from moetune.bulk import collector_paused
 from moetune.db.store import Store
 from moetune.errors import InputError
+from moetune.spec.bulk import collector_paused
 
 _log = logging.getLogger("moetune.service")
 

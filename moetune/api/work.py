@@ -8,8 +8,9 @@ from pydantic import AfterValidator, AliasChoices, BaseModel, Field, model_valid
 from moetune.api.writes import Body, check_rows, describe_body
 from moetune.db.misses import MAX_MISSES, MissQueue
 from moetune.errors import InputError
-from moetune.query import check_name
-from moetune.spec import LAYOUTS, MAX_TOKENS, TARGETS, Key, check_choice, shape_of
+from moetune.ops import shape_of
+from moetune.spec import GROUPED_MM, LAYOUTS, MAX_TOKENS, TARGETS, Key, check_choice, check_name
+from moetune.targets import get_target
 
 MAX_REPORTED_MISSES = 1000
 
@@ -59,9 +60,13 @@ class MissReport(BaseModel):
         return self
 
     def key(self) -> Key:
-        values = self.experts, self.top_k, self.hidden, self.ffn, self.dtype, self.activation
-        shape = shape_of(self.target, self.op, (self.variant or LAYOUTS[0]).lower(), *values)
-        return Key.of(self.device, shape, self.tokens, self.target, self.routing)
+        variant = (self.variant or (LAYOUTS[0] if self.op == GROUPED_MM else "")).lower()
+        sizes = self.experts, self.tokens, self.hidden, self.ffn, self.top_k
+        kind = self.dtype, self.activation, self.target, self.op, self.routing, variant
+        key = Key(self.device, *sizes, *kind)
+        shape = shape_of(key)
+        get_target(self.target).check_op(shape.op, shape.variant)
+        return key
 
 
 class MissReports(BaseModel):

@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 
 from moetune.api.responses import BadTokenError, ReadOnlyError, TooLargeError
 from moetune.errors import InputError
-from moetune.formats.text import MIB, parse_json
+from moetune.files.text import MIB, parse_json
 
 MAX_BODY_BYTES = 16 * MIB
 

@@ -11,11 +11,12 @@ from torch import Tensor
 from moetune.bench.contest import OURS, Call, compete, seeded_normal
 from moetune.bench.layer import match_of
 from moetune.bench.report import Report, Row, roofline_us
-from moetune.kernels import reference, resources
-from moetune.kernels.config import GemmConfig, parse_layer_config
+from moetune.ops import reference
 from moetune.runtime import ops
 from moetune.runtime.resolver import Resolver
 from moetune.spec import Device, Shape
+from moetune.targets.native import resources
+from moetune.targets.native.config import GemmConfig, parse_layer_config
 from moetune.tuner.routing import Routing
 
 HEIGHTS = {f"{OURS}-padded-{block_m}": block_m for block_m in (16, 32, 64, 128)}
@@ -38,7 +39,7 @@ def run(report: Report, cases: Sequence[tuple[Shape, int, str]], location: str |
         for name, block_m in HEIGHTS.items():
             contenders[name] = partial(_bind, _config(device, block_m), block_m, b, sizes)
         error_of = partial(_error, reference.grouped_mm(a, b, sizes.cumsum(0)))
-        outcome = compete(card, contenders, [a], error_of, reference.tolerance(shape.dtype))
+        outcome = compete(card, contenders, [a], error_of, shape.weights.tolerance)
 
         flops, times_us = 2 * rows * n * k, outcome.latency_us
         moved_bytes = 2 * (int(sizes.count_nonzero()) * n * k + rows * (n + k))
@@ -81,7 +82,7 @@ def _config(device: Device, block_m: int) -> GemmConfig:
     """The same tile but for its height. Below 64 rows, Hopper's wide instruction needs the swap."""
     hopper = device.capability >= 90
     config = GemmConfig(block_m, 128, 64, 4, 4, tma=int(hopper), swap=int(hopper and block_m < 64))
-    while config.stages > 1 and resources.smem_bytes(config, device, 2) > device.smem_bytes:
+    while config.stages > 1 and resources.smem_bytes(config, device) > device.smem_bytes:
         config = replace(config, stages=config.stages - 1)
     return config
 

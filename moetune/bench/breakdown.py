@@ -19,12 +19,12 @@ from moetune.bench.contest import OURS, Call, capture, compete, time_in_turns
 from moetune.bench.layer import VLLM, case_of, match_of
 from moetune.bench.report import Report, Row
 from moetune.errors import InputError
-from moetune.kernels import grouped_mm, layer, reference
+from moetune.kernels import grouped_mm, layer
+from moetune.ops import LayerInputs, reference
 from moetune.runtime import ops
 from moetune.runtime.resolver import Resolver
 from moetune.spec import Config, Shape
 from moetune.tuner.routing import Routing
-from moetune.tuner.targets.base import LayerInputs
 from moetune.tuner.workers.cuda import Card
 from moetune.tuner.workers.workload import Workloads
 
@@ -66,7 +66,7 @@ def run(
             work, found = workloads[count], resolver.resolve(device, shape, count)
             calls = [Routed(shape, call, _gating(shape, call), found.config) for call in work.calls]
             error_of = partial(reference.output_error, expected=work.expected)
-            outcome = compete(card, contenders, calls, error_of, reference.tolerance(shape.dtype))
+            outcome = compete(card, contenders, calls, error_of, shape.weights.tolerance)
             stages = {name: _stages(card, pipeline, calls) for name, pipeline in pipelines.items()}
             shown, details = {"match": match_of(found)}, {"stages": stages}
             report.add(Row(case_of(shape, count), work.floor_us, outcome, shown, details))

@@ -19,12 +19,13 @@ from moetune.bench.contest import (
 )
 from moetune.bench.layer import match_of
 from moetune.bench.report import Report, Row, roofline_us
-from moetune.kernels import reference
 from moetune.kernels.gemm import runnable
-from moetune.kernels.grouped_mm_rules import flat_gemm, parse_gemm_config
+from moetune.ops import reference
 from moetune.runtime import ops
 from moetune.runtime.resolver import Resolver
 from moetune.spec import Config, GemmShape
+from moetune.targets.native.grouped_mm_rules import flat_gemm, parse_gemm_config
+from moetune.weights import weight_format
 
 PEERS = {
     "torch": "torch",
@@ -56,7 +57,7 @@ def run(
         "deepgemm": _deepgemm,
         "inductor": _inductor,
     }
-    normal, tolerance = seeded_normal(card, dtype), reference.tolerance(dtype)
+    normal, tolerance = seeded_normal(card, dtype), weight_format(dtype).tolerance
     for layout in layouts:
         for groups, m, n, k in cases:
             flops, moved_bytes = 2 * groups * m * n * k, 2 * groups * (m * k + n * k + m * n)

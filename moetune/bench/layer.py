@@ -10,14 +10,13 @@ import torch
 from moetune.bench import torch_peers
 from moetune.bench.contest import OURS, Call, UnsupportedError, compete
 from moetune.bench.report import Report, Row
-from moetune.floor import layer_bytes, layer_flops
-from moetune.kernels import reference
-from moetune.query import Query
+from moetune.ops import LayerInputs, get_op, reference
 from moetune.runtime.resolver import Resolution, Resolver
 from moetune.spec import Device, Origin, Shape, UnorderedShape
+from moetune.table.query import Query
+from moetune.targets import NATIVE, get_target
+from moetune.targets.native import binding as native
 from moetune.tuner.routing import Routing
-from moetune.tuner.targets import native
-from moetune.tuner.targets.base import LayerInputs
 from moetune.tuner.workers.workload import Workload, Workloads
 
 UNORDERED = f"{OURS}-unordered"
@@ -45,7 +44,7 @@ def run(
     """
     card, device = report.card, report.card.device
     for shape, _ in layers:
-        native.check_shape(shape)
+        get_target(NATIVE).check_shape(shape)
     profiles = {routing.name for _, routing in layers}
     resolvers = {name: Resolver.read_once(location, device, name) for name in profiles}
     peers = report.import_peers(PEERS, wanted)
@@ -74,7 +73,7 @@ def run(
                 {name: contenders[name] for name in (*ours, *peers)},
                 work.calls,
                 partial(reference.output_error, expected=work.expected),
-                reference.tolerance(shape.dtype),
+                shape.weights.tolerance,
             )
             case = case_of(shape, count) | {"routing": routing.name}
             shown = _rates(shape, work, outcome.latency_us[OURS]) | {"match": match_of(found)}
@@ -96,8 +95,10 @@ def match_of(found: Resolution) -> str:
 def _rates(shape: Shape, work: Workload, latency_us: float) -> dict[str, object]:
     """Ours, counting useful work only: live routes, and each byte once."""
     live = [call.topk_ids[call.topk_ids >= 0] for call in work.calls]
-    flops = layer_flops(shape, 1) * fmean(len(ids) for ids in live) / shape.top_k
-    moved = layer_bytes(shape, len(work.expected), fmean(len(set(ids.tolist())) for ids in live))
+    flops = get_op(shape.op).flops(shape, 1) * fmean(len(ids) for ids in live) / shape.top_k
+    moved = get_op(shape.op).moved_bytes(
+        shape, len(work.expected), fmean(len(set(ids.tolist())) for ids in live)
+    )
     return {"TFLOPS": flops / latency_us / 1e6, "GB/s": moved / latency_us / 1e3}
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from moetune import __version__
 from moetune.bench.contest import OURS, ROUNDS, Outcome
-from moetune.engines.installed import installed_version
 from moetune.errors import InputError
-from moetune.kernels.revision import native_revision
 from moetune.spec import Device
+from moetune.spec.versions import installed_version
+from moetune.targets.native.revision import native_revision
 from moetune.tuner.workers.cuda import Card
 from moetune.tuner.workers.messages import describe
 

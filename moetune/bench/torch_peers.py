@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from moetune.bench.contest import UnsupportedError
+from moetune.ops import LayerInputs
 from moetune.spec import Shape
-from moetune.tuner.targets.base import LayerInputs
 
 
 def permute(hidden: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -6,10 +6,10 @@ from functools import partial
 from torch import Tensor
 
 from moetune.bench.contest import Call
-from moetune.engines import installed
+from moetune.ops import LayerInputs
 from moetune.spec import Config, Shape
-from moetune.tuner.targets import vllm as target
-from moetune.tuner.targets.base import LayerInputs
+from moetune.targets.engine import installed
+from moetune.targets.vllm import binding as target
 
 with installed.importing("vllm"):
     from vllm.model_executor.layers.fused_moe.activation import MoEActivation

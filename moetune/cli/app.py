@@ -14,7 +14,7 @@ import typer
 from moetune import __version__
 from moetune.cli.output import note
 from moetune.errors import InputError, MoetuneError
-from moetune.formats.text import DISK_FULL
+from moetune.files.text import DISK_FULL
 
 # In the order of `moetune --help`.
 COMMAND_MODULES: list[str] = [

@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from moetune import settings
 from moetune.bench import cases
 from moetune.cli.options import Db, Json, Unordered
 from moetune.cli.output import note, print_json, print_table, say
 from moetune.cli.shape import with_shape
 from moetune.errors import InputError, MoetuneError
-from moetune.spec import MAX_TOKENS, Shape, check_choice, check_size
+from moetune.spec import MAX_TOKENS, Shape, check_choice, check_size, settings
 from moetune.tuner.request import parse_numbers, parse_shape
 
 if TYPE_CHECKING:
@@ -147,7 +146,7 @@ def _names(peers: str | None) -> list[str] | None:
 
 @contextmanager
 def _measuring(benchmark: str, out: Path) -> Iterator["Report"]:
-    from moetune.devices import local_device
+    from moetune.spec.devices import local_device
 
     if any(path.exists() and not path.is_dir() for path in (out, *out.parents)):
         raise InputError(f"--out must be a folder, and {out} cannot be one")
@@ -172,7 +171,7 @@ def _show_progress(row: "Row") -> None:
 def _publish(
     report: "Report", out: Path, as_json: bool, *more: tuple[list[str], list[list[object]]]
 ) -> None:
-    from moetune.formats.text import write_atomic
+    from moetune.files.text import write_atomic
 
     with redirect_stdout(io.StringIO()) as text:
         for columns, rows in (*more, report.table()):

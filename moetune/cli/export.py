@@ -6,14 +6,15 @@ from typing import Annotated
 
 import typer
 
+from moetune.cli.filters import Selection
 from moetune.cli.options import Db, DeviceName, Json, Layout, Op, Routing, Target
 from moetune.cli.output import print_json, say, warn
-from moetune.cli.rows import Selection
 from moetune.cli.shape import PartialShape, with_shape
 from moetune.errors import InputError
 from moetune.formats.tables import WRITERS, is_database, write_table
-from moetune.spec import TARGETS, check_choice, check_op, device_id
+from moetune.spec import TARGETS, check_choice, device_id
 from moetune.table import Table
+from moetune.targets import get_target
 
 _FORMATS = (*WRITERS, *TARGETS[1:])
 _NO_MATCH = "nothing to export: no stored row has the values given"
@@ -92,11 +93,11 @@ def _own_table(table: Table, format: str, out: Path, as_json: bool) -> None:
 def _for_engine(
     table: Table, selection: Selection, engine: str, out: Path, triton: str | None, as_json: bool
 ) -> None:
-    from moetune.formats.engine_export import choose, export_engine_tables
+    from moetune.targets.engine.export import choose, export_engine_tables
 
     if selection.target not in (None, engine):
         raise InputError(f"a {selection.target} config is not valid for {engine}'s kernel")
-    check_op(selection.op or "experts", engine)
+    get_target(engine).check_op(selection.op or "experts")
     if str(out) == "-":
         raise InputError(f"{engine}'s tables go into a folder, not to stdout")
     entries = choose(table.entries, device=selection.device, **selection.fields)

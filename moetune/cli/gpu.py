@@ -2,10 +2,10 @@
 
 from contextlib import suppress
 
-from moetune.devices import local_device
 from moetune.errors import NoGpuError
-from moetune.settings import has_gpu_driver
 from moetune.spec import Device
+from moetune.spec.devices import local_device
+from moetune.spec.settings import has_gpu_driver
 
 
 def local_gpu() -> Device | None:

@@ -6,14 +6,14 @@ from typing import Annotated
 
 import typer
 
+from moetune.cli.filters import KEY_COLUMNS, Selection, TokenFilter, key_cells
 from moetune.cli.options import Db, DeviceName, Json, Layout, Op, Routing, Target
 from moetune.cli.output import note, print_json, print_table
-from moetune.cli.rows import KEY_COLUMNS, Selection, TokenFilter, key_cells
 from moetune.cli.shape import PartialShape, with_shape
 from moetune.errors import InputError
 from moetune.formats import records
-from moetune.query import installed_toolchain
 from moetune.spec import Entry, Run
+from moetune.targets import get_target
 
 
 @with_shape
@@ -53,7 +53,7 @@ def list_stored(
 
 
 def _is_stale(entry: Entry) -> bool:
-    return bool(entry.toolchain.differences(installed_toolchain(entry.key.target)))
+    return bool(get_target(entry.key.target).why_stale(entry))
 
 
 def _show_entries(entries: Sequence[Entry], configs: bool, as_json: bool) -> None:

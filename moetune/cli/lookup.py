@@ -11,8 +11,9 @@ from moetune.cli.options import Db, DeviceName, Json, Layout, Op, Routing, Targe
 from moetune.cli.output import config_text, print_json, say
 from moetune.cli.shape import PartialShape, with_shape
 from moetune.errors import InputError
-from moetune.query import Answer, Query, installed_toolchain
 from moetune.spec import GROUPED_MM, UNORDERED
+from moetune.table.query import Answer, Query
+from moetune.targets import get_target
 
 if TYPE_CHECKING:
     from moetune.db.store import Store
@@ -60,7 +61,7 @@ def lookup(
             table = store.table(device)
     answer = table.lookup(query, device=limits)
     if triton is not None:
-        toolchain = replace(installed_toolchain(answer.key.target), triton=triton)
+        toolchain = replace(get_target(answer.key.target).toolchain(), triton=triton)
         answer = table.lookup(query, toolchain, limits)
     if as_json:
         print_json(answer.to_dict())

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from moetune.cli.shape import ShapeFlags
 from moetune.errors import InputError
-from moetune.spec import GROUPED_MM, LAYOUTS, UNORDERED, GemmShape, Shape, check_choice, check_op
+from moetune.spec import GROUPED_MM, LAYOUTS, UNORDERED, GemmShape, Shape, check_choice
+from moetune.targets import get_target
 from moetune.tuner.request import parse_numbers, parse_tokens
 
 GEMM_SYNTAX = "G,N,K[:ROWS,...]"
@@ -17,7 +18,7 @@ def checked_variant(
 ) -> str | None:
     """The variant as keys spell it. Refuses flags that do not go together."""
     if op is not None:
-        check_op(op, target or "native")
+        get_target(target or "native").check_op(op)
     if unordered and (op == GROUPED_MM or target not in (None, "native")):
         raise InputError(f"--{UNORDERED} is for the native target's expert layer")
     if layout is None:

@@ -9,9 +9,9 @@ from moetune.cli.gpu import local_gpu
 from moetune.cli.options import Json
 from moetune.cli.output import print_json, say
 from moetune.cli.shape import ShapeFlags, ask_for_missing, with_shape
-from moetune.engines.names import ENGINES, file_name
 from moetune.errors import InputError
 from moetune.spec import TARGETS, check_choice
+from moetune.targets.engine.names import ENGINES, file_name
 
 _ANY_DEVICE = "<device>"
 

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from moetune.cli.filters import Selection, TokenFilter
 from moetune.cli.options import Db, Json, Layout, Op, Target, Unordered
 from moetune.cli.output import print_json, say
-from moetune.cli.rows import Selection, TokenFilter
 from moetune.cli.shape import PartialShape, with_shape
 from moetune.cli.tuning import Gpus, parse_gpus, print_report, progress_bar, require_complete
 from moetune.tuner.request import TuneRequest

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from moetune import settings
 from moetune.cli.options import Db, Json
 from moetune.cli.output import print_json
+from moetune.spec import settings
 
 
 def serve(

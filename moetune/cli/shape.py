@@ -11,13 +11,14 @@ from typing import Annotated, Any, get_type_hints
 import typer
 
 from moetune.cli.output import note
-from moetune.engines.names import ENGINE_FP8, ENGINES
 from moetune.errors import InputError
-from moetune.formats.model_config import Model, read_model
-from moetune.formats.model_dtype import dtype_name, unsupported
-from moetune.formats.model_shard import SIZE_FLAGS, Deployment, PartialShape, is_share, shard
-from moetune.formats.warning_line import MAX_WARNING_LENGTH, MissingTable, parse_warning
+from moetune.models.config import Model, read_model
+from moetune.models.dtype import unsupported
+from moetune.models.shard import SIZE_FLAGS, Deployment, PartialShape, is_share, shard
 from moetune.spec import ACTIVATIONS, DTYPES, MAX_WIDTH, Shape, check_choice, check_size
+from moetune.targets.engine.names import ENGINE_FP8, ENGINES
+from moetune.targets.engine.warning_line import MAX_WARNING_LENGTH, MissingTable, parse_warning
+from moetune.weights import dtype_name
 
 __all__ = ["PartialShape", "ShapeFlags", "with_shape"]
 

@@ -36,8 +36,8 @@ def ship_tables(
 ) -> None:
     """Tune the usual layers on this GPU, and write them into the package's table for it."""
     from moetune.db.store import Store
-    from moetune.devices import local_device
     from moetune.runtime import shipped
+    from moetune.spec.devices import local_device
     from moetune.tuner.tune import tune as tune_layer
 
     for name in layers or ():

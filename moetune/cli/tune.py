@@ -11,15 +11,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from moetune import settings
 from moetune.cli.ops import GEMM_SYNTAX, Cases, checked_variant, gemm_cases
 from moetune.cli.options import Db, Json, Op, Target, Unordered
 from moetune.cli.output import print_json, say, warn
 from moetune.cli.shape import ShapeFlags, with_shape
 from moetune.cli.tuning import Gpus, parse_gpus, print_report, progress_bar, require_complete
-from moetune.engines.names import ENGINES
 from moetune.errors import InputError, MoetuneError
-from moetune.spec import GROUPED_MM, UnorderedShape
+from moetune.spec import GROUPED_MM, UnorderedShape, settings
+from moetune.targets.engine.names import ENGINES
 from moetune.tuner.request import TuneRequest, parse_duration_s, parse_shape, parse_tokens
 
 if TYPE_CHECKING:
@@ -232,7 +231,7 @@ def _check_save_dir(folder: Path, requests: Sequence[TuneRequest]) -> None:
 
 
 def _export(store: "Store", reports: Sequence["TuneReport"], folder: Path, quiet: bool) -> object:
-    from moetune.formats.engine_export import choose, export_engine_tables
+    from moetune.targets.engine.export import choose, export_engine_tables
 
     # The file holds all of a layer's token counts, also those that earlier runs tuned.
     stored = store.table().entries

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from moetune.cli.filters import Selection, TokenFilter, print_changes
 from moetune.cli.options import Db, DeviceName, Json, Layout, Op, Routing, Target
 from moetune.cli.output import note, print_json, say
-from moetune.cli.rows import Selection, TokenFilter, print_changes
 from moetune.cli.shape import PartialShape, with_shape
 from moetune.errors import InputError
 from moetune.formats.records import entry_to_record

@@ -6,11 +6,10 @@ from typing import Annotated
 
 import typer
 
-from moetune import settings
 from moetune.cli.options import Db, Json
 from moetune.cli.output import note, print_json
 from moetune.errors import InputError, MoetuneError
-from moetune.spec import TARGETS, check_choice
+from moetune.spec import TARGETS, check_choice, settings
 
 
 def worker(
@@ -40,9 +39,9 @@ def worker(
 ) -> None:
     """Lease a service's most requested misses for this device, tune them and push the results."""
     from moetune.db.store import Store
-    from moetune.engines.installed import installed_version
     from moetune.fleet.service import Service
     from moetune.fleet.worker import Worker, gpu_ability, replay_ability
+    from moetune.spec.versions import installed_version
     from moetune.tuner.request import MAX_BUDGET_S
 
     budget_s = None if budget is None else _seconds("--budget", budget, 0.001, MAX_BUDGET_S)

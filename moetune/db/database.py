@@ -10,7 +10,6 @@ from typing import Self
 
 from sqlalchemy import Connection, exc
 
-from moetune import settings
 from moetune.db import migrate
 from moetune.db.backends import parse_location, postgres_engine, sqlite_engine
 from moetune.db.errors import (
@@ -23,7 +22,8 @@ from moetune.db.errors import (
 from moetune.db.integrity import find_damage
 from moetune.db.schema import metadata
 from moetune.errors import InputError, MoetuneError
-from moetune.formats.text import DISK_FULL, MIB
+from moetune.files.text import DISK_FULL, MIB
+from moetune.spec import settings
 
 # A larger file would delay every command, so its damage shows only when a damaged page is read.
 _CHECKED_BYTES = 16 * MIB

@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Select, select
 
-from moetune.db import results, rows, schema
+from moetune.db import encoding as rows
+from moetune.db import results, schema
 from moetune.db.results import Outcome
 from moetune.db.runs import put_run, put_trials
 from moetune.db.store import Store
-from moetune.promotion import supersedes
+from moetune.table.promotion import supersedes
 
 _T = TypeVar("_T")
 

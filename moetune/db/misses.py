@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple
 from sqlalchemy import Connection, Select, bindparam, delete, insert, select, update
 
 from moetune.db.database import Database
+from moetune.db.encoding import key_id
 from moetune.db.errors import decoding
 from moetune.db.results import batches
-from moetune.db.rows import key_id
 from moetune.db.schema import misses
 from moetune.errors import InputError
 from moetune.spec import DEFAULT_TOKENS, Key, device_id

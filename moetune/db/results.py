@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import Connection, Select, func, insert, select, update
 
-from moetune.bulk import collector_paused
-from moetune.db import rows
+from moetune.db import encoding as rows
 from moetune.db.schema import devices, results
 from moetune.spec import Device, Entry, Key, device_id
+from moetune.spec.bulk import collector_paused
 
 _T = TypeVar("_T")
 _BATCH = 500

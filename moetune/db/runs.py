@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from sqlalchemy import Connection, insert, select, update
 
-from moetune.db import rows
+from moetune.db import encoding as rows
 from moetune.db.results import batches, put_devices
 from moetune.db.schema import runs, trials
 from moetune.errors import InputError

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Select, select, update
 
-from moetune.bulk import collector_paused
-from moetune.db import results, rows, schema
+from moetune.db import encoding as rows
+from moetune.db import results, schema
 from moetune.db.database import Database
 from moetune.db.results import Outcome, Rollback
 from moetune.db.runs import put_run, put_trials
-from moetune.devices import find_device
-from moetune.promotion import supersedes
 from moetune.spec import Device, Entry, Key, Run, Shape, Trial, device_id
+from moetune.spec.bulk import collector_paused
+from moetune.spec.devices import find_device
 from moetune.table import Table, unknown_device
+from moetune.table.promotion import supersedes
 
 __all__ = ["Changes", "Outcome", "Store", "count_outcomes"]
 

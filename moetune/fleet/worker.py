@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moetune.db.store import Store
-from moetune.devices import local_device
 from moetune.errors import InputError, MoetuneError
 from moetune.fleet.push import upload_run
 from moetune.fleet.service import RefusedError, Service
 from moetune.formats.sweep import read_sweep
 from moetune.spec import OPS, Key
+from moetune.spec.devices import local_device
 from moetune.tuner.request import TuneRequest
 from moetune.tuner.tune import TuneReport, tune
 

@@ -1,1 +1,1 @@
-"""Readers and writers of tables, sweeps and model configs."""
+"""moetune's own files: tables as JSON and CSV, sweeps and recorded routing."""

@@ -7,15 +7,15 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from moetune.bulk import once_per_config
-from moetune.engines.rows import SPELLINGS
 from moetune.errors import InputError
+from moetune.files.csv_rows import decimal, guard, parse_csv, unguard, whole_number
+from moetune.files.text import parse_json
 from moetune.formats import records
-from moetune.formats.csv_rows import decimal, guard, parse_csv, unguard, whole_number
 from moetune.formats.json_table import FORMAT_VERSION, check_version
-from moetune.formats.text import parse_json
 from moetune.spec import Device, Entry, Key, device_id
+from moetune.spec.bulk import once_per_config
 from moetune.table import Table
+from moetune.targets.engine.launch import SPELLINGS
 
 COLUMNS = (
     "format_version", *Key._fields, "config", "origin", *records.TIME_FIELDS, "incumbent",

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moetune.errors import InputError
-from moetune.formats.text import MIB, parse_json, read_text
+from moetune.files.text import MIB, parse_json, read_text
 from moetune.spec import Shape
 
 LIMIT_BYTES = 32 * MIB

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from moetune.errors import InputError
-from moetune.formats.engine_import import Skipped, is_engine_table, read_engine_tables
 from moetune.formats.tables import is_database, read_table
 from moetune.spec import GROUPED_MM, Device, Entry
-from moetune.table import misfit
+from moetune.table.lookup import why_unusable
+from moetune.targets.engine.importing import Skipped, is_engine_table, read_engine_tables
 
 _SUFFIXES = (".json", ".csv", ".tsv", ".json.gz", ".csv.gz")
 
@@ -63,7 +63,7 @@ class Gathered:
             key, device = entry.key, table.find_device(entry.key.device)
             # Were it stored, a config that cannot run could displace one that can.
             has_rules = key.shape or key.op == GROUPED_MM
-            if device and has_rules and (why := misfit(entry.config, device, key)):
+            if device and has_rules and (why := why_unusable(entry.config, device, key)):
                 problems.append(f"E={key.experts}, F={key.ffn}, T={key.tokens}: {why}")
             else:
                 undated = not entry.created_at and entry.latency_us is None

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from moetune.bulk import collector_paused
 from moetune.errors import InputError
 from moetune.formats import records
+from moetune.spec.bulk import collector_paused
 from moetune.table import Table
 
 FORMAT = "moetune-table"

@@ -7,8 +7,7 @@ from enum import StrEnum
 from typing import Any, TypeVar
 
 from moetune.errors import InputError
-from moetune.query import NO_BREAK_SPACE, check_name
-from moetune.spec import check_size
+from moetune.spec import NO_BREAK_SPACE, check_name, check_size
 
 MAX_NOTE_LENGTH = 16_384  # of a trial's detail, and of an entry's source or a run's settings
 _MAX_FLOAT = 1e11  # a day in microseconds; the year 5138 in seconds

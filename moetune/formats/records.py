@@ -10,7 +10,6 @@ from dataclasses import asdict, fields
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from moetune.bulk import once_per_config
 from moetune.errors import InputError
 from moetune.formats.record_fields import (
     MAX_NOTE_LENGTH,
@@ -22,7 +21,7 @@ from moetune.formats.record_fields import (
     read_size,
     read_word,
 )
-from moetune.query import check_name
+from moetune.ops import shape_of
 from moetune.spec import (
     ACTIVATIONS,
     MAX_EXPERTS,
@@ -40,9 +39,11 @@ from moetune.spec import (
     Toolchain,
     Trial,
     check_choice,
+    check_name,
     check_top_k,
-    shape_of,
 )
+from moetune.spec.bulk import once_per_config
+from moetune.targets import get_target
 
 Record = dict[str, Any]
 MAX_CONFIG_FIELDS = 128
@@ -102,11 +103,15 @@ def run_from_record(value: object) -> Run:
     shape = read_object(record.get("shape"), "shape")
     sizes: list[Any] = [shape.get(name) for name in ("experts", "top_k", "hidden", "ffn")]
     check_choice("target", record.get("target"), TARGETS)
-    kind = record["target"], read_word(shape, "op", "experts"), read_word(shape, "variant", "")
+    experts, top_k, hidden, ffn = sizes
+    dtype, activation = (shape.get(f.name, f.default) for f in fields(Shape)[4:])
+    op, variant = read_word(shape, "op", "experts"), read_word(shape, "variant", "")
+    key = Key("", experts, 1, hidden, ffn, top_k, dtype, activation, op=op, variant=variant)
+    get_target(record["target"]).check_op(op, variant)
     return Run(
         read_name(record, "id"),
         device_from_record(record.get("device")),
-        shape_of(*kind, *sizes, *(shape.get(f.name, f.default) for f in fields(Shape)[4:])),
+        shape_of(key),
         record["target"],
         read_word(record, "routing", "uniform"),
         read_member(Origin, "origin", record.get("origin")),

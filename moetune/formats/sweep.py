@@ -9,9 +9,8 @@ from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from moetune.engines.rows import SPELLINGS
 from moetune.errors import InputError
-from moetune.formats.csv_rows import (
+from moetune.files.csv_rows import (
     CsvFile,
     column_id,
     decimal,
@@ -20,8 +19,7 @@ from moetune.formats.csv_rows import (
     unguard,
     whole_number,
 )
-from moetune.formats.text import MIB, read_text, write_atomic
-from moetune.query import check_name
+from moetune.files.text import MIB, read_text, write_atomic
 from moetune.spec import (
     MAX_TOKENS,
     TARGETS,
@@ -30,9 +28,11 @@ from moetune.spec import (
     Status,
     Value,
     check_choice,
+    check_name,
     check_size,
     device_id,
 )
+from moetune.targets.engine.launch import SPELLINGS
 
 LIMIT_BYTES = 32 * MIB
 MAX_CONFIG_COLUMNS = 64

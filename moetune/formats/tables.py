@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from moetune.bulk import collector_paused
 from moetune.errors import InputError
+from moetune.files.text import MIB, parse_json, read_text, write_atomic
 from moetune.formats import csv_table, json_table
-from moetune.formats.text import MIB, parse_json, read_text, write_atomic
+from moetune.spec.bulk import collector_paused
 from moetune.table import Table
 
 MAX_TABLE_BYTES = 256 * MIB

@@ -6,7 +6,7 @@ from moetune.errors import InputError
 from moetune.kernels import checks
 from moetune.kernels.jit.rows import gate_rows
 from moetune.kernels.launcher import launch
-from moetune.kernels.sizes import cdiv
+from moetune.spec.sizes import cdiv
 
 _BLOCK = 1024
 

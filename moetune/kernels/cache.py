@@ -5,9 +5,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from moetune.kernels import checks
-from moetune.kernels.interpreter import INTERPRETED
 from moetune.kernels.jit.cache import LINE_BYTES, unpin
 from moetune.kernels.launcher import launch
+from moetune.kernels.triton_api import INTERPRETED
 from moetune.spec import Device
 
 _SET_ASIDE = 3 / 16  # the share of the cache that the driver gives to held lines, by default

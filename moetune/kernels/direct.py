@@ -3,12 +3,12 @@
 from torch import Tensor
 
 from moetune.kernels import checks
-from moetune.kernels.config import GemmConfig
 from moetune.kernels.jit.direct import direct_down, direct_up
 from moetune.kernels.launcher import launch
 from moetune.kernels.schedule import Routes
-from moetune.kernels.sizes import cdiv, power_of_two
 from moetune.spec import Device, is_gated
+from moetune.spec.sizes import cdiv, power_of_two
+from moetune.targets.native.config import GemmConfig
 
 _MAX_SLOTS = 8  # routes of one token that a program multiplies side by side
 

@@ -1,23 +1,22 @@
 """Launches one grouped GEMM, on the kernel and the load path that its config and tensors allow."""
 
 from dataclasses import replace
-from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moetune.kernels import checks
-from moetune.kernels.config import GemmConfig
-from moetune.kernels.interpreter import INTERPRETED
 from moetune.kernels.jit.gemm import grouped_gemm
 from moetune.kernels.jit.rows import finish_splits
 from moetune.kernels.launcher import launch
-from moetune.kernels.resources import portable, programs_per_sm
 from moetune.kernels.schedule import Routes, max_tiles
-from moetune.kernels.sizes import cdiv
+from moetune.kernels.triton_api import INTERPRETED, can_build_hopper, hopper_kernel
 from moetune.spec import FP8_BLOCK, Device
+from moetune.spec.sizes import cdiv
+from moetune.targets.native.config import GemmConfig
+from moetune.targets.native.resources import portable, programs_per_sm
 
 _FINISH_BLOCK = 512
 
@@ -78,7 +77,7 @@ def runnable(
     stored = _as_stored(b)
     whole_steps = b.shape[2] % config.block_k == 0
     if (
-        not INTERPRETED  # the interpreter does not run Gluon
+        can_build_hopper()
         and not inline
         and itemsize <= 2
         and _describable(stored)
@@ -92,26 +91,12 @@ def runnable(
         and not (config.scatter and b.shape[1] % 8)  # it adds eight columns at a time
     ):
         return config
-    return portable(config, itemsize)
-
-
-@cache
-def _gluon(itemsize: int) -> tuple[Any, Any, int]:
-    """The specialized kernel, the maker of its descriptors, and the rows of a block of `a`."""
-    # Gluon is imported only when needed, so the portable kernels outlive a change in its API.
-    from triton.experimental.gluon.language import NVMMASharedLayout
-    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
-
-    from moetune.kernels.jit.ring import ROW_BYTES, UNIT
-    from moetune.kernels.jit.specialized import specialized_gemm
-
-    layout = NVMMASharedLayout(ROW_BYTES.value, 8 * itemsize, rank=2)
-    return specialized_gemm, partial(GluonDescriptor, layout=layout), UNIT.value
+    return portable(config, checks.FORMATS[b.dtype])
 
 
 def _launch_specialized(gemm: Gemm, config: GemmConfig, device: Device, programs: int) -> None:
     a, b = gemm.a, _as_stored(gemm.b)
-    kernel, describe, unit = _gluon(b.element_size())
+    kernel, describe, unit = hopper_kernel(b.element_size())
     experts, rows, columns = b.shape
     stride_e, stride_row, _ = b.stride()
     expert_rows = stride_e // stride_row
@@ -149,7 +134,7 @@ def launch_gemm(gemm: Gemm, config: GemmConfig, device: Device) -> None:
     persistent = bool(config.persistent) and not inline
     if persistent:
         programs = min(
-            programs, device.sm_count * programs_per_sm(config, device, b.element_size())
+            programs, device.sm_count * programs_per_sm(config, device, checks.FORMATS[b.dtype])
         )
     if config.specialized:
         _launch_specialized(gemm, config, device, programs)

@@ -4,14 +4,14 @@ from torch import Tensor
 
 from moetune.errors import InputError
 from moetune.kernels import checks
-from moetune.kernels.config import GemmConfig
 from moetune.kernels.gemm import Gemm, launch_whole, runnable
 from moetune.kernels.jit.schedule import tile_groups
 from moetune.kernels.launcher import launch
-from moetune.kernels.limits import check_gemm
 from moetune.kernels.schedule import bins, new_tile_table
-from moetune.kernels.sizes import cdiv
 from moetune.spec import MAX_EXPERTS, check_size
+from moetune.spec.sizes import cdiv
+from moetune.targets.native.config import GemmConfig
+from moetune.targets.native.limits import check_gemm
 
 # What one scheduler program writes of each group if they are equal, and in all if one has all rows.
 _TILES_PER_GROUP = 8
@@ -41,7 +41,7 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None, config: GemmConfig) ->
         raise InputError("a 2-D a needs offs, the end row of each group")
     else:
         checks.check_tensor("a", a, (groups, None, depth), (b.dtype,), b)
-    check_gemm(config, device, b.element_size())
+    check_gemm(config, device, checks.FORMATS[b.dtype])
     shape = (*a.shape[:-1], width)
     if a.numel() == 0 or width == 0:
         return a.new_zeros(shape)
@@ -58,7 +58,7 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None, config: GemmConfig) ->
     with checks.on_device_of(a):
         launch(
             tile_groups, min(programs, device.sm_count),
-            offs, rows, tiles, config.block_m, config.granule,
+            offs, rows, tiles, config.block_m, config.granule(checks.FORMATS[b.dtype]),
             G=groups, BINS=bins(groups), **checks.dependent_launch(device),
         )  # fmt: skip
         launch_whole(Gemm(a, b, out.view(rows, width), tiles, zeroes=True), config, device)

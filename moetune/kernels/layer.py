@@ -7,15 +7,16 @@ from torch import Tensor
 
 from moetune.errors import InputError
 from moetune.kernels import cache, checks
-from moetune.kernels.config import GemmConfig, LayerConfig
 from moetune.kernels.direct import launch_down, launch_up
 from moetune.kernels.gemm import Gemm, launch_gemm, launch_whole, new_parts, runnable
-from moetune.kernels.limits import INLINE_ROUTES, checked_layer_config
 from moetune.kernels.permute import cleared, combine
 from moetune.kernels.quantize import FP8, check_scales, new_quantized, quantize
 from moetune.kernels.schedule import Routes, new_tile_table, sort_routes
-from moetune.kernels.sizes import cdiv
 from moetune.spec import ACTIVATIONS, FP8_BLOCK, Config, Device, check_choice, is_gated
+from moetune.spec.sizes import cdiv
+from moetune.targets.native.config import GemmConfig, LayerConfig
+from moetune.targets.native.limits import INLINE_ROUTES, checked_layer_config
+from moetune.weights import WeightFormat
 
 
 def fused_experts(
@@ -60,7 +61,7 @@ def fused_experts(
         raise InputError(f"H and F must be at least 1, not {width} and {ffn}")
     w_up_scale = check_scales("w_up_scale", w_up_scale, w_up, device)
     w_down_scale = check_scales("w_down_scale", w_down_scale, w_down, device)
-    layer = checked_layer_config(config, device, w_up.element_size())
+    layer = checked_layer_config(config, device, checks.FORMATS[w_up.dtype])
     rows = topk_ids.numel()
     if rows == 0:
         return torch.zeros_like(hidden, memory_format=torch.contiguous_format)
@@ -84,7 +85,14 @@ def fused_experts(
         if fp8 and sched.quantize and not (inline or up.direct):
             quantized = (hidden, *new_quantized(len(hidden), width, hidden))
         plan = _schedule(
-            routes, topk_weights, LayerConfig(sched, up, down), inline, pinned, quantized, device
+            routes,
+            topk_weights,
+            LayerConfig(sched, up, down),
+            inline,
+            pinned,
+            quantized,
+            device,
+            checks.FORMATS[w_up.dtype],
         )
         position = plan.position
         if up.direct:
@@ -152,7 +160,7 @@ class _Plan(NamedTuple):
 
 def _schedule(
     routes: Routes, weights: Tensor, layer: LayerConfig, inline: bool, pinned: cache.Pinned,
-    quantized: tuple[Tensor, Tensor, Tensor] | None, device: Device,
+    quantized: tuple[Tensor, Tensor, Tensor] | None, device: Device, form: WeightFormat,
 ) -> _Plan:  # fmt: skip
     if layer.up.direct and layer.down.direct:
         return _Plan(routes, routes)
@@ -166,7 +174,7 @@ def _schedule(
     targets = position.new_empty((rows, 2)) if layer.down.scatter else None
     sort_routes(
         routes, position, layer.sched, device,
-        tiles=(order, up_tiles, layer.up, down_tiles, layer.down), pinned=pinned,
+        form=form, tiles=(order, up_tiles, layer.up, down_tiles, layer.down), pinned=pinned,
         targets=None if targets is None else (weights, targets), quantized=quantized,
     )  # fmt: skip
     return _Plan(up_tiles, down_tiles, position, order, targets)

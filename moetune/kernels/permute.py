@@ -5,12 +5,12 @@ from torch import Tensor
 
 from moetune.errors import InputError
 from moetune.kernels import cache, checks
-from moetune.kernels.config import SchedConfig
 from moetune.kernels.jit.rows import clear_rows, combine_rows, scatter_rows
 from moetune.kernels.launcher import launch
 from moetune.kernels.schedule import Routes, sort_routes
-from moetune.kernels.sizes import cdiv
 from moetune.spec import Device
+from moetune.spec.sizes import cdiv
+from moetune.targets.native.config import SchedConfig
 
 _BLOCK = 1024
 _SORT = SchedConfig(block=64, threads=128)

@@ -7,8 +7,8 @@ from moetune.errors import InputError
 from moetune.kernels import checks
 from moetune.kernels.jit.rows import quantize_rows
 from moetune.kernels.launcher import launch
-from moetune.kernels.sizes import cdiv
 from moetune.spec import FP8_BLOCK, Device
+from moetune.spec.sizes import cdiv
 
 FP8 = torch.float8_e4m3fn
 _GROUPS_PER_PROGRAM = 16

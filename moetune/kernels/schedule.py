@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from moetune.kernels import cache, checks
-from moetune.kernels.config import GemmConfig, SchedConfig
 from moetune.kernels.jit import schedule as jit
 from moetune.kernels.jit.tiles import TILE_FIELDS
 from moetune.kernels.launcher import launch
-from moetune.kernels.sizes import cdiv, power_of_two
 from moetune.spec import MAX_EXPERTS, Device, check_size
+from moetune.spec.sizes import cdiv, power_of_two
+from moetune.targets.native.config import GemmConfig, SchedConfig
+from moetune.weights import BF16, WeightFormat
 
 # Up to here each program counts all routes itself, which is quicker than a second launch.
 _UNCOUNTED_ROUTES = 2048
@@ -65,6 +66,7 @@ def sort_routes(
     config: SchedConfig,
     device: Device,
     *,
+    form: WeightFormat = BF16,
     tiles: tuple[Tensor, Tensor, GemmConfig, Tensor, GemmConfig] | None = None,
     totals: tuple[Tensor, Tensor, Tensor] | None = None,
     pinned: cache.Pinned = cache.NOTHING,
@@ -91,7 +93,15 @@ def sort_routes(
     tables: tuple[object, ...] = (None, None, 0, 0, None, 0, 0)
     if tiles is not None:
         order, up_tiles, up, down_tiles, down = tiles
-        tables = (order, up_tiles, up.block_m, up.granule, down_tiles, down.block_m, down.granule)
+        tables = (
+            order,
+            up_tiles,
+            up.block_m,
+            up.granule(form),
+            down_tiles,
+            down.block_m,
+            down.granule(form),
+        )
     weights, into = targets or (None, None)
     programs, per_row, groups = cdiv(count, config.block), 0, 0
     tokens: tuple[object, ...] = (None, 0, 0, None, None)

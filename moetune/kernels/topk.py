@@ -7,8 +7,8 @@ from moetune.errors import InputError
 from moetune.kernels import checks
 from moetune.kernels.jit.topk import route_tokens
 from moetune.kernels.launcher import launch
-from moetune.kernels.sizes import cdiv, power_of_two
 from moetune.spec import MAX_EXPERTS, check_choice, check_size
+from moetune.spec.sizes import cdiv, power_of_two
 
 SCORINGS = ("softmax", "sigmoid")
 _TOKENS_PER_PROGRAM = 4  # one warp each

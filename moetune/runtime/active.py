@@ -7,10 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from moetune import settings
 from moetune.errors import IllegalConfigError, InputError
-from moetune.kernels import checks, grouped_mm_rules, limits, rules
-from moetune.kernels.config import flatten
+from moetune.kernels import checks
 from moetune.kernels.quantize import FP8
 from moetune.runtime.resolver import DEFAULT_RULE, Resolution, Resolver
 from moetune.runtime.sources import is_service, log
@@ -24,7 +22,12 @@ from moetune.spec import (
     Shape,
     UnorderedShape,
     check_size,
+    settings,
 )
+from moetune.targets.native import grouped_mm_rules, limits
+from moetune.targets.native import layer_rules as rules
+from moetune.targets.native.config import flatten
+from moetune.weights import FP32
 
 _MEMO_LIMIT = 2**16
 _DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp16", FP8: "fp8_block"}
@@ -88,7 +91,7 @@ class Active:
         rows = min(max(rows, 1), MAX_TOKENS)
         found = self._resolve(b, device, shape, rows)
         if b.dtype == torch.float32 or (width, depth) != (n, k):
-            config = grouped_mm_rules.default_config(device, shape, rows, b.element_size())
+            config = grouped_mm_rules.default_config(device, shape, rows, checks.FORMATS[b.dtype])
             return Resolution(config, "default", DEFAULT_RULE, False, "it is never tuned", None)
         return found
 
@@ -133,9 +136,9 @@ class Active:
 def _for_fp32(found: Resolution, device: Device, shape: Shape, tokens: int) -> Resolution:
     """fp32 is never tuned. It takes fp16's config if that still fits with twice the bytes."""
     with suppress(IllegalConfigError):
-        limits.checked_layer_config(found.config, device, 4)
+        limits.checked_layer_config(found.config, device, FP32)
         return found
-    gemm = partial(rules.default_gemm, device, shape.experts, tokens * shape.top_k, itemsize=4)
+    gemm = partial(rules.default_gemm, device, shape.experts, tokens * shape.top_k, weights=FP32)
     up, down = gemm(shape.up_width, shape.hidden), gemm(shape.hidden, shape.ffn)
     config = found.config | flatten("up", up) | flatten("down", down)
     return Resolution(config, "default", DEFAULT_RULE, False, "fp16's tiles do not fit fp32", None)

@@ -17,11 +17,10 @@ from typing import Any
 
 import httpx
 
-from moetune import settings
 from moetune.errors import InputError, MoetuneError, UnknownDeviceError
+from moetune.files.text import MIB, read_text, write_atomic
 from moetune.formats.json_table import from_document
-from moetune.formats.text import MIB, read_text, write_atomic
-from moetune.spec import DTYPES, OPS, Device, Key, device_id
+from moetune.spec import DTYPES, OPS, Device, Key, device_id, settings
 from moetune.table import Table
 
 MAX_TABLE_BYTES = 128 * MIB

@@ -6,17 +6,18 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from moetune import __version__, settings
-from moetune.devices import cautious_device, local_device
-from moetune.engines.installed import installed_version
+from moetune import __version__
 from moetune.errors import MoetuneError, NoGpuError
-from moetune.kernels.revision import native_revision
-from moetune.query import Query, installed_toolchain
 from moetune.runtime.resolver import Resolver
 from moetune.runtime.shipped import shipped_table
 from moetune.runtime.sources import is_service, is_table_file, printable, read_source
-from moetune.spec import DEFAULT_TOKENS, GROUPED_MM, Device, Entry, Origin, Shape
+from moetune.spec import DEFAULT_TOKENS, GROUPED_MM, Device, Entry, Origin, Shape, settings
+from moetune.spec.devices import cautious_device, local_device
+from moetune.spec.versions import installed_version
 from moetune.table import Table
+from moetune.table.query import Query
+from moetune.targets import get_target
+from moetune.targets.native.revision import native_revision
 
 _PACKAGES = ("torch", "triton", "transformers", "vllm", "sglang")
 
@@ -86,7 +87,7 @@ def _shipped_problem(device: Device, shipped: Sequence[Entry]) -> str | None:
     """What is wrong with relying on the package's own rows, if anything."""
     if not shipped:
         return f"nothing is tuned for {device.name}, so the ops use the default rule"
-    installed = installed_toolchain("native")
+    installed = get_target("native").toolchain()
     changes = sorted({text for row in shipped for text in row.toolchain.differences(installed)})
     return f"the shipped rows are stale: {'; '.join(changes)}" if changes else None
 

@@ -15,10 +15,10 @@ from moetune.kernels import grouped_mm as grouped_mm_kernel
 from moetune.kernels import layer, schedule, topk
 from moetune.kernels import permute as permute_kernel
 from moetune.kernels.checks import FLOATS, check_tensor
-from moetune.kernels.grouped_mm_rules import parse_gemm_config
 from moetune.runtime import active
 from moetune.runtime.library import forward_only
 from moetune.spec import Config, Value
+from moetune.targets.native.grouped_mm_rules import parse_gemm_config
 
 
 def config_text(config: Mapping[str, Value] | None) -> str | None:

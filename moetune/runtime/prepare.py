@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moetune import settings
 from moetune.errors import InputError, NoGpuError
 from moetune.kernels import checks
 from moetune.runtime import active, ops
 from moetune.runtime.resolver import Resolution
-from moetune.spec import DEFAULT_TOKENS, MAX_TOKENS, check_size
+from moetune.spec import DEFAULT_TOKENS, MAX_TOKENS, check_size, settings
 
 _ROUTING_OPTIONS = ("scoring", "renormalize", "bias", "groups", "top_groups")
 

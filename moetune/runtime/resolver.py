@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from moetune.errors import AmbiguousKeyError, MoetuneError
-from moetune.query import Answer, Match, Query
 from moetune.runtime.shipped import shipped_table
 from moetune.runtime.sources import FixedSource, Source, log, open_source, printable
 from moetune.spec import Config, Device, Key, Shape, UnorderedShape
 from moetune.table import Table
+from moetune.table.query import Answer, Match, Query
 
 SHIPPED = "shipped table"
 DEFAULT_RULE = "default rule"
@@ -82,7 +82,7 @@ class Resolver:
             found = shipped.match != "default"
             answer, source = (shipped, SHIPPED) if found else (answer, DEFAULT_RULE)
         untuned = answer.match == "default"
-        if isinstance(shape, UnorderedShape) and untuned and not answer.config["down_scatter"]:
+        if isinstance(shape, UnorderedShape) and untuned and not answer.config.get("down_scatter"):
             # The rule makes no use of the freedom here, so the ordered layer's rows are better.
             return replace(self.resolve(device, shape.ordered(), tokens), miss=miss)
         return Resolution(answer.config, answer.match, source, answer.stale, answer.reason, miss)

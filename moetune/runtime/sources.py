@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from moetune import settings
 from moetune.errors import InputError, MoetuneError
 from moetune.formats.tables import is_database, read_table, write_table
-from moetune.spec import Device, Key, device_id
+from moetune.spec import Device, Key, device_id, settings
 from moetune.table import Table
 
 log = logging.getLogger("moetune")

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 
-from moetune.floor import FLOOR_MARGIN
 from moetune.spec import Config, Origin, Status, Value
+from moetune.spec.floor import FLOOR_MARGIN
 from moetune.tuner.jobs import Fault, Job, Measure, Plan, Result, Retime, Rounds, Timing
 from moetune.tuner.lab import Lab, Readiness
 from moetune.tuner.ledger import Ledger

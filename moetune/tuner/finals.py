@@ -6,8 +6,8 @@ from enum import StrEnum
 from statistics import fmean, median
 from typing import NamedTuple
 
-from moetune.promotion import wins
 from moetune.spec import Config
+from moetune.table.promotion import wins
 
 # Another process lays out memory differently, which moves times by more than one run's scatter.
 MIN_NOISE = 0.01

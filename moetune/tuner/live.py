@@ -7,10 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 
-from moetune.engines.installed import require_engine
 from moetune.errors import InputError, MoetuneError, NoGpuError
-from moetune.rules import Rules, refusal, rules_for
 from moetune.spec import DEFAULT_TOKENS, Config, Origin, Status
+from moetune.targets import Target, get_target
 from moetune.tuner.jobs import Fault, Job, Measure, Plan, Result, Setup
 from moetune.tuner.lab import Costs, Readiness
 from moetune.tuner.request import TuneRequest
@@ -24,9 +23,8 @@ _DAMAGING = (Status.CRASH, Status.TIMEOUT, Status.WRONG_OUTPUT)
 
 
 def start_zygote(target: str) -> Zygote:
-    if target != "native":
-        require_engine(target)
-    return Zygote(f"moetune.tuner.targets.{target}", "moetune.tuner.workers.cuda")
+    get_target(target).check_installed()
+    return Zygote(get_target(target).binding, "moetune.tuner.workers.cuda")
 
 
 @dataclass(eq=False)
@@ -55,6 +53,7 @@ class LiveLab:
         self.target, self.shape = request.target or "native", request.shape
         self.tokens = request.tokens or DEFAULT_TOKENS
         self.routing = parse_routing(request.routing, self.shape)
+        self._rules.check_shape(self.shape)
         recorded = self.routing.recorded
         if self.target == "vllm" and recorded is not None and recorded.min() < 0:
             raise InputError(f"{request.routing} has ids of -1, which vLLM's kernel cannot take")
@@ -103,17 +102,18 @@ class LiveLab:
             self._builds.close()
 
     @property
-    def _rules(self) -> Rules:
-        return rules_for(self.target, self.shape.op)
+    def _rules(self) -> Target:
+        return get_target(self.target)
 
     def space(self, tokens: int) -> Mapping[str, Sequence[Config]]:
         return self._rules.search_space(self.start().device, self.shape, tokens)
 
     def base(self, tokens: int) -> Config:
-        return self._rules.default_config(self.start().device, self.shape, tokens)
+        default = self._rules.default_config(self.start().device, self.shape, tokens)
+        return self._rules.complete(self.shape, default)
 
     def accepts(self, tokens: int, config: Config) -> bool:
-        return not refusal(self._rules, config, self.start().device, self.shape)
+        return not self._rules.why_illegal(config, self.start().device, self.shape)
 
     def lanes(self) -> Sequence[bool]:
         return [lane.idle and not self._results for lane in self._lanes]

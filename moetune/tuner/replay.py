@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cache, partial
 
-from moetune.devices import cautious_device, find_device
 from moetune.errors import InputError
-from moetune.floor import floor_us
 from moetune.formats.sweep import Sweep, read_sweep
-from moetune.rules import refusal, rules_for
+from moetune.ops import get_op
 from moetune.spec import Config, Device, Origin, Toolchain
+from moetune.spec.devices import cautious_device, find_device
+from moetune.targets import get_target
 from moetune.tuner.jobs import Fault, Job, Measure, Result, Rounds, Setup, Timing
 from moetune.tuner.lab import Costs, Readiness
 from moetune.tuner.request import TuneRequest
@@ -34,8 +34,8 @@ class ReplayLab:
         self.source: str | None = hashlib.sha256(repr(sweep).encode()).hexdigest()[:12]
         self.costs = Costs()
         self._device = find_device(sweep.device) or _infer_device(sweep)
-        rules = rules_for(self.target)
-        self._refusal = cache(partial(refusal, rules, device=self._device, shape=self.shape))
+        rules = get_target(self.target)
+        self._refusal = cache(partial(rules.why_illegal, device=self._device, shape=self.shape))
         self._results: list[tuple[Job, Result]] = []
         self._check(request)
 
@@ -67,7 +67,10 @@ class ReplayLab:
 
     def _default(self, tokens: int) -> Config | None:
         """The target's default in the sweep's columns, if the sweep has it."""
-        default = rules_for(self.target).default_config(self._device, self.shape, tokens)
+        target = get_target(self.target)
+        default = target.complete(
+            self.shape, target.default_config(self._device, self.shape, tokens)
+        )
         config = Config({name: default[name] for name in self._sweep.columns if name in default})
         return config if self.accepts(tokens, config) else None
 
@@ -92,9 +95,7 @@ class ReplayLab:
 
     def submit(self, lane: int, job: Job) -> None:
         rows, device = self._sweep.measurements[job.tokens], self._device
-        floor = None
-        if device.tflops and device.bandwidth_gbs:
-            floor = floor_us(self.shape, job.tokens, device.tflops, device.bandwidth_gbs)
+        floor = get_op(self.shape.op).floor_us(self.shape, job.tokens, device)
         result: Result
         if not isinstance(job, Measure):
             times = {c: [time] for c in job.configs if (time := rows[c].latency_us) is not None}
@@ -121,12 +122,12 @@ class ReplayLab:
 
 def _infer_device(sweep: Sweep) -> Device:
     """A GPU that the catalogue lacks has at least the shared memory of the configs that ran."""
-    cautious, rules = cautious_device(sweep.device), rules_for(sweep.target)
+    cautious, rules = cautious_device(sweep.device), get_target(sweep.target)
     devices = [replace(cautious, smem_bytes=size) for size in _SMEM_SIZES]
     ran = {config for tokens in sweep.tokens for config in sweep.latencies_us(tokens)}
-    legal = [config for config in ran if not refusal(rules, config, devices[-1], sweep.shape)]
+    legal = [config for config in ran if not rules.why_illegal(config, devices[-1], sweep.shape)]
 
     def fits(device: Device) -> bool:
-        return not any(refusal(rules, config, device, sweep.shape) for config in legal)
+        return not any(rules.why_illegal(config, device, sweep.shape) for config in legal)
 
     return devices[bisect_left(devices, True, key=fits)]

@@ -5,7 +5,6 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from moetune.engines.names import ENGINES
 from moetune.errors import InputError
 from moetune.spec import (
     GROUPED_MM,
@@ -14,9 +13,10 @@ from moetune.spec import (
     UNORDERED,
     Shape,
     check_choice,
-    check_op,
     check_size,
 )
+from moetune.targets import get_target
+from moetune.targets.engine.names import ENGINES
 
 MAX_TOKEN_COUNTS = 256
 MAX_TRIALS = 1_000_000
@@ -52,7 +52,7 @@ class TuneRequest:
         if self.target is not None:
             check_choice("target", self.target, TARGETS)
         if self.shape is not None:
-            check_op(self.shape.op, self.target or "native")
+            get_target(self.target or "native").check_op(self.shape.op)
             if self.replay is not None and self.shape.op == GROUPED_MM:
                 raise InputError(f"a sweep records an expert layer, so {GROUPED_MM} has no replay")
             if self.shape.variant == UNORDERED and (self.replay or self.target in ENGINES):

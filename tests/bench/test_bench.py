@@ -8,15 +8,15 @@ import types
 import pytest
 import torch
 
-from moetune import devices
 from moetune.bench import cases, contest, torch_peers
 from moetune.db.store import Store
 from moetune.errors import MoetuneError
-from moetune.kernels import checks, grouped_mm, reference
-from moetune.spec import Config, GemmShape, Shape
+from moetune.kernels import checks, grouped_mm
+from moetune.spec import Config, GemmShape, Shape, devices
 from moetune.tuner.workers import cuda
+from moetune.weights import weight_format
 from tests.runtime.layers import SHAPE, config, entry
-from tests.store.samples import gemm, gemm_config
+from tests.samples import gemm, gemm_config
 
 LAYER = ("--shape", "4,2,64,32,fp16", "--tokens", "8")
 
@@ -126,7 +126,9 @@ def test_block_m_counts_the_padding(bench, monkeypatch):
     assert [one["padding_percent"] for one in found["results"][0]["padded"]] == [60, 60, 220, 540]
     assert "useful TFLOPS" in text
     monkeypatch.setattr(cases, "PADDED_GEMMS", [(SHAPE, 20, "exponential")])
-    assert max(bench("block-m")[0]["results"][0]["error"].values()) < reference.tolerance("fp16")
+    assert (
+        max(bench("block-m")[0]["results"][0]["error"].values()) < weight_format("fp16").tolerance
+    )
 
 
 def test_the_unordered_layer_runs_beside_the_ordered_one(bench):

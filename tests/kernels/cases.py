@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import torch
 
-from moetune.kernels import checks, reference
-from moetune.kernels.config import GemmConfig, LayerConfig, SchedConfig
+from moetune.kernels import checks
 from moetune.kernels.layer import fused_experts
-from moetune.kernels.resources import portable
+from moetune.ops import reference
+from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig
+from moetune.targets.native.resources import portable
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -72,7 +73,7 @@ def among_nans(tensor, margin=16):
 
 
 def assert_close(out, expected):
-    assert reference.output_error(out, expected) < reference.tolerance(DTYPE_NAMES[out.dtype])
+    assert reference.output_error(out, expected) < checks.FORMATS[out.dtype].tolerance
 
 
 def assert_replays_with_changed_routing(inputs, config):

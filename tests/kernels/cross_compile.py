@@ -9,10 +9,11 @@ import sys
 
 import torch
 
-from moetune.devices import CATALOGUE
-from moetune.kernels import activation, grouped_mm, permute, rules, schedule, topk
-from moetune.kernels.config import GemmConfig, LayerConfig, SchedConfig
+from moetune.kernels import activation, grouped_mm, permute, schedule, topk
 from moetune.spec import Shape, UnorderedShape
+from moetune.spec.devices import CATALOGUE
+from moetune.targets.native import layer_rules as rules
+from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig
 from tests.kernels.offline import call_layer, compiling_for, empty
 
 INSTRUCTIONS = ("mma.sync", "wgmma", "tcgen05", "v_mfma", "cp.async.bulk.tensor", "setmaxnreg")

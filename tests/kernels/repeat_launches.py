@@ -12,9 +12,10 @@ import torch
 from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
-from moetune.devices import find_device
-from moetune.kernels import cache, checks, grouped_mm, launcher, layer, rules, schedule, topk
+from moetune.kernels import cache, checks, grouped_mm, launcher, layer, schedule, topk
 from moetune.spec import Shape
+from moetune.spec.devices import find_device
+from moetune.targets.native import layer_rules as rules
 from tests.kernels.offline import pretend_to_have
 
 H100 = find_device("NVIDIA H100 80GB HBM3")

@@ -3,11 +3,14 @@ from itertools import product
 import pytest
 import torch
 
-from moetune.kernels import checks, reference, rules
-from moetune.kernels.config import GemmConfig, LayerConfig, SchedConfig
+from moetune.kernels import checks
 from moetune.kernels.layer import fused_experts
-from moetune.kernels.limits import SPECIALIZED_FP8
+from moetune.ops import reference
 from moetune.spec import Shape, is_gated
+from moetune.targets.native import layer_rules as rules
+from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig
+from moetune.targets.native.limits import SPECIALIZED_FP8
+from moetune.weights import BLOCK_FP8, weight_format
 from tests.kernels.cases import DEVICE, DIRECT, GPU, HOPPER, among_nans, layer_inputs
 
 pytestmark = pytest.mark.skipif(
@@ -29,7 +32,7 @@ PAIRS = [
     if GPU or pair[0] == pair[1] or not {"wide", "split"} & set(pair)  # the interpreter is slow
 ]
 # The interpreter rounds to FP8 less well than a GPU does.
-QUANTIZED_LIMIT = reference.tolerance("fp8_block") * (1 if GPU else 3)
+QUANTIZED_LIMIT = weight_format("fp8_block").tolerance * (1 if GPU else 3)
 
 
 def fp8_layer(tokens, experts, top_k, hidden, ffn, activation="silu"):
@@ -39,7 +42,7 @@ def fp8_layer(tokens, experts, top_k, hidden, ffn, activation="silu"):
         blocks = weights.unflatten(2, (-1, 128)).unflatten(1, (-1, 128))
         blocks *= 2 ** (3 * torch.rand_like(blocks[:, :, :1, :, :1]) - 2)
     inputs[0] *= 2 ** (2 * torch.rand_like(inputs[0][:, :1]) - 1)
-    (inputs[1], up), (inputs[2], down) = map(reference.quantize_weights, inputs[1:3])
+    (inputs[1], up), (inputs[2], down) = map(BLOCK_FP8.quantize, inputs[1:3])
     return inputs, {"w_up_scale": up, "w_down_scale": down, "activation": activation}
 
 
@@ -47,7 +50,7 @@ def check(inputs, options, up, down, inline=0, **changes):
     config = LayerConfig(SchedConfig(64, 128, inline), KINDS[up], KINDS[down]).flat() | changes
     out = fused_experts(*inputs, config, **options)
     # Two direct kernels quantise nothing.
-    limit = reference.tolerance("bf16") if up == down == "direct" else QUANTIZED_LIMIT
+    limit = weight_format("bf16").tolerance if up == down == "direct" else QUANTIZED_LIMIT
     assert reference.output_error(out, reference.fused_experts(*inputs, **options)) < limit
     return out
 

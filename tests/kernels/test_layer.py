@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from moetune.errors import IllegalConfigError, InputError
-from moetune.kernels import reference
 from moetune.kernels.layer import fused_experts
+from moetune.ops import reference
 from moetune.spec import ACTIVATIONS
 from tests.kernels.cases import (
     DEVICE,

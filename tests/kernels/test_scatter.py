@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from moetune.kernels import cache, reference
+from moetune.kernels import cache
 from moetune.kernels.layer import fused_experts
+from moetune.ops import reference
 from tests.kernels.cases import (
     DEVICE,
     GEMMS,

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from moetune.errors import IllegalConfigError, InputError
-from moetune.kernels import reference
 from moetune.kernels.activation import silu_and_mul
 from moetune.kernels.grouped_mm import grouped_mm
 from moetune.kernels.permute import permute, unpermute
 from moetune.kernels.schedule import schedule_tiles
 from moetune.kernels.topk import fused_topk
+from moetune.ops import reference
 from tests.kernels.cases import (
     DEVICE,
     DIRECT,

@@ -7,11 +7,13 @@ import torch
 import moetune
 from moetune.db.store import Store
 from moetune.formats.tables import write_table
-from moetune.kernels import checks, reference
-from moetune.kernels.config import GemmConfig, LayerConfig, SchedConfig
-from moetune.query import installed_toolchain
+from moetune.kernels import checks
+from moetune.ops import reference
 from moetune.spec import Entry, Key, Origin, Shape
 from moetune.table import Table
+from moetune.targets import get_target
+from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig
+from moetune.weights import weight_format
 
 PLACE = "cuda" if torch.cuda.is_available() else "cpu"
 SHAPE = Shape(4, 2, 64, 32, "fp16")
@@ -25,7 +27,7 @@ def config(stages=2, block_m=16, block_n=32, block_k=32):
 
 def entry(tokens, stored, shape=SHAPE, toolchain=None, **qualifiers):
     key = Key.of(checks.current_device().name, shape, tokens, **qualifiers)
-    toolchain = toolchain or installed_toolchain(key.target)
+    toolchain = toolchain or get_target(key.target).toolchain()
     return Entry(key, stored, Origin.MEASURED, 50.0, toolchain=toolchain, created_at=1.0)
 
 
@@ -72,4 +74,4 @@ class Layer:
         with torch.no_grad():
             error = reference.output_error(out, reference.fused_experts(*self.args, **options))
         assert out.dtype == self.hidden.dtype
-        assert error < reference.tolerance(name)
+        assert error < weight_format(name).tolerance

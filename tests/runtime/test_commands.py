@@ -6,15 +6,23 @@ from types import SimpleNamespace
 
 import pytest
 
-from moetune import devices
 from moetune.db.store import Store
 from moetune.errors import NoGpuError
 from moetune.formats.tables import read_table, write_table
-from moetune.kernels import rules
-from moetune.query import installed_toolchain
 from moetune.runtime import shipped
-from moetune.spec import DEFAULT_TOKENS, Entry, Key, Origin, Shape, Toolchain, UnorderedShape
+from moetune.spec import (
+    DEFAULT_TOKENS,
+    Entry,
+    Key,
+    Origin,
+    Shape,
+    Toolchain,
+    UnorderedShape,
+    devices,
+)
 from moetune.table import Table
+from moetune.targets import get_target
+from moetune.targets.native import layer_rules as rules
 
 CARD = devices.find_device("NVIDIA L40S")
 LAYER = shipped.LAYERS["qwen3-30b-tp1"]
@@ -24,7 +32,7 @@ FLAGS = "--experts 128 --top-k 8 --hidden 2048 --ffn 768 --dtype bf16 --activati
 def row(tokens, shape=LAYER, **changes):
     config = rules.default_config(CARD, shape, tokens)
     entry = Entry(Key.of(CARD.name, shape, tokens), config, Origin.MEASURED, 900.0)
-    return replace(entry, **{"toolchain": installed_toolchain("native")} | changes)
+    return replace(entry, **{"toolchain": get_target("native").toolchain()} | changes)
 
 
 def save(path, *rows):

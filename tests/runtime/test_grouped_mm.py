@@ -7,13 +7,13 @@ import moetune
 from moetune.errors import InputError
 from moetune.formats.tables import write_table
 from moetune.kernels import checks, grouped_mm
-from moetune.kernels.config import GemmConfig
-from moetune.kernels.rules import default_gemm
 from moetune.runtime import active, shipped
 from moetune.spec import GemmShape
 from moetune.table import Table
+from moetune.targets.native.config import GemmConfig
+from moetune.targets.native.layer_rules import default_gemm
 from tests.runtime.layers import PLACE
-from tests.store.samples import gemm, gemm_config
+from tests.samples import gemm, gemm_config
 
 G, N, K = 4, 32, 64
 

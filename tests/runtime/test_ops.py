@@ -9,8 +9,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import moetune
 from moetune.errors import IllegalConfigError, InputError
-from moetune.kernels import reference
+from moetune.ops import reference
 from moetune.spec import Shape
+from moetune.weights import weight_format
 from tests.runtime.layers import PLACE, Layer, config
 
 GEMM = {"block_m": 16, "block_n": 32, "block_k": 32, "stages": 2, "warps": 4}
@@ -121,7 +122,7 @@ def test_explicit_configs_are_used_and_checked(launched):
             moetune.fused_experts(*x.args, config=config() | bad)
     a, b = x.hidden.view(4, 2, 64), x.w_down
     out = moetune.grouped_mm(a, b, config=GEMM)
-    assert reference.output_error(out, reference.grouped_mm(a, b)) < reference.tolerance("fp16")
+    assert reference.output_error(out, reference.grouped_mm(a, b)) < weight_format("fp16").tolerance
     with pytest.raises(IllegalConfigError, match="colour"):
         moetune.grouped_mm(a, b, config=GEMM | {"colour": 1})
 

@@ -7,10 +7,11 @@ import torch
 
 import moetune
 from moetune.errors import InputError
-from moetune.kernels import checks, rules
+from moetune.kernels import checks
 from moetune.runtime import active, shipped, sources
 from moetune.spec import Toolchain
 from moetune.table import Table
+from moetune.targets.native import layer_rules as rules
 from tests.runtime.layers import SHAPE, Layer, config, entry, write
 
 

@@ -9,7 +9,7 @@ from moetune.errors import InputError
 from moetune.runtime.resolver import Resolver
 from moetune.spec import Shape, UnorderedShape
 from tests.runtime.layers import SHAPE, Layer, config, entry, write
-from tests.store.samples import H100
+from tests.samples import H100
 
 ORDERED = replace(SHAPE, top_k=3)
 UNORDERED = UnorderedShape.like(ORDERED)

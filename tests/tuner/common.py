@@ -17,7 +17,9 @@ DEFAULT = Config({"up_size": 16, "down_size": 16})
 BEST = Config({"up_size": 64, "down_size": 32})
 RULES = SimpleNamespace(
     default_config=lambda *_: DEFAULT,
-    check_config=lambda *_: None,
+    check_shape=lambda *_: None,
+    why_illegal=lambda *_: None,
+    complete=lambda _, config: config,
     search_space=lambda *_: {
         name: [Config({name: size}) for size in (16, 32, 64, 128, 256)] for name in BEST
     },
@@ -33,5 +35,5 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
-def interpreted(target="moetune.tuner.targets.native"):
+def interpreted(target="moetune.targets.native.binding"):
     return Zygote(target, "tests.tuner.host_card")

@@ -1,6 +1,6 @@
 """A target whose grouped GEMM is right only if all groups have the same size."""
 
-from moetune.tuner.targets.native import check_shape, default_config, kernel_revision
+from moetune.targets.native.binding import check_shape, default_config, kernel_revision
 
 __all__ = ["bind", "check_shape", "default_config", "kernel_revision"]
 

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 
 import torch
 
-from moetune.kernels import reference
+from moetune.ops import reference
 from moetune.spec import Device
 from tests.tuner.common import DEFAULT, resident_bytes, true_us
 

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from moetune.kernels import reference
+from moetune.ops import reference
 from moetune.spec import Config
 
 _answers = {}

@@ -29,7 +29,7 @@ class Rig:
         )
 
     def patched_rules(self):
-        return mock.patch("moetune.tuner.live.rules_for", lambda *_: self.rules)
+        return mock.patch("moetune.tuner.live.get_target", lambda *_: self.rules)
 
     def tune(self, store, limits=None, progress=None, **request):
         request = TuneRequest(**{"shape": SHAPE, "tokens": (4,), "trials": 100} | request)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import triton
 from triton.backends.compiler import GPUTarget
 
-from moetune.devices import find_device
+from moetune.spec.devices import find_device
 from moetune.tuner.workers.launches import OfflineDriver
 from tests.tuner import fake_gpu
 

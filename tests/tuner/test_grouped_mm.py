@@ -7,15 +7,15 @@ import pytest
 import torch
 
 from moetune.db.store import Store
-from moetune.devices import find_device
 from moetune.kernels.checks import INTERPRETER
-from moetune.rules import rules_for
 from moetune.spec import LAYOUTS, GemmShape, Shape, Toolchain
+from moetune.spec.devices import find_device
+from moetune.targets import get_target
 from moetune.tuner import revalidate, tune
 from moetune.tuner.routing import Routing
 from moetune.tuner.search import Search
-from moetune.tuner.workers.workload import GemmWorkloads
-from tests.store.samples import run, trial
+from moetune.tuner.workers.workload import Workloads
+from tests.samples import run, trial
 from tests.tuner.common import SWEEPS, interpreted
 
 OP = ("--op", "grouped_mm")
@@ -63,7 +63,7 @@ def test_the_measured_tensors_and_their_floor(layout, rows):
     groups, n, k = 4, 24, 16
     shape, place = GemmShape.of(groups, n, k, "fp16", layout), torch.device("cpu")
     slow_memory = replace(INTERPRETER, tflops=1e3, bandwidth_gbs=1.0)
-    work = GemmWorkloads(shape, Routing(), 0, slow_memory, place)[rows]
+    work = Workloads(shape, Routing(), 0, slow_memory, place)[rows]
     a, b, offs = vars(work.calls[-1]).values()
     assert b.stride() == ((n * k, 1, k) if layout == "gnk" else (n * k, n, 1))
     sizes = [end - start for start, end in pairwise([0, *offs.tolist()])]
@@ -72,7 +72,7 @@ def test_the_measured_tensors_and_their_floor(layout, rows):
     torch.testing.assert_close(work.expected, (a.double()[:, None] @ matrices)[:, 0].float())
     assert work.floor_us == pytest.approx(2 * (min(groups, rows) * n * k + rows * (n + k)) / 1e3)
     slow_cores = replace(INTERPRETER, tflops=1e-6, bandwidth_gbs=1e3)
-    floor_us = GemmWorkloads(shape, Routing(), 0, slow_cores, place)[rows].floor_us
+    floor_us = Workloads(shape, Routing(), 0, slow_cores, place)[rows].floor_us
     assert floor_us == pytest.approx(2 * rows * n * k)
     assert work.is_intact()
     b[1, 2, 3] += 1
@@ -81,7 +81,7 @@ def test_the_measured_tensors_and_their_floor(layout, rows):
 
 @pytest.mark.parametrize(("rows_per_group", "heights"), [(8, {16}), (1024, {128, 160, 256})])
 def test_the_search_starts_with_tiles_that_suit_the_groups(rows_per_group, heights):
-    shape, rules = GemmShape.of(16, 4096, 4096), rules_for("native", "grouped_mm")
+    shape, rules = GemmShape.of(16, 4096, 4096), get_target("native")
     problem = H100, shape, 16 * rows_per_group
     search = Search(
         "native", *problem, rules.default_config(*problem), rules.search_space(*problem)

@@ -9,8 +9,8 @@ from itertools import pairwise
 import pytest
 
 from moetune.errors import InputError
+from moetune.files.text import MIB
 from moetune.formats.sweep import read_sweep
-from moetune.formats.text import MIB
 from moetune.spec import Config, Origin, Status
 from moetune.tuner.revalidate import Revalidator
 from moetune.tuner.workers.messages import Limits

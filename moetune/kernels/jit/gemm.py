@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from moetune.kernels import limits
 from moetune.kernels.jit.common import activate, await_inputs, load_experts, to_fp8
 from moetune.kernels.jit.tiles import USED, load_targets, locate, zero_unused
+from moetune.targets.native import limits
 
 INLINE_ROUTES = tl.constexpr(limits.INLINE_ROUTES)
 

@@ -4,14 +4,13 @@ Three limits compete: memory traffic, the busiest SM's work, and the chain of lo
 too few resident tiles cannot hide. The time is a soft maximum of the three.
 """
 
-import math
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from moetune.spec import GROUPED_MM, Device, Shape
+from moetune.ops import get_op
+from moetune.spec import Device, Shape
 from moetune.tuner.search.tiles import Floats, Tiles
 
 # For a GPU whose datasheet we lack: one SM's rates, between an A100's and an H100's.
@@ -76,29 +75,7 @@ def peak_rates(device: Device, shape: Shape) -> tuple[float, float]:
     """FLOPs and bytes per microsecond."""
     tflops = device.tflops or _TFLOPS_PER_SM * device.sm_count
     bandwidth_gbs = device.bandwidth_gbs or _BANDWIDTH_GBS_PER_SM * device.sm_count
-    return tflops * 1e6 * 2 / shape.weight_itemsize, bandwidth_gbs * 1e3
-
-
-@lru_cache(maxsize=4096)
-def row_tiles(experts: int, top_k: int, tokens: int, block_m: float) -> float:
-    """The expected number of row tiles under uniform routing; an expert's rows are binomial."""
-    p = top_k / experts
-    if p == 1:
-        return experts * math.ceil(tokens / block_m)
-    reach = 7 * math.sqrt(tokens * p) + 7
-    rows = np.arange(max(0, int(tokens * p - reach)), min(tokens, int(tokens * p + reach)) + 1)
-    steps = np.log((tokens - rows[:-1]) / rows[1:] * p / (1 - p))
-    log_odds = np.concatenate([[0.0], np.cumsum(steps)])
-    odds = np.exp(log_odds - log_odds.max())
-    return float(experts * (odds @ np.ceil(rows / block_m)) / odds.sum())
-
-
-def _shape_row_tiles(shape: Shape, tokens: int, block_m: float) -> float:
-    if shape.op != GROUPED_MM:
-        return row_tiles(shape.experts, shape.top_k, tokens, block_m)
-    size, longer = divmod(tokens, shape.experts)  # a bare GEMM's uniform groups are equal
-    rest = shape.experts - longer
-    return longer * math.ceil((size + 1) / block_m) + rest * math.ceil(size / block_m)
+    return tflops * 1e6 * shape.weights.flops_multiple, bandwidth_gbs * 1e3
 
 
 def predict(tiles: Tiles, device: Device, shape: Shape, tokens: int, c: Constants) -> Cost:
@@ -126,16 +103,16 @@ class _Gemm:
     ) -> None:
         self.tiles, self.device, self.c = tiles, device, c
         self.flops_per_us, self.bytes_per_us = peak_rates(device, shape)
-        self.itemsize = shape.weight_itemsize
+        self.itemsize, self.scaled = shape.weight_itemsize, shape.weights.scaled
         self.m, self.n, self.k = tiles["block_m"], tiles["block_n"], tiles["block_k"]
         self.rows = tokens * shape.top_k
         up, self.gathers = name != "down", name == "up"
         self.width, self.depth = (shape.up_width, shape.hidden) if up else (shape.hidden, shape.ffn)
         self.input_rows = tokens if up else self.rows
         sizes, which = np.unique(self.m, return_inverse=True)
-        counts = [_shape_row_tiles(shape, tokens, size) for size in sizes.tolist()]
+        counts = [get_op(shape.op).row_tiles(shape, tokens, size) for size in sizes.tolist()]
         self.row_tiles = np.array(counts)[which]
-        self.experts = _shape_row_tiles(shape, tokens, tokens)
+        self.experts = get_op(shape.op).row_tiles(shape, tokens, tokens)
         self.column_tiles = np.ceil(self.width / self.n)
         self.split = tiles["splits"]
         self.per_sm = self.row_tiles * self.column_tiles * self.split / device.sm_count
@@ -179,7 +156,7 @@ class _Gemm:
         threads = self.device.warp_size * tiles["warps"]
         stage_bytes = (m + n) * self.k * self.itemsize
         # Block FP8 scales each step's product, so it waits for it, in a second accumulator.
-        scaled = self.itemsize == 1
+        scaled = self.scaled
         buffers = np.maximum(tiles["stages"] - np.where(self.wide & (not scaled), 0, 1), 1)
         accumulator = m * n / threads * (2 if scaled else 1)
         pointers = stage_bytes / 16 / threads * np.where(tiles["tma"] > 0, 0.5, 2)

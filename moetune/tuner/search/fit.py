@@ -7,9 +7,9 @@ from itertools import combinations_with_replacement
 
 import numpy as np
 
-from moetune.devices import cautious_device
 from moetune.formats.sweep import Sweep
 from moetune.spec import Device, Shape
+from moetune.spec.devices import cautious_device
 from moetune.tuner.search.cost import Constants, predict
 from moetune.tuner.search.priors import REGIMES, Prior, family, platform, regimes, settings
 from moetune.tuner.search.tiles import Floats, Tiles, kernel_fields

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from moetune.errors import InputError
-from moetune.formats.text import read_json, write_atomic
+from moetune.files.text import read_json, write_atomic
 from moetune.spec import Device, Shape
 from moetune.tuner.search.cost import Constants, Cost, peak_rates, predict
 from moetune.tuner.search.tiles import Floats, Tiles, combine
@@ -33,7 +33,7 @@ def family(target: str) -> str:
 
 def platform(device: Device, shape: Shape) -> str:
     """Kernels compile to much the same code within one of these."""
-    return f"{device.arch} {8 * shape.weight_itemsize}-bit"
+    return f"{device.arch} {shape.weights.bits}-bit"
 
 
 def regimes(tiles: Tiles, device: Device, shape: Shape, tokens: int) -> Floats:

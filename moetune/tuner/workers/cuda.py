@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from moetune.devices import local_device
+from moetune.spec.devices import local_device
 
 _NOT_INITIALIZED = 3
 _HEAD_START_CYCLES = 300_000

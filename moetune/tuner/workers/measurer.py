@@ -6,28 +6,24 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from statistics import median
-from typing import Any
 
 import torch
 import triton
 
 from moetune.errors import MoetuneError
-from moetune.kernels import reference
-from moetune.spec import GROUPED_MM, Config, Status, Toolchain
+from moetune.ops import reference
+from moetune.spec import Config, Status, Toolchain
 from moetune.tuner.jobs import Fault, Job, Measure, Plan, Result, Retime, Rounds, Setup, Timing
-from moetune.tuner.targets.base import Target
 from moetune.tuner.workers.cuda import Card, Graph
 from moetune.tuner.workers.launches import LaunchHooks
 from moetune.tuner.workers.messages import Busy, Kernel, Open, Planned, Reply, describe, fault_of
-from moetune.tuner.workers.workload import GemmWorkloads, WorkloadOf, Workloads, poisoned_memory
+from moetune.tuner.workers.workload import Workload, Workloads, poisoned_memory
 
 # A trial's stages: more turns, if it is still within this ratio of the best config.
 _STAGES = ((2, 1.12), (3, 1.025))
 _FIRST_TURNS = 5  # for the config that becomes the anchor
 _MIN_ROUNDS, _MAX_ROUNDS, _ROUNDS_PER_BATCH = 6, 60, 3
 _HANG_FLOORS = 1000  # the worst config that still ends is a few hundred floors slow
-
-Workload = WorkloadOf[Any]  # its calls only pass through here, on their way to the target
 
 
 class _WrongOutputError(Exception):
@@ -39,11 +35,10 @@ class _OverwriteError(Exception):
 
 
 class Measurer:
-    def __init__(self, opening: Open, target: Target, card: Card, tell: Callable[[Busy], None]):
+    def __init__(self, opening: Open, target: Any, card: Card, tell: Callable[[Busy], None]):
         self._opening, self._target, self._card, self._tell = opening, target, card, tell
         self._hooks = LaunchHooks(self._compiling)
-        kind = GemmWorkloads if opening.shape.op == GROUPED_MM else Workloads
-        self._workloads = kind(
+        self._workloads = Workloads(
             opening.shape, opening.routing, opening.seed, card.device, card.place
         )
         self._anchors: dict[tuple[int, Config], Graph] = {}
@@ -123,7 +118,7 @@ class Measurer:
 
     def _check(self, work: Workload, output: torch.Tensor) -> None:
         error = reference.output_error(output, work.expected)
-        tolerance = reference.tolerance(self._opening.shape.dtype)
+        tolerance = self._opening.shape.weights.tolerance
         if not error <= tolerance:
             raise _WrongOutputError(f"a row is off by {error:.3g}; the tolerance is {tolerance:g}")
 
@@ -198,7 +193,7 @@ class Measurer:
         return Rounds(dict(zip(job.configs, samples_us, strict=True)), work.floor_us, warnings)
 
 
-def serve(connection: Connection, target: Target, card_type: type[Card]) -> None:
+def serve(connection: Connection, target: Any, card_type: type[Card]) -> None:
     opening: Open = connection.recv()
     torch.set_grad_enabled(False)
     try:

@@ -1,1 +1,0 @@
-"""What vLLM and SGLang expect, known without importing either."""

@@ -1,0 +1,1 @@
+"""moetune inside other programs."""

@@ -1,0 +1,208 @@
+"""Reads a model's expert layer from its config by field names, whatever its architecture."""
+
+import re
+from collections import ChainMap, deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from moetune.errors import InputError
+from moetune.models.dtype import weight_dtype
+from moetune.models.source import load_model_document
+
+# Each field's spellings, most specific first.
+_EXPERTS = (
+    "n_routed_experts", "num_routed_experts", "num_local_experts", "num_experts",
+    "moe_num_experts", "num_moe_experts", "n_experts",
+)  # fmt: skip
+# Never `top_k`, which saved configs carry as a sampling setting.
+_TOP_K = (
+    "num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts",
+    "moe_top_k", "moe_topk", "moe_k", "moe_router_topk", "num_selected_experts",
+    "num_activated_experts", "n_activated_experts", "experts_top_k", "router_top_k",
+    "moe_experts_per_token",
+)  # fmt: skip
+_LATENT = ("moe_latent_size", "routed_expert_hidden_size", "moe_hidden_size")
+_HIDDEN = (*_LATENT, "hidden_size", "d_model", "n_embd", "model_dim", "dim")
+_FFN = (
+    "moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size",
+    "moe_ffn_hidden_size", "expert_hidden_dim", "moe_inter_dim", "moe_expert_inner_dim",
+)  # fmt: skip
+_DENSE_FFN = ("intermediate_size", "ffn_hidden_size", "ffn_dim", "d_ff", "hidden_dim")
+# An expert's width under a name not listed yet, which must not lose to the dense layers' width.
+_OTHER_FFN = re.compile(r"(moe|experts?|routed)_(\w+_)?(intermediate|ffn|inter|mlp)_(size|dim)")
+_SHARED_COUNT = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
+_SHARED_FFN = (
+    "moe_shared_expert_intermediate_size", "shared_expert_intermediate_size",
+    "shared_intermediate_size", "share_expert_dim",
+)  # fmt: skip
+_ACTIVATION = (
+    "moe_hidden_act", "mlp_hidden_act", "hidden_activation", "hidden_act", "activation_function",
+    "ffn_act_fn", "dense_act_fn",
+)  # fmt: skip
+_ACTIVATIONS = {
+    "silu": "silu", "swish": "silu", "swiglu": "silu",
+    "gelu": "gelu", "geglu": "gelu",
+    "gelu_pytorch_tanh": "gelu_tanh", "gelu_tanh": "gelu_tanh", "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    # Experts with a squared ReLU have no gate, and no config says so.
+    "relu2": "relu2_no_mul", "relu_squared": "relu2_no_mul", "squared_relu": "relu2_no_mul",
+}  # fmt: skip
+_MOE_SWITCHES = ("enable_moe_block", "is_moe", "use_moe")
+# Inherited from an enclosing config. Its sizes are not: they may be another tower's.
+_INHERITED = (
+    "architectures", "model_type", "dtype", "torch_dtype", "expert_dtype",
+    "quantization_config", "compression_config", "quantization",
+)  # fmt: skip
+_LANGUAGE_WORDS = ("text", "llm", "language", "thinker", "decoder")
+_BLOCK_WORDS = ("ffn", "moe", "mlp", "expert", "experts", "router")
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    """A whole, unsharded expert layer.
+
+    Each field is read only when asked for, so that a flag can stand in for one that is missing or
+    unsupported.
+    """
+
+    location: str
+    fields: Mapping[str, Any]
+
+    @property
+    def experts(self) -> int:
+        switched_off = any(self.fields.get(name) is False for name in _MOE_SWITCHES)
+        count = self._size(_EXPERTS)
+        if switched_off or count is None or count == 1:
+            raise InputError(
+                f"{self.location} is a dense model, with no experts to tune; if it has some under"
+                " a field that moetune does not know, give --experts"
+            )
+        return count
+
+    @property
+    def top_k(self) -> int:
+        return self._required(_TOP_K, "--top-k")
+
+    @property
+    def hidden(self) -> int:
+        return self._required(_HIDDEN, "--hidden")
+
+    @property
+    def ffn(self) -> int:
+        return self._required(self._ffn_names, "--ffn")
+
+    @property
+    def dtype(self) -> str:
+        return weight_dtype(self.fields, self.location)
+
+    @property
+    def activation(self) -> str:
+        name = self._activation_name
+        if name in _ACTIVATIONS:
+            return _ACTIVATIONS[name]
+        if self.activation_variant:
+            return "silu"
+        raise InputError(
+            f"{self.location} has the activation {name[:50]!r}, which moetune does not know: give"
+            " --activation silu if its experts are gated, or silu_no_mul if they are not"
+        )
+
+    @property
+    def activation_variant(self) -> str | None:
+        """A gated function that moetune lacks, but whose GEMMs are those of gated SiLU."""
+        name = self._activation_name
+        if name not in _ACTIVATIONS:
+            return name[:50] if "glu" in name or name == "situ" else None
+        return "clamped SwiGLU" if self.fields.get("swiglu_limit") else None
+
+    @property
+    def shared_experts(self) -> int:
+        """How many shared experts have the routed experts' own shape."""
+        width = self._size(_SHARED_FFN)
+        if self._size(_LATENT) or (width and width != self._size(self._ffn_names)):
+            return 0
+        return self._size(_SHARED_COUNT) or (1 if width else 0)
+
+    @property
+    def _ffn_names(self) -> tuple[str, ...]:
+        others = (name for name in self.fields if "share" not in name and "dense" not in name)
+        return (*_FFN, *filter(_OTHER_FFN.fullmatch, others), *_DENSE_FFN)
+
+    @property
+    def _activation_name(self) -> str:
+        value = next((self.fields[name] for name in _ACTIVATION if self.fields.get(name)), "silu")
+        return str(value.get("name", "silu") if isinstance(value, dict) else value).strip().lower()
+
+    def _required(self, names: tuple[str, ...], flag: str) -> int:
+        size = self._size(names, flag)
+        if size is None:
+            raise InputError(f"{self.location} has no field that gives {flag[2:]}: give {flag}")
+        return size
+
+    def _size(self, names: tuple[str, ...], flag: str = "its flag") -> int | None:
+        for name in names:
+            value = self.fields.get(name)
+            # A list has a value for each layer (0 for dense ones) or modality (text first).
+            if isinstance(value, list):
+                value = next((item for item in value if item), None)
+            if number := re.fullmatch(r"\s*([0-9]{1,12})(\.0)?\s*", str(value)):
+                value = int(number[1])
+            if value is None or value == 0:
+                continue
+            if isinstance(value, bool) or not isinstance(value, int) or value < 0:
+                raise InputError(
+                    f"{self.location}: {name} must be a positive whole number, not"
+                    f" {str(value)[:50]!r}; correct it or give {flag}"
+                )
+            return value
+        return None
+
+
+def read_model(location: str, prefix: str | None = None) -> Model:
+    """The model at a path or hub id. `prefix` names a nested config, as in `talker_config`."""
+    chain = [_lower_keys(load_model_document(location))]
+    for name in prefix.lower().split(".") if prefix else ():
+        if not isinstance(chain[-1].get(name), dict):
+            raise InputError(f"{location} has no nested config {prefix!r} (--model-prefix)")
+        chain.append(_lower_keys(chain[-1][name]))
+    chain = _find_layer(chain)
+    inherited = [{name: outer.get(name) for name in _INHERITED} for outer in reversed(chain[:-1])]
+    scopes = [*_blocks(chain[-1]), chain[-1], *inherited]
+    present = ({name: value for name, value in s.items() if value is not None} for s in scopes)
+    return Model(location, ChainMap(*present))
+
+
+def _find_layer(start: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The configs from the outermost to the one with experts, trying language models first."""
+    queue, best, best_rank = deque([start]), start, 0
+    while queue:
+        chain = queue.popleft()
+        fields = ChainMap(*_blocks(chain[-1]), chain[-1])
+        has_experts = any(fields.get(name) for name in _EXPERTS)
+        has_width = any(fields.get(name) for name in _HIDDEN)
+        if has_experts and has_width:
+            return chain
+        if (rank := 2 * has_experts + has_width) > best_rank:
+            best, best_rank = chain, rank
+        for name, value in chain[-1].items():
+            if not isinstance(value, dict):
+                continue
+            if any(word in name for word in _LANGUAGE_WORDS):
+                queue.appendleft([*chain, _lower_keys(value)])
+            elif "quant" not in name:
+                queue.append([*chain, _lower_keys(value)])
+    return best
+
+
+def _blocks(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """Groups of the layer's own fields, such as `ffn_config`."""
+    return [
+        _lower_keys(value)
+        for name, value in config.items()
+        if isinstance(value, dict) and name.split("_")[0] in _BLOCK_WORDS
+    ]
+
+
+def _lower_keys(config: dict[str, Any]) -> dict[str, Any]:
+    return {name.strip().lower(): value for name, value in config.items()}

@@ -1,0 +1,130 @@
+"""The expert layer, with its routing given."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from moetune.errors import InputError
+from moetune.ops.base import Draws, Op
+from moetune.spec import EXPERTS, UNORDERED, Key, Shape, UnorderedShape, check_choice
+from moetune.spec.sizes import cdiv
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_USUAL_TOP_K = 8
+_QUANTIZE_ELEMENTS = 2**27  # at a time, since quantising makes fp32 copies
+# Blocks of normal weights all get about the same scale, which would hide a kernel that reads the
+# wrong one. So each block is multiplied by a factor between 2 to the minus this and 2 to this.
+_SCALE_OCTAVES = 1.5
+
+_Matrices = tuple["Tensor", "Tensor | None"]  # one for each expert, and their scales if any
+
+
+@dataclass(frozen=True)
+class LayerInputs:
+    """One call of the expert layer. No target may change these tensors."""
+
+    hidden: "Tensor"  # [T, H]
+    w_up: "Tensor"  # [E, 2F, H] gate first, or [E, F, H] if not gated
+    w_down: "Tensor"  # [E, H, F]
+    topk_weights: "Tensor"  # [T, top_k] fp32
+    topk_ids: "Tensor"  # [T, top_k] int32
+    w_up_scale: "Tensor | None" = None  # as the shape's weight format has them
+    w_down_scale: "Tensor | None" = None
+
+
+class ExpertsOp(Op[LayerInputs]):
+    name = EXPERTS
+    variants = ("", UNORDERED)
+    variants_change_results = True
+
+    def shape(self, key: Key) -> Shape:
+        if key.hidden is None or key.top_k is None:
+            raise InputError("a layer needs H and top-k")
+        if key.variant:
+            check_choice("a layer's variant", key.variant, self.variants[1:])
+        kind = UnorderedShape if key.variant == UNORDERED else Shape
+        return kind(key.experts, key.top_k, key.hidden, key.ffn, key.dtype, key.activation)
+
+    def assumed_top_k(self, experts: int) -> int:
+        return min(_USUAL_TOP_K, experts)
+
+    def active_experts(self, shape: Shape, tokens: int) -> float:
+        return shape.experts * (1 - (1 - shape.top_k / shape.experts) ** tokens)
+
+    def row_tiles(self, shape: Shape, tokens: int, block_m: float) -> float:
+        return _row_tiles(shape.experts, shape.top_k, tokens, block_m)
+
+    def draw_weights(self, shape: Shape, draws: Draws) -> tuple[_Matrices, _Matrices]:
+        up = _draw_matrices(shape, shape.up_width, shape.hidden, draws)
+        return up, _draw_matrices(shape, shape.hidden, shape.ffn, draws)
+
+    def draw_inputs(
+        self, shape: Shape, tokens: int, weights: tuple[_Matrices, _Matrices], draws: Draws
+    ) -> LayerInputs:
+        (w_up, up_scale), (w_down, down_scale) = weights
+        hidden = draws.normal(tokens, shape.hidden)
+        topk_weights = draws.normal(tokens, shape.top_k).float().softmax(-1)
+        ids = draws.expert_ids(tokens)
+        return LayerInputs(hidden, w_up, w_down, topk_weights, ids, up_scale, down_scale)
+
+    def reference(self, shape: Shape, inputs: LayerInputs) -> "Tensor":
+        from moetune.ops import reference
+
+        return reference.fused_experts(
+            inputs.hidden,
+            inputs.w_up,
+            inputs.w_down,
+            inputs.topk_weights,
+            inputs.topk_ids,
+            activation=shape.activation,
+            w_up_scale=inputs.w_up_scale,
+            w_down_scale=inputs.w_down_scale,
+            weights=shape.weights,
+        )
+
+    def load(self, shape: Shape, inputs: LayerInputs) -> tuple[int, int]:
+        ids = inputs.topk_ids.cpu()
+        routed = ids[ids >= 0]  # a recording may hold padding, which costs nothing
+        return len(routed) // shape.top_k, len(routed.unique())
+
+
+def _draw_matrices(shape: Shape, rows: int, columns: int, draws: Draws) -> _Matrices:
+    """Weights that keep their input's size, in the shape's format."""
+    import torch
+
+    weights, std = shape.weights, columns**-0.5
+    if weights.scale_block is None:
+        return weights.quantize(draws.normal(shape.experts, rows, columns, std=std))
+    block_rows, block_columns = weights.scale_block
+    step = max(1, _QUANTIZE_ELEMENTS // (rows * columns))
+    values, scales = [], []
+    for first in range(0, shape.experts, step):
+        count = min(step, shape.experts - first)
+        blocks = draws.normal(count, cdiv(rows, block_rows), cdiv(columns, block_columns))
+        factors = (_SCALE_OCTAVES * (blocks / math.sqrt(2)).erf()).exp2()  # erf makes them uniform
+        factors = factors.repeat_interleave(block_rows, 1).repeat_interleave(block_columns, 2)
+        floats = draws.normal(count, rows, columns, std=std) * factors[:, :rows, :columns]
+        piece, scale = weights.quantize(floats)
+        assert scale is not None
+        values.append(piece)
+        scales.append(scale)
+    return torch.cat(values), torch.cat(scales)
+
+
+@lru_cache(maxsize=4096)
+def _row_tiles(experts: int, top_k: int, tokens: int, block_m: float) -> float:
+    """An expert's number of rows is binomial."""
+    import numpy as np
+
+    p = top_k / experts
+    if p == 1:
+        return experts * math.ceil(tokens / block_m)
+    reach = 7 * math.sqrt(tokens * p) + 7
+    rows = np.arange(max(0, int(tokens * p - reach)), min(tokens, int(tokens * p + reach)) + 1)
+    steps = np.log((tokens - rows[:-1]) / rows[1:] * p / (1 - p))
+    log_odds = np.concatenate([[0.0], np.cumsum(steps)])
+    odds = np.exp(log_odds - log_odds.max())
+    return float(experts * (odds @ np.ceil(rows / block_m)) / odds.sum())

@@ -1,0 +1,76 @@
+"""The plain frozen values that every layer shares.
+
+T is the number of tokens before top-k expansion, E the experts on this rank, H their input width
+and F their width on this rank.
+"""
+
+from moetune.spec.checks import (
+    MAX_EXPERTS,
+    MAX_NAME_LENGTH,
+    MAX_TOKENS,
+    MAX_WIDTH,
+    NO_BREAK_SPACE,
+    check_choice,
+    check_name,
+    check_size,
+    check_top_k,
+)
+from moetune.spec.config import Config, Value
+from moetune.spec.devices import Device, device_id
+from moetune.spec.evidence import Entry, Origin, Run, Status, Toolchain, Trial
+from moetune.spec.key import Key
+from moetune.spec.shape import (
+    ACTIVATIONS,
+    DEFAULT_TOKENS,
+    EXPERTS,
+    GROUPED_MM,
+    LAYOUTS,
+    UNORDERED,
+    GemmShape,
+    Shape,
+    UnorderedShape,
+    is_gated,
+)
+from moetune.weights.fp8_block import FP8_BLOCK
+
+# What ships with moetune. The registries in `weights`, `ops` and `targets` may hold more.
+DTYPES = ("bf16", "fp16", "fp8_block")
+OPS = (EXPERTS, GROUPED_MM)
+TARGETS = ("native", "vllm", "sglang")
+
+__all__ = [
+    "ACTIVATIONS",
+    "DEFAULT_TOKENS",
+    "DTYPES",
+    "EXPERTS",
+    "FP8_BLOCK",
+    "GROUPED_MM",
+    "LAYOUTS",
+    "MAX_EXPERTS",
+    "MAX_NAME_LENGTH",
+    "MAX_TOKENS",
+    "MAX_WIDTH",
+    "NO_BREAK_SPACE",
+    "OPS",
+    "TARGETS",
+    "UNORDERED",
+    "Config",
+    "Device",
+    "Entry",
+    "GemmShape",
+    "Key",
+    "Origin",
+    "Run",
+    "Shape",
+    "Status",
+    "Toolchain",
+    "Trial",
+    "UnorderedShape",
+    "Value",
+    "check_choice",
+    "check_name",
+    "check_size",
+    "check_top_k",
+    "device_id",
+    "is_gated",
+]

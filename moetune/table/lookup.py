@@ -1,0 +1,254 @@
+"""The tuning table, and the one lookup that the CLI, the service and the ops share."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from difflib import get_close_matches
+from functools import cached_property, lru_cache
+
+from moetune.errors import InputError, UnknownDeviceError
+from moetune.ops import get_op, shape_of
+from moetune.spec import (
+    GROUPED_MM,
+    LAYOUTS,
+    UNORDERED,
+    Config,
+    Device,
+    Entry,
+    Key,
+    Origin,
+    Shape,
+    Toolchain,
+    device_id,
+)
+from moetune.spec.bulk import collector_paused
+from moetune.spec.devices import CATALOGUE, cautious_device, find_device
+from moetune.spec.versions import installed_triton
+from moetune.table.query import Answer, Match, Query
+from moetune.table.series import MAX_TOKEN_RATIO, Series, choose_imported, choose_tuned
+from moetune.targets import get_target
+from moetune.weights import dtypes
+
+_QUALIFIERS = ("top_k", "dtype", "activation", "target", "op", "routing")
+# A bare GEMM's sizes mean something else, so its rows answer only those who name its op.
+_Layer = tuple[str, int, int | None, int, bool]  # device id, E, H, F, and whether it is one
+
+
+class Table:
+    """Best configs, immutable and indexed. Of two entries with one key, the later is kept."""
+
+    def __init__(self, entries: Iterable[Entry] = (), devices: Iterable[Device] = ()) -> None:
+        self._layers: dict[_Layer, tuple[Series, ...]] = {}
+        self._devices: dict[str, Device] = {}
+        self._names: dict[str, str] = {}
+        self._add(entries, devices)
+
+    @collector_paused()
+    def _add(self, entries: Iterable[Entry], devices: Iterable[Device]) -> None:
+        self._devices.update({device_id(device.name): device for device in devices})
+        grouped: dict[tuple[object, ...], list[Entry]] = defaultdict(list)
+        for entry in entries:
+            key = entry.key
+            grouped[device_id(key.device), key.experts, key[3:]].append(entry)
+        for rows in grouped.values():
+            key = rows[0].key
+            layer = (device_id(key.device), key.experts, key.hidden, key.ffn, key.op == GROUPED_MM)
+            self._names.setdefault(layer[0], key.device)
+            others = []
+            for series in self._layers.get(layer, ()):
+                if series.key[3:] == key[3:]:
+                    rows = series.entries + rows
+                else:
+                    others.append(series)
+            self._layers[layer] = (*others, Series(rows))
+
+    def updated(self, entries: Iterable[Entry], devices: Iterable[Device] = ()) -> "Table":
+        """A table with these rows added or replaced. Only their part of the index is rebuilt."""
+        table = Table((), self.devices)
+        table._layers, table._names = dict(self._layers), dict(self._names)
+        table._add(entries, devices)
+        return table
+
+    @cached_property
+    def layers(self) -> Mapping[Key, Sequence[Entry]]:
+        """The rows under each `Key.layer`, by ascending token count."""
+        every = [series for layer in self._layers.values() for series in layer]
+        every.sort(key=lambda series: _order(series.key))
+        return {series.key.layer: series.entries for series in every}
+
+    @cached_property
+    def entries(self) -> tuple[Entry, ...]:
+        """Every row, ordered by device, layer, qualifiers and token count."""
+        return tuple(entry for rows in self.layers.values() for entry in rows)
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        """The devices whose limits were recorded."""
+        return tuple(self._devices[name] for name in sorted(self._devices))
+
+    @property
+    def device_names(self) -> tuple[str, ...]:
+        """One spelling of each device that has rows."""
+        return tuple(self._names[name] for name in sorted(self._names))
+
+    def find_device(self, name: str) -> Device | None:
+        """A device's limits as recorded, else as in the catalogue."""
+        return self._devices.get(device_id(name)) or find_device(name)
+
+    def check_device(self, name: str) -> None:
+        """Raise UnknownDeviceError unless the table or the catalogue knows the device."""
+        if device_id(name) not in self._names and not self.find_device(name):
+            raise unknown_device(name, [*self.device_names, *(d.name for d in self.devices)])
+
+    def for_device(self, name: str) -> "Table":
+        """The part of the table that concerns one device."""
+        wanted = device_id(name)
+        table = Table((), [self._devices[wanted]] if wanted in self._devices else [])
+        table._layers = {layer: s for layer, s in self._layers.items() if layer[0] == wanted}
+        table._names = {wanted: self._names[wanted]} if wanted in self._names else {}
+        return table
+
+    def lookup(
+        self, query: Query, toolchain: Toolchain | None = None, device: Device | None = None
+    ) -> Answer:
+        """The config for a query: a stored one that fits the device, else the default rule's.
+
+        `toolchain` is the caller's, against which staleness is judged; None means this
+        installation's. `device` gives the caller's real limits, where it knows them.
+        """
+        name = device_id(query.device)
+        device = device or self._devices.get(name) or find_device(query.device)
+        if device is None:
+            self.check_device(query.device)
+        spelling = device.name if device else self._names[name]
+        why = "nothing is stored for this layer"
+
+        is_gemm = query.op == GROUPED_MM
+        stored = self._layers.get((name, query.experts, query.hidden, query.ffn, is_gemm), ())
+        if tuned := choose_tuned(stored, query):
+            key = Key(spelling, query.experts, query.tokens, *tuned.key[3:])
+            found = _from_series(tuned, key, toolchain, device)
+            if isinstance(found, Answer):
+                return found
+            # The layer's own rows have settled the qualifiers for the other sources too.
+            settled = {name: getattr(key, name) for name in _QUALIFIERS}
+            if is_gemm:
+                settled["variant"] = key.variant
+            why, query = found, replace(query, **settled)
+        elif stored:
+            why = "this layer is stored only with other qualifiers"
+
+        if stored := self._layers.get((name, query.experts, None, query.ffn, is_gemm), ()):
+            triton = toolchain.triton if toolchain else installed_triton()
+            if imported := choose_imported(stored, query, triton):
+                known = imported.key
+                query = replace(query, target=known.target)
+                key = _filled(query, spelling, known.dtype)._replace(variant=known.variant)
+                found = _from_series(imported, key, toolchain, device)
+                if isinstance(found, Answer):
+                    return found
+                why = why if tuned else found
+                query = replace(query, dtype=key.dtype) if key.dtype in dtypes() else query
+        return _from_rule(_filled(query, spelling), device, why)
+
+
+def unknown_device(name: str, stored: Iterable[str]) -> UnknownDeviceError:
+    """The error for a device that is neither stored nor in the catalogue, with likely meanings."""
+    wanted = device_id(name)
+    known = {device_id(other): other for other in (*(d.name for d in CATALOGUE), *stored)}
+    close = [other for other in known if wanted and wanted in other]
+    close = close or get_close_matches(wanted, known, cutoff=0.7)
+    listed = ", ".join(known[other] for other in (close or sorted(known))[:20])
+    hint = f"did you mean {listed}?" if close else f"known devices include {listed}"
+    return UnknownDeviceError(f"unknown device {name!r}: {hint}")
+
+
+def _order(key: Key) -> tuple[object, ...]:
+    return device_id(key.device), key.experts, key.hidden or 0, key.ffn, key.top_k or 0, key[6:]
+
+
+def _filled(query: Query, device: str, dtype: str = "bf16") -> Key:
+    key = Key(
+        device, query.experts, query.tokens, query.hidden, query.ffn, query.top_k,
+        query.dtype or dtype, query.activation or "silu", query.target or "native",
+        query.op or "experts", query.routing or "uniform",
+    )  # fmt: skip
+    if key.op == GROUPED_MM:
+        return key._replace(top_k=query.top_k or 1, variant=query.variant or LAYOUTS[0])
+    return key._replace(variant=UNORDERED) if query.variant == UNORDERED else key
+
+
+def _from_series(
+    series: Series, key: Key, toolchain: Toolchain | None, device: Device | None
+) -> Answer | str:
+    """The closest row that the device can run, or why there is none."""
+    unusable = ""
+    for index in series.near(key.tokens):
+        entry = series.entries[index]
+        tuned_at = entry.key.tokens
+        if device and series.checked_on[index] is not device:
+            if why := why_unusable(entry.config, device, key):
+                unusable = unusable or f"the config stored at T={tuned_at} is not usable ({why})"
+                continue
+            if entry.key.hidden is not None:  # else the verdict depends on the caller's layer
+                series.checked_on[index] = device
+        match: Match = "exact" if tuned_at == key.tokens else "nearest"
+        reasons = [_provenance(entry)]
+        if match == "nearest":
+            reasons.append(f"the closest usable row to T={key.tokens}")
+        if unusable:
+            reasons.append(unusable)
+        changes = get_target(key.target).why_stale(entry, toolchain)
+        if changes:
+            reasons.append(f"stale: {', '.join(changes)}")
+        return Answer(match, entry.config, bool(changes), "; ".join(reasons), entry, key)
+    return unusable or f"no stored token count is within {MAX_TOKEN_RATIO}x of T={key.tokens}"
+
+
+def _provenance(entry: Entry) -> str:
+    key = entry.key
+    if entry.origin is Origin.MEASURED:
+        return f"measured at T={key.tokens}"
+    if entry.origin is Origin.REPLAYED:
+        return f"replayed from a recorded sweep at T={key.tokens}"
+    lacks = ", which names neither H nor top-k" if key.hidden is None else ""
+    return f"imported at T={key.tokens} from a {key.target} table{lacks}"
+
+
+def _layer(key: Key) -> Shape:
+    op = get_op(key.op)
+    # An engine's rows keep their file's folder in `variant`.
+    variant = key.variant if key.variant in op.variants or key.op == GROUPED_MM else ""
+    return op.shape(key._replace(top_k=key.top_k or op.assumed_top_k(key.experts), variant=variant))
+
+
+def why_unusable(config: Config, device: Device, key: Key) -> str | None:
+    """Why the device cannot run a config. The rules know only the tuned ops and dtypes."""
+    if key.op == GROUPED_MM:
+        try:
+            shape = shape_of(key)
+        except InputError as error:
+            return str(error)
+    elif key.op == "experts" and key.dtype in dtypes():
+        shape = _layer(key)
+    else:
+        return None
+    return get_target(key.target).why_illegal(config, device, shape)
+
+
+@lru_cache(maxsize=4096)
+def _from_rule(key: Key, device: Device | None, why: str) -> Answer:
+    target = get_target(key.target)
+    target.check_op(key.op)
+    if key.dtype not in dtypes():
+        known = ", ".join(dtypes())
+        raise InputError(f"{why}; for a default, dtype must be one of {known}, not {key.dtype!r}")
+    shape = _layer(key)
+    limits = device or cautious_device(key.device)
+    config = target.default_config(limits, shape, key.tokens)
+    reason = f"{why}; the default rule of the {key.target} kernel, not measured"
+    if key.top_k is None:
+        reason += f", assuming top-k {shape.top_k}"
+    if device is None:
+        reason += ", for the smallest supported GPU since this one's limits are unknown"
+    return Answer("default", config, False, reason, None, key)

@@ -1,0 +1,35 @@
+"""moetune's own kernels."""
+
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
+
+from moetune.kernels import checks, grouped_mm, layer
+from moetune.ops import GemmInputs, LayerInputs
+from moetune.spec import Config, Shape
+from moetune.targets import get_target
+from moetune.targets.native.grouped_mm_rules import parse_gemm_config
+from moetune.targets.native.revision import native_revision
+
+kernel_revision = native_revision
+
+
+def check_shape(shape: Shape) -> None:
+    get_target("native").check_shape(shape)
+
+
+def default_config(shape: Shape, tokens: int) -> Config:
+    target = get_target("native")
+    return target.complete(shape, target.default_config(checks.current_device(), shape, tokens))
+
+
+def bind(shape: Shape, inputs: LayerInputs | GemmInputs, config: Config) -> Callable[[], Tensor]:
+    if isinstance(inputs, GemmInputs):
+        gemm = parse_gemm_config(config)
+        return partial(grouped_mm.grouped_mm, inputs.a, inputs.b, inputs.offs, gemm)
+    return partial(
+        layer.fused_experts,
+        inputs.hidden, inputs.w_up, inputs.w_down, inputs.topk_weights, inputs.topk_ids, config,
+        activation=shape.activation, w_up_scale=inputs.w_up_scale, w_down_scale=inputs.w_down_scale,
+    )  # fmt: skip

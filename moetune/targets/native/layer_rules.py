@@ -1,0 +1,164 @@
+"""The native target's rules: its default config, its legal ones and its search space."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from moetune.errors import IllegalConfigError
+from moetune.spec import FP8_BLOCK, UNORDERED, Config, Device, Shape
+from moetune.spec.sizes import cdiv, power_of_two
+from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig, flatten
+from moetune.targets.native.limits import (
+    INLINE_ROUTES,
+    SPECIALIZED_FP8,
+    SPLITS,
+    can_overlap,
+    checked_layer_config,
+    why_illegal_gemm,
+)
+from moetune.targets.native.space import direct_space, gemm_space, sched_space, specialized_config
+from moetune.weights import BF16, FP32, WeightFormat
+from moetune.weights.dense import SIXTEEN_BIT
+
+
+def _problems(shape: Shape, tokens: int) -> dict[str, tuple[int, int, int, int, WeightFormat]]:
+    """Each GEMM as groups, rows, n, k and the weights' format."""
+    experts, rows, weights = shape.experts, tokens * shape.top_k, shape.weights
+    return {
+        "up": (experts, rows, shape.up_width, shape.hidden, weights),
+        "down": (experts, rows, shape.hidden, shape.ffn, weights),
+    }
+
+
+def _decode_gemm(
+    device: Device, block_m: int, tiles: int, k: int, weights: WeightFormat
+) -> GemmConfig:
+    """For few rows. `tiles` counts those of 128 weight rows."""
+    share = tiles / device.sm_count
+    # Split until the tiles fill the GPU, but into parts long enough to repay a second kernel.
+    split = max(n for n in SPLITS if n == 1 or (2 * n * share <= 1 and k >= 1024 * n))
+    if split > 1 and k >= 4096 and weights in SIXTEEN_BIT:
+        return GemmConfig(block_m, 64, 128, 4, 4, tma=1, swap=1, splits=split)
+    if share <= 0.25 and block_m == 16 and weights in SIXTEEN_BIT:
+        # Narrow tiles, since wide ones would leave most multiprocessors idle.
+        return GemmConfig(16, 32, 256, 6, 4, swap=1)
+    if share <= 0.5 and weights.scaled:
+        # FP8 steps are half the bytes, so they need a wide tile and a deep ring.
+        return GemmConfig(block_m, 128, 128, 6, 4, tma=1, swap=1)
+    if share <= 0.5:
+        return GemmConfig(block_m, 64, 128, 5, 4, tma=1, swap=1)
+    # In a short kernel, two programs to a multiprocessor hide each other's start and end.
+    stages = 3 if share < 8 or k <= 512 else 5
+    return GemmConfig(block_m, 128, 128, stages, 4, tma=1, swap=1)
+
+
+def _arithmetic_share(device: Device, rows_per_group: float) -> float:
+    """The time of the FLOPs over that of reading the 16-bit weights; as on an H100 if unknown."""
+    if device.tflops and device.bandwidth_gbs:
+        return rows_per_group * device.bandwidth_gbs / device.tflops / 1e3
+    return rows_per_group / 300
+
+
+def _tma_gemm(
+    device: Device, groups: int, rows: int, n: int, k: int, weights: WeightFormat
+) -> GemmConfig:
+    # Under uniform routing few groups are larger than this, and each that is costs a second tile.
+    tall = rows / groups + 2.5 * (rows / groups) ** 0.5
+    if tall <= 32:
+        tiles = min(groups, rows) * cdiv(n, 128)
+        return _decode_gemm(device, 16 if tall <= 16 else 32, tiles, k, weights)
+    if weights.scaled and device.capability == 90:
+        return SPECIALIZED_FP8
+    if weights.scaled:
+        short = k <= 1024  # a tile's start and end are then much of its time
+        return GemmConfig(64, 128, 128, 3 if short else 4, 4, tma=1, persistent=int(short))
+    if device.capability == 90:
+        # A tile shrinks to its rows, so spare height costs little. With very many tiles to an
+        # expert it saves none either.
+        block_m = 96 if tall <= 96 else 128 if tall <= 128 or tall > 640 else 160
+        # While memory is the limit, or a tile is short, a deep ring matters more than its width.
+        deep = k <= 256 or _arithmetic_share(device, rows / groups) < 0.45
+        block_n = 128 if deep else 256
+        if gemm := specialized_config(device, block_m, block_n, swap=int(deep or block_m == 96)):
+            return replace(gemm, overlap=int(can_overlap(gemm)))
+    if tall <= 64:
+        return GemmConfig(64, 128, 128, 4, 4, tma=1, swap=1)
+    return GemmConfig(128, 128, 64, 3, 8, tma=1)
+
+
+def default_gemm(
+    device: Device, groups: int, rows: int, n: int, k: int, weights: WeightFormat = BF16
+) -> GemmConfig:
+    """A config for `rows` rows in all, times one [n, k] matrix for each group."""
+    if device.capability >= 90 and weights is not FP32:
+        gemm = _tma_gemm(device, groups, rows, n, k, weights)
+    else:
+        block_m = min(max(power_of_two(3 * rows // (2 * groups)), 16), 128)
+        block_k = FP8_BLOCK if weights.scaled else 64
+        stages = 3 if device.capability else 2
+        gemm = GemmConfig(block_m, 128, block_k, stages, 8 if block_m == 128 else 4)
+    while why_illegal_gemm(gemm, device, weights):
+        if gemm.stages > 2:
+            gemm = replace(gemm, stages=gemm.stages - 1)
+        else:
+            gemm = GemmConfig(16, 32, FP8_BLOCK if weights.scaled else 32, 2, 2)
+            break
+    return gemm
+
+
+def _direct_gemms(shape: Shape) -> tuple[GemmConfig, GemmConfig]:
+    """Small steps, so that many programs share a multiprocessor and the last ones end together."""
+    block_k = 256 if shape.ffn < 1024 else 512
+    block_n = 8 if shape.top_k <= 2 else 32 if shape.ffn * shape.weights.itemsize <= 256 else 16
+    return GemmConfig(1, 4, 1024, 1, 2), GemmConfig(1, block_n, block_k, 1, 4)
+
+
+def _pins(device: Device, shape: Shape, tokens: int) -> int:
+    """Whether holding the tokens in the L2 cache is likely to pay."""
+    read_again = shape.top_k > 1 and not shape.weights.scaled
+    return int(device.capability == 90 and read_again and tokens >= 128)
+
+
+def default_config(device: Device, shape: Shape, tokens: int) -> Config:
+    routes = tokens * shape.top_k
+    # With more routes than experts, most of the tiles that inline scheduling starts are empty.
+    inline = routes <= min(INLINE_ROUTES, shape.experts)
+    block, fp8 = 128 if routes > 8192 else 64, shape.weights.scaled
+    sched = SchedConfig(block, 128, int(inline), _pins(device, shape, tokens), int(fp8))
+    if device.capability >= 90 and tokens <= 4 and routes <= shape.experts:
+        return LayerConfig(sched, *_direct_gemms(shape)).flat()
+    up, down = (default_gemm(device, *problem) for problem in _problems(shape, tokens).values())
+    if shape.variant == UNORDERED and down.specialized and routes >= 64 * shape.experts:
+        down = replace(down, scatter=1, overlap=0)
+    return LayerConfig(sched, replace(up, overlap=0), down).flat()
+
+
+def _may_scatter(shape: Shape) -> bool:
+    """Two terms have the same sum in either order. With top-k equal to E a token may have more:
+    that key also serves a rank with fewer experts than top-k.
+    """
+    return shape.variant == UNORDERED or shape.top_k <= min(2, shape.experts - 1)
+
+
+def check_config(config: Config, device: Device, shape: Shape) -> None:
+    layer = checked_layer_config(config, device, shape.weights)
+    if layer.down.scatter and not _may_scatter(shape):
+        raise IllegalConfigError(
+            f"with down_scatter this layer's results would not repeat; it is for {UNORDERED} rows"
+        )
+
+
+def search_space(device: Device, shape: Shape, tokens: int) -> Mapping[str, Sequence[Config]]:
+    routes, fp8 = tokens * shape.top_k, shape.weights.scaled
+    scheds = sched_space(routes, _pins(device, shape, tokens), int(fp8))
+    space = {"sched": [flatten("sched", sched) for sched in scheds]}
+    for part, problem in _problems(shape, tokens).items():
+        gemms = [default_gemm(device, *problem), *gemm_space(device, *problem)]
+        if fp8 and not (part == "up" and shape.gated):  # the widest would run as narrower ones
+            gemms = [gemm for gemm in gemms if gemm.specialized or gemm.block_n <= FP8_BLOCK]
+        if part == "up":
+            gemms = [replace(gemm, overlap=0) for gemm in gemms]
+        elif _may_scatter(shape) and routes >= 16 * shape.experts:
+            gemms += [replace(gemm, scatter=1, overlap=0, splits=1) for gemm in gemms]
+        direct = direct_space(device, part, tokens, problem[3])
+        space[part] = [flatten(part, gemm) for gemm in dict.fromkeys([*gemms, *direct])]
+    return space

@@ -1,0 +1,111 @@
+"""Which native configs a device can run."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+from moetune.errors import IllegalConfigError
+from moetune.spec import FP8_BLOCK, Config, Device
+from moetune.targets.native.config import GemmConfig, LayerConfig, parse_layer_config
+from moetune.targets.native.resources import accumulator_registers, smem_bytes, weights_per_thread
+from moetune.weights import WeightFormat
+
+INLINE_ROUTES = 64  # the most routes that GEMM tiles can schedule for themselves
+_SIZES = (16, 32, 64, 128, 256)
+SPECIALIZED_ROWS = (32, 64, 96, 128, 160)
+SPECIALIZED_FP8 = GemmConfig(128, 256, FP8_BLOCK, 4, 8, tma=1, persistent=1, specialized=1)
+SPLITS = (1, 2, 4, 8, 16)
+_SWITCHES = ("tma", "swap", "persistent", "specialized", "overlap", "scatter")
+_WARPS = (1, 2, 4, 8, 16)
+
+
+def can_overlap(gemm: GemmConfig) -> bool:
+    large = gemm.block_m >= 128 and (gemm.block_n, gemm.block_k) == (256, 64)
+    return large and bool(gemm.specialized) and not (gemm.swap or gemm.scatter)
+
+
+def why_illegal_gemm(gemm: GemmConfig, device: Device, weights: WeightFormat) -> str | None:
+    """Why the device cannot run this GEMM config, if it cannot."""
+    for switch in _SWITCHES:
+        if getattr(gemm, switch) not in (0, 1):
+            return f"{switch} must be 0 or 1"
+    if gemm.splits not in SPLITS:
+        return "splits must be a power of two up to 16"
+    if gemm.splits > 1 and (gemm.specialized or gemm.persistent or gemm.scatter):
+        return "splits goes with none of specialized, persistent and scatter"
+    if gemm.overlap and not can_overlap(gemm):
+        return "overlap needs a specialized 16-bit tile from 128 x 256, with no swap or scatter"
+    if gemm.block_m not in (SPECIALIZED_ROWS if gemm.specialized else _SIZES):
+        return f"block_m cannot be {gemm.block_m}"
+    if gemm.block_n not in _SIZES[1:] or gemm.block_k not in _SIZES:
+        return "block_n must be a power of two from 32 to 256, and block_k one from 16"
+    if gemm.warps not in _WARPS or not 1 <= gemm.stages <= 16:
+        return "warps must be a power of two up to 16, and stages from 1 to 16"
+    if gemm.specialized:
+        if reason := _why_not_specialized(gemm, device, weights):
+            return reason
+    elif weights.scaled and gemm.block_k != FP8_BLOCK:
+        return "block FP8 needs block_k 128, so that a step has one scale"
+    if (needed := smem_bytes(gemm, device, weights)) > device.smem_bytes:
+        return (
+            f"it needs {needed:,} bytes of shared memory; {device.name} has {device.smem_bytes:,}"
+        )
+    if accumulator_registers(gemm, device) > 256:
+        return "its accumulator does not fit in registers"
+    return None
+
+
+def _why_not_specialized(gemm: GemmConfig, device: Device, weights: WeightFormat) -> str | None:
+    if device.capability != 90 and device.arch != "cpu":
+        return f"the specialized kernel needs a Hopper GPU, not {device.name}"
+    if weights.scaled:
+        if gemm != replace(SPECIALIZED_FP8, stages=gemm.stages, scatter=gemm.scatter):
+            return "in block FP8 the specialized kernel is 128 x 256 x 128, 8 warps and no swap"
+    elif (gemm.block_n, gemm.warps) not in ((128, 4), (256, 8)) or gemm.block_k != 64:
+        return "the specialized kernel needs block_k 64 and block_n 128 or 256, 32 per warp"
+    if gemm.stages < 2 or not gemm.tma or not gemm.persistent:
+        return "the specialized kernel needs tma, persistent and at least 2 stages"
+    return None
+
+
+def _why_not_direct(gemm: GemmConfig, device: Device, weights: WeightFormat) -> str | None:
+    if gemm != GemmConfig(1, gemm.block_n, gemm.block_k, 1, gemm.warps):
+        return "with block_m 1, stages and splits must be 1 and every switch 0"
+    shortest = FP8_BLOCK if weights.scaled else 16
+    if gemm.block_n not in (2, 4, 8, 16, 32, 64) or gemm.warps not in _WARPS:
+        return "with block_m 1, block_n must be a power of two from 2 to 64, and warps one up to 16"
+    if gemm.block_k not in (*_SIZES, 512, 1024, 2048, 4096) or gemm.block_k < shortest:
+        return f"with block_m 1, block_k must be a power of two from {shortest} to 4096"
+    if weights_per_thread(gemm, device) > 256:
+        return "one step's weights do not fit in registers"
+    return None
+
+
+def check_gemm(gemm: GemmConfig, device: Device, weights: WeightFormat, part: str = "") -> None:
+    """`part` is "up" or "down" in a layer. Only that has routes, which the direct kernels need."""
+    judge = _why_not_direct if part and gemm.direct else why_illegal_gemm
+    reason = judge(gemm, device, weights)
+    if gemm.scatter and part != "down":
+        reason = "only a layer's down GEMM can scatter"
+    if gemm.overlap and part == "up":
+        reason = "a GEMM with an activation cannot overlap"
+    if reason:
+        name = f"the {part} GEMM" if part else "the GEMM"
+        raise IllegalConfigError(f"illegal config for {name}: {reason}")
+
+
+@lru_cache(maxsize=4096)
+def checked_layer_config(config: Config, device: Device, weights: WeightFormat) -> LayerConfig:
+    layer = parse_layer_config(config)
+    sched = layer.sched
+    if sched.block not in (32, 64, 128, 256) or sched.threads not in (64, 128, 256, 512, 1024):
+        raise IllegalConfigError(
+            "illegal config for the scheduler: block must be a power of two from 32 to 256, "
+            "and threads one from 64 to 1024"
+        )
+    if not {sched.inline, sched.pin, sched.quantize} <= {0, 1}:
+        raise IllegalConfigError(
+            "illegal config for the scheduler: inline, pin and quantize must be 0 or 1"
+        )
+    check_gemm(layer.up, device, weights, "up")
+    check_gemm(layer.down, device, weights, "down")
+    return layer

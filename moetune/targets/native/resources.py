@@ -1,0 +1,56 @@
+"""What a GEMM config asks of a multiprocessor, estimated without compiling it."""
+
+from dataclasses import replace
+
+from moetune.spec import Device
+from moetune.targets.native.config import GemmConfig
+from moetune.weights import BF16, WeightFormat
+
+_REGISTER_FILE = 65536
+_SMEM_RESERVED_BYTES = 1024
+
+
+def smem_bytes(config: GemmConfig, device: Device, weights: WeightFormat = BF16) -> int:
+    """An upper bound of one program's shared memory."""
+    stage = (config.block_m + config.block_n) * config.block_k * weights.bits // 8
+    # Before Hopper, and on AMD, one stage lives in registers.
+    buffers = config.stages if device.capability >= 90 else max(config.stages - 1, 1)
+    result = config.block_m * config.block_n * max(weights.bits // 8, 2)
+    if config.specialized:
+        scales = 8 * config.block_m if weights.scaled else 0
+        exchange = 8192 if config.block_n == 256 and config.block_m >= 128 else 16 * config.block_n
+        return buffers * (stage + scales) + exchange + 512
+    if config.persistent:
+        # The next tile's loads are in flight while the result passes through shared memory.
+        return buffers * stage + min(result, 32768) + 512
+    return max(buffers * stage, min(result, 32768)) + 512 * (device.capability >= 90)
+
+
+def accumulator_registers(config: GemmConfig, device: Device) -> int:
+    return config.block_m * config.block_n // (config.warps * device.warp_size)
+
+
+def weights_per_thread(config: GemmConfig, device: Device) -> int:
+    """In one step of a direct kernel."""
+    return config.block_n * config.block_k // (config.warps * device.warp_size)
+
+
+def programs_per_sm(config: GemmConfig, device: Device, weights: WeightFormat = BF16) -> int:
+    by_smem = (device.smem_bytes + _SMEM_RESERVED_BYTES) // (
+        smem_bytes(config, device, weights) + _SMEM_RESERVED_BYTES
+    )
+    if config.specialized:
+        by_registers = 8 // config.warps
+    else:
+        registers = min(accumulator_registers(config, device) + 72, 255)
+        by_registers = _REGISTER_FILE // (registers * config.warps * device.warp_size)
+    return max(1, min(by_smem, by_registers))
+
+
+def portable(config: GemmConfig, weights: WeightFormat = BF16) -> GemmConfig:
+    """The nearest config of the portable kernel, within the same shared memory."""
+    if weights.scaled:
+        return GemmConfig(64, 128, 128, config.stages, 4, tma=1, scatter=config.scatter)
+    block_m = 1 << (config.block_m.bit_length() - 1)
+    swap = int(block_m < 64)
+    return replace(config, block_m=block_m, swap=swap, persistent=0, specialized=0, overlap=0)

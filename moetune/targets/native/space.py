@@ -1,0 +1,164 @@
+"""The native configs that are worth compiling, out of all the legal ones."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from itertools import product
+
+from moetune.spec import Device
+from moetune.spec.sizes import cdiv, power_of_two
+from moetune.targets.native.config import GemmConfig, SchedConfig
+from moetune.targets.native.limits import (
+    INLINE_ROUTES,
+    SPECIALIZED_FP8,
+    SPECIALIZED_ROWS,
+    SPLITS,
+    can_overlap,
+    why_illegal_gemm,
+)
+from moetune.targets.native.resources import (
+    accumulator_registers,
+    programs_per_sm,
+    weights_per_thread,
+)
+from moetune.weights import BF16, WeightFormat
+from moetune.weights.dense import SIXTEEN_BIT
+
+_KIB = 1024
+_SHORTEST_PART = 512  # of a split K
+_DIRECT_TOKENS = 8  # with more, too many routes read the same weights
+
+
+def _portable(device: Device, weights: WeightFormat) -> Iterator[GemmConfig]:
+    has_tma = device.capability >= 90
+    for sizes, tma, swap, persistent in product(
+        product((16, 32, 64, 128), (32, 64, 128, 256), (32, 64, 128, 256), range(2, 7), (2, 4, 8)),
+        (0, 1) if has_tma else (0,),
+        (0, 1),
+        (0, 1),
+    ):
+        gemm = GemmConfig(*sizes, tma, swap, persistent)
+        if _sensible(gemm, device, weights) and (
+            device.capability != 90 or _sensible_on_hopper(gemm, weights)
+        ):
+            yield gemm
+
+
+def _sensible(gemm: GemmConfig, device: Device, weights: WeightFormat) -> bool:
+    stage_bytes = (gemm.block_m + gemm.block_n) * gemm.block_k * weights.itemsize
+    return (
+        # Fewer leave warps idle; more spill, and FP8 holds a second, unscaled product.
+        4 <= accumulator_registers(gemm, device) <= 64 * weights.itemsize
+        # Tall, narrow tiles read the rows again and again.
+        and gemm.block_n >= gemm.block_m
+        # Smaller steps spend their time on barriers.
+        and stage_bytes >= 8 * _KIB
+        # Swapping pays only while the rows do not fill a matrix instruction.
+        and not (gemm.swap and gemm.block_m > 64)
+        # Small tiles already overlap, because several programs share a multiprocessor.
+        and not (gemm.persistent and gemm.block_m < 64)
+        and (gemm.warps > 2 or gemm.block_n == 32)
+    )
+
+
+def _sensible_on_hopper(gemm: GemmConfig, weights: WeightFormat) -> bool:
+    """What recorded H100 sweeps show to be within reach of the best."""
+    row_bytes = gemm.block_k * weights.itemsize
+    ring_bytes = (gemm.block_m + gemm.block_n) * row_bytes * gemm.stages
+    return bool(
+        gemm.stages >= 3
+        # Less in flight does not cover the latency of memory.
+        and ring_bytes >= 28 * _KIB * weights.itemsize
+        and (gemm.swap or gemm.block_m >= 64)
+        and (gemm.tma or (gemm.block_m <= 32 and gemm.block_k == 128) or gemm.block_n == 32)
+        and (gemm.warps < 8 or gemm.block_m * gemm.block_n >= 128 * 128)
+        and (gemm.block_n >= 128 or gemm.block_m == 16 or gemm.block_k == 128)
+        # Large tiles run out of shared memory with long steps; small ones need them.
+        and (row_bytes <= 256 if gemm.block_m > 16 else row_bytes >= 128 * weights.itemsize)
+        and row_bytes >= 128
+        and not (gemm.persistent and gemm.swap)
+    )
+
+
+def specialized_config(
+    device: Device, block_m: int, block_n: int, swap: int, programs: int = 1
+) -> GemmConfig | None:
+    """The deepest ring that lets this many programs share a multiprocessor."""
+    for stages in range(8, 2, -1):
+        gemm = GemmConfig(block_m, block_n, 64, stages, block_n // 32, 1, swap, 1, 1)
+        if not why_illegal_gemm(gemm, device, BF16) and programs_per_sm(gemm, device) >= programs:
+            return gemm
+    return None
+
+
+def _specialized(device: Device) -> Iterator[GemmConfig | None]:
+    for block_m, (block_n, programs) in product(SPECIALIZED_ROWS, ((256, 1), (128, 1), (128, 2))):
+        for swap in (0, 1) if block_m >= 128 else (1,):
+            yield specialized_config(device, block_m, block_n, swap, programs)
+
+
+@cache
+def _gemms(device: Device, weights: WeightFormat) -> list[GemmConfig]:
+    found = [
+        gemm for gemm in _portable(device, weights) if not why_illegal_gemm(gemm, device, weights)
+    ]
+    if device.capability == 90 and weights.scaled:
+        found.append(SPECIALIZED_FP8)
+    if device.capability == 90 and weights in SIXTEEN_BIT:
+        found += filter(None, dict.fromkeys(_specialized(device)))
+    return found + [replace(gemm, overlap=1) for gemm in found if can_overlap(gemm)]
+
+
+def gemm_space(
+    device: Device, groups: int, rows: int, n: int, k: int, weights: WeightFormat = BF16
+) -> list[GemmConfig]:
+    """The choices for `rows` rows in all, times one [n, k] matrix for each group."""
+    per_group = rows / groups
+    # Room above the mean for skewed routing; far below it, weights are read many times.
+    tallest = max(32 if rows > INLINE_ROUTES else 16, power_of_two(min(int(5 * per_group), rows)))
+    shortest = min(per_group / 2, 64)
+    few_tiles = min(groups, rows) * cdiv(n, 128) < 8 * device.sm_count
+    whole = [
+        gemm
+        for gemm in _gemms(device, weights)
+        if shortest <= gemm.block_m <= tallest
+        and (gemm.block_n > 32 or few_tiles)
+        and gemm.block_k <= max(power_of_two(k), 128)
+        and not (gemm.specialized and rows <= INLINE_ROUTES)
+    ]
+    return whole + [split for gemm in whole for split in _splits(gemm, device, groups, rows, n, k)]
+
+
+def _splits(
+    gemm: GemmConfig, device: Device, groups: int, rows: int, n: int, k: int
+) -> Iterator[GemmConfig]:
+    """Where the tiles leave multiprocessors idle, the ways to split K that about fill them."""
+    tiles = max(min(groups, rows), cdiv(rows, gemm.block_m)) * cdiv(n, gemm.block_n)
+    # A part has few steps, so the depth of its ring matters little.
+    if gemm.persistent or gemm.stages != 4 or gemm.block_n not in (64, 128):
+        return
+    splits = [split for split in SPLITS[1:] if tiles * split <= 2 * device.sm_count]
+    for split in [split for split in splits if k >= _SHORTEST_PART * split][-2:]:
+        yield replace(gemm, splits=split)
+
+
+def direct_space(device: Device, part: str, tokens: int, k: int) -> list[GemmConfig]:
+    """The direct kernel's choices for the "up" or the "down" GEMM of a layer."""
+    # A down program has rows of several experts, so it needs more of them.
+    sizes = ((2, 4, 8), (1024, 2048)) if part == "up" else ((8, 16, 32), (256, 512, 1024))
+    return [
+        gemm
+        for block_n, block_k, warps in product(*sizes, (2, 4, 8))
+        if tokens <= _DIRECT_TOKENS and block_k <= max(power_of_two(k), sizes[1][0])
+        if 32 <= weights_per_thread(gemm := GemmConfig(1, block_n, block_k, 1, warps), device) <= 64
+    ]
+
+
+def sched_space(routes: int, pin: int = 0, quantize: int = 0) -> list[SchedConfig]:
+    """A switch that is given is on in all choices but one."""
+    sizes = product((32, 64, 128), (128, 256))
+    found = [SchedConfig(*size, pin=pin, quantize=quantize) for size in sizes]
+    if pin or quantize:
+        found.append(SchedConfig(128, 128))
+    inline = SchedConfig(64, 128, inline=1, quantize=quantize)
+    return [inline, *found] if routes <= INLINE_ROUTES else found

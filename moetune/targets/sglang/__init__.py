@@ -1,0 +1,1 @@
+"""SGLang's Triton kernel as a target."""

@@ -1,0 +1,165 @@
+"""The installed SGLang's Triton kernel.
+
+Importing SGLang's layers starts CUDA, so each worker does it for itself on first use. This module
+imports only the libraries beneath them, which are most of the cost.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moetune.errors import InputError, MoetuneError
+from moetune.ops import LayerInputs
+from moetune.spec import FP8_BLOCK, Config, Shape
+from moetune.spec.devices import local_device
+from moetune.targets.engine import installed
+from moetune.targets.engine.binaries import share_across_token_counts
+from moetune.targets.sglang import rules as sglang_rules
+
+_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "silu_no_mul", "gelu_no_mul", "relu2_no_mul")
+_VECTOR = 16  # elements in one load of the gated activations
+_SORTED_IN_ONE_BLOCK = 256  # a number of assignments for which SGLang picks its one-block sort
+_LIBRARIES = (
+    "torch._inductor.compile_fx",
+    "transformers.image_processing_utils",
+    "transformers.generation.utils",
+    "transformers.processing_utils",
+    "tvm_ffi",
+)
+
+# Without this, the libraries' calls of torch.cuda.is_available() would start the driver.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+with installed.importing("sglang"):
+    import_module("sglang")  # first, as it moves the others' cache folders
+    for _library in _LIBRARIES:
+        with suppress(ImportError):  # only a head start: SGLang will say what it misses
+            import_module(_library)
+
+
+@cache
+def _moe() -> Any:
+    """SGLang's Triton MoE package, in a process that is set up as a server's only rank."""
+    with installed.importing("sglang"):
+        from sglang.kernels.ops.moe.fused_moe_triton_kernels import fused_moe_kernel
+        from sglang.srt import runtime_context, server_args
+        from sglang.srt.layers.moe.moe_runner import triton_utils
+
+        # SGLang resolves no model under this name.
+        runtime_context.publish(server_args.ServerArgs(model_path="dummy"), role="scheduler")
+        # Serving writes the output over the input. Asking for a new tensor instead makes SGLang
+        # read this group, which it needs only for symmetric memory.
+        runtime_context.get_parallel().override_permanently(tp_group=None)
+    share_across_token_counts(fused_moe_kernel)
+    return triton_utils
+
+
+def kernel_revision() -> str:
+    return installed.kernel_revision("sglang") or installed.require_engine("sglang")
+
+
+def check_shape(shape: Shape) -> None:
+    if shape.activation not in _ACTIVATIONS:
+        raise InputError(f"SGLang's Triton kernel has no {shape.activation} activation")
+    if shape.gated and shape.ffn % _VECTOR:
+        raise InputError(f"SGLang needs F to be a multiple of {_VECTOR}, not {shape.ffn}")
+    if shape.dtype == "fp8_block" and (shape.hidden % FP8_BLOCK or shape.ffn % FP8_BLOCK):
+        raise InputError(
+            f"tuning SGLang's block FP8 needs H and F to be multiples of {FP8_BLOCK}, "
+            f"not {shape.hidden} and {shape.ffn}"
+        )
+    _build_cuda_kernels(shape)
+
+
+def default_config(shape: Shape, tokens: int) -> Config:
+    fp8 = shape.dtype == "fp8_block"
+    up, (down, _) = _moe().try_get_optimal_moe_config(
+        (shape.experts, shape.up_width, shape.hidden),
+        (shape.experts, shape.hidden, shape.ffn),
+        shape.top_k,
+        "fp8_w8a8" if fp8 else None,
+        tokens,
+        block_shape=[FP8_BLOCK] * 2 if fp8 else None,
+        return_down_config=True,
+    )
+    return sglang_rules.from_rows(up, down, local_device())
+
+
+def bind(shape: Shape, inputs: LayerInputs, config: Config | None) -> Callable[[], Tensor]:
+    """With no config, SGLang's own loader chooses one at each call."""
+    moe, fp8 = _moe(), shape.dtype == "fp8_block"
+    _build_cuda_kernels(shape)
+    # The down row is always given: without one, USE_TMA would apply to the up GEMM alone, while
+    # a table's applies to both.
+    rows = (None, None) if config is None else sglang_rules.to_rows(config)
+    layer = moe.fused_moe.MoeRunnerConfig(
+        num_experts=shape.experts,
+        num_local_experts=shape.experts,
+        activation=shape.activation.removesuffix("_no_mul"),
+        is_gated=shape.gated,
+        inplace=False,
+    )
+
+    def call() -> Tensor:
+        with moe.override_config(*rows):
+            output: Tensor = moe.fused_experts(
+                inputs.hidden,
+                inputs.w_up,
+                inputs.w_down,
+                (inputs.topk_weights, inputs.topk_ids, None),
+                layer,
+                use_fp8_w8a8=fp8,
+                w1_scale=inputs.w_up_scale,
+                w2_scale=inputs.w_down_scale,
+                block_shape=[FP8_BLOCK] * 2 if fp8 else None,
+            )
+        return output
+
+    return call
+
+
+@cache
+def _build_cuda_kernels(shape: Shape) -> None:
+    """Launch each CUDA C++ kernel around the GEMMs once, all at the same time.
+
+    SGLang builds them with nvcc on first use. In the middle of a search that would look like a
+    hang, and be blamed on whichever config first needed one.
+    """
+    moe, dtype = _moe(), torch.float16 if shape.dtype == "fp16" else torch.bfloat16
+    if torch.version.hip:
+        return
+    with installed.importing("sglang"):
+        from sglang.kernels.jit.utils.compile.parallel import parallel_compile
+        from sglang.kernels.ops.activation.activation import silu_and_mul
+        from sglang.kernels.ops.quantization.fp8_kernel import sglang_per_token_group_quant_fp8
+        from sglang.kernels.ops.quantization.per_token_group_quant import per_token_group_quant
+
+    def row(width: int, dtype: torch.dtype = dtype) -> Tensor:
+        return torch.zeros(1, width, dtype=dtype, device="cuda")
+
+    ids = row(_SORTED_IN_ONE_BLOCK, torch.int32)
+    launches = [partial(moe.moe_align_block_size, ids, 16, shape.experts)]
+    if shape.gated:
+        launches.append(partial(silu_and_mul, row(2 * shape.ffn)))
+    if shape.dtype == "fp8_block":
+        launches += [
+            partial(sglang_per_token_group_quant_fp8, row(width), FP8_BLOCK)
+            for width in (shape.hidden, shape.ffn)
+        ]
+        sort = {"sorted_token_ids": ids[0], "num_tokens_post_padded": ids[0, :1]}
+        launches.append(
+            partial(per_token_group_quant, row(shape.ffn), group_size=FP8_BLOCK, **sort)
+        )
+    torch.cuda.synchronize()  # the threads launch on another stream
+    try:
+        parallel_compile(launches)
+    except (OSError, RuntimeError) as error:
+        raise MoetuneError(
+            f"SGLang could not build its CUDA kernels, for which it needs nvcc and ninja: {error}"
+        ) from error
+    torch.cuda.synchronize()

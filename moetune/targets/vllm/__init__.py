@@ -1,0 +1,1 @@
+"""vLLM's Triton kernel as a target."""

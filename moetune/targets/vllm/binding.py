@@ -1,0 +1,153 @@
+"""The installed vLLM's Triton kernel, run by the class that serves it.
+
+vLLM's `fused_experts` is not that: it quantises in another way, and reads no `_down` table.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from moetune.errors import InputError
+from moetune.ops import LayerInputs
+from moetune.spec import FP8_BLOCK, Config, Shape
+from moetune.spec.devices import local_device
+from moetune.targets.engine import installed
+from moetune.targets.engine.binaries import share_across_token_counts
+from moetune.targets.engine.names import fp8_block_size
+from moetune.targets.vllm import rules as vllm_rules
+
+with installed.importing("vllm"):
+    from vllm.model_executor.layers.fused_moe import config as moe
+    from vllm.model_executor.layers.fused_moe.activation import (
+        MoEActivation,
+        apply_moe_activation_supported,
+    )
+    from vllm.model_executor.layers.fused_moe.experts import triton_moe
+    from vllm.model_executor.layers.fused_moe.fused_moe import fused_moe_kernel
+    from vllm.model_executor.layers.fused_moe.utils import moe_kernel_quantize_input
+    from vllm.platforms import current_platform
+
+    _look_up = triton_moe.try_get_optimal_moe_config
+
+share_across_token_counts(fused_moe_kernel)
+
+_MAX_EXPERTS = 992  # the sort pads them to a multiple of 32, which must stay below 1,024
+
+
+def kernel_revision() -> str:
+    return installed.kernel_revision("vllm") or installed.require_engine("vllm")
+
+
+def check_shape(shape: Shape) -> None:
+    if not apply_moe_activation_supported(MoEActivation(shape.activation)):
+        raise InputError(f"vLLM's Triton kernel has no {shape.activation} activation")
+    if shape.experts > _MAX_EXPERTS:
+        raise InputError(f"vLLM's Triton kernel takes {_MAX_EXPERTS} experts, not {shape.experts}")
+    if shape.dtype != "fp8_block":
+        return
+    block = fp8_block_size("vllm", shape)
+    if shape.hidden % block or shape.ffn % block:
+        raise InputError(
+            f"vLLM cannot split H={shape.hidden} and F={shape.ffn} into blocks of FP8 scales"
+        )
+    if not current_platform.supports_fp8() or current_platform.fp8_dtype() != torch.float8_e4m3fn:
+        raise InputError("tuning vLLM's block FP8 needs a GPU that computes in float8_e4m3fn")
+
+
+def default_config(shape: Shape, tokens: int) -> Config:
+    fp8 = shape.dtype == "fp8_block"
+    row = _look_up(
+        (shape.experts, shape.up_width, shape.hidden),
+        (shape.experts, shape.hidden, shape.ffn),
+        shape.top_k,
+        "fp8_w8a8" if fp8 else None,
+        tokens,
+        block_shape=[fp8_block_size("vllm", shape)] * 2 if fp8 else None,
+    )
+    return vllm_rules.from_row(row, local_device(), shape)
+
+
+def bind(shape: Shape, inputs: LayerInputs, config: Config | None) -> Callable[[], Tensor]:
+    """With no config, vLLM's own loader chooses one at each call."""
+    hidden, activation = inputs.hidden, MoEActivation(shape.activation)
+    layer = moe.FusedMoEConfig(
+        num_experts=shape.experts,
+        experts_per_token=shape.top_k,
+        hidden_dim=shape.hidden,
+        intermediate_size=shape.ffn,
+        num_local_experts=shape.experts,
+        num_logical_experts=shape.experts,
+        activation=activation,
+        device=hidden.device,
+        routing_method=moe.RoutingMethodType.Default,
+        moe_parallel_config=moe.FusedMoEParallelConfig.make_no_parallel(),
+        in_dtype=hidden.dtype,
+    )
+    experts = triton_moe.TritonExperts(layer, _quantization(shape, inputs))
+    sizes = experts.workspace_shapes(
+        len(hidden), shape.up_width, shape.hidden, shape.top_k, shape.experts, shape.experts,
+        None, activation,
+    )  # fmt: skip
+
+    def call() -> Tensor:
+        workspace13, workspace2, output = map(hidden.new_empty, sizes)
+        rows, scales = moe_kernel_quantize_input(
+            hidden, None, experts.quant_dtype, False, experts.block_shape
+        )
+        with _table_row(config):
+            experts.apply(
+                output=output,
+                hidden_states=rows,
+                w1=inputs.w_up,
+                w2=inputs.w_down,
+                topk_weights=inputs.topk_weights,
+                topk_ids=inputs.topk_ids,
+                activation=activation,
+                global_num_experts=shape.experts,
+                expert_map=None,
+                a1q_scale=scales,
+                a2_scale=None,
+                workspace13=workspace13,
+                workspace2=workspace2,
+                expert_tokens_meta=None,
+                apply_router_weight_on_input=False,
+            )
+        return output
+
+    return call
+
+
+@contextmanager
+def _table_row(config: Config | None) -> Iterator[None]:
+    """Answer vLLM's lookup as a table with this row would.
+
+    `override_config` would also switch off the `_down` table, which an exported table does not.
+    """
+    if config is not None:
+        triton_moe.try_get_optimal_moe_config = lambda *_, **__: dict(config)
+    try:
+        yield
+    finally:
+        triton_moe.try_get_optimal_moe_config = _look_up
+
+
+def _quantization(shape: Shape, inputs: LayerInputs) -> "moe.FusedMoEQuantConfig":
+    if inputs.w_up_scale is None or inputs.w_down_scale is None:
+        return moe.FUSED_MOE_UNQUANTIZED_CONFIG
+    block = fp8_block_size("vllm", shape)
+    return moe.fp8_w8a8_moe_quant_config(
+        _split_blocks(inputs.w_up_scale, inputs.w_up, block),
+        _split_blocks(inputs.w_down_scale, inputs.w_down, block),
+        block_shape=[block, block],
+    )
+
+
+def _split_blocks(scales: Tensor, weights: Tensor, block: int) -> Tensor:
+    """The same scales for smaller blocks, as vLLM loads a shard that 128 does not divide."""
+    if block == FP8_BLOCK:
+        return scales
+    repeats = FP8_BLOCK // block
+    split = scales.repeat_interleave(repeats, 1).repeat_interleave(repeats, 2)
+    return split[:, : weights.shape[1] // block, : weights.shape[2] // block].contiguous()

@@ -1,1 +1,0 @@
-"""The kernels that can be tuned, each behind the interface in `base`."""

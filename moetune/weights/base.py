@@ -1,0 +1,64 @@
+"""What moetune must know of a way to store expert weights."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """What a checkpoint's config says of its experts, whichever tool wrote it."""
+
+    method: str  # the config's own word, such as "fp8", "gptq" or "compressed-tensors"
+    number: str = ""  # the type of one weight, such as "fp8" or "int4"; empty if it is not said
+    block: tuple[int, int] | None = None  # the rows and columns that share a scale
+    weights_only: bool = False  # the activations stay in 16 bits
+
+
+class WeightFormat(ABC):
+    """A subclass describes one format, and `register` makes it known.
+
+    Importing a format must not import torch: the service and the store use formats too.
+    """
+
+    name: str  # the `dtype` of keys and commands
+    aliases: tuple[str, ...] = ()
+    bits: int  # of one weight
+    storage_dtype: str  # torch's name for the type of the tensor that holds the weights
+    token_dtype: str  # and for the type of the tokens with which the format is tuned
+    scale_block: tuple[int, int] | None = None  # the rows and columns that share a scale
+    activation_group: int | None = None  # if activations become FP8: the columns to a scale
+    tolerance: float  # the largest `output_error` of a layer that counts as right
+
+    @property
+    def itemsize(self) -> float:
+        """The bytes of one weight. For sizes only: formats of one width have little in common."""
+        return self.bits / 8
+
+    @property
+    def scaled(self) -> bool:
+        """Whether the weights come with a tensor of scales."""
+        return self.scale_block is not None
+
+    @property
+    def flops_multiple(self) -> int:
+        """The rate of its matrix instructions over that of the 16-bit ones."""
+        return 2 if self.activation_group else 1
+
+    def announced_by(self, quantization: Quantization) -> bool:
+        """Whether a checkpoint with this quantisation has its experts in this format."""
+        return False
+
+    @abstractmethod
+    def quantize(self, weights: "Tensor") -> "tuple[Tensor, Tensor | None]":
+        """Floats [..., N, K] as the values and the scales that a checkpoint would hold."""
+
+    @abstractmethod
+    def dequantize(self, values: "Tensor", scales: "Tensor | None") -> "Tensor":
+        """The weights that these stand for, as fp32 [..., N, K]."""
+
+    def __repr__(self) -> str:
+        return f"<weight format {self.name}>"

@@ -1,0 +1,107 @@
+"""Each installed engine's real kernel. The two cannot share an environment, so one half skips."""
+
+import json
+from importlib import import_module
+
+import pytest
+
+from moetune.errors import InputError
+from moetune.spec import Config, Shape
+from moetune.spec.versions import installed_version
+from moetune.targets import get_target
+from moetune.targets.engine.names import ENGINES, file_name
+
+pytestmark = pytest.mark.gpu
+
+# Small tiles compile quickly. No engine ships a table for six experts.
+TILE = Config(
+    {
+        "BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 128, "GROUP_SIZE_M": 1,
+        "num_warps": 4, "num_stages": 2,
+    }
+)  # fmt: skip
+TOKENS = 37
+
+
+def layer(dtype="bf16", activation="silu"):
+    return Shape(6, 3, 384, 256, dtype, activation)
+
+
+@pytest.fixture(scope="module", params=ENGINES)
+def engine(request):
+    if installed_version(request.param) is None:
+        pytest.skip(f"{ENGINES[request.param].title} is not installed")
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def target(engine):
+    return import_module(f"moetune.targets.{engine}.binding")
+
+
+@pytest.fixture(scope="module")
+def card(target):
+    import torch
+
+    from moetune.tuner.workers.cuda import Card
+
+    stream = torch.cuda.current_stream()
+    yield Card()
+    torch.cuda.set_stream(stream)
+
+
+@pytest.mark.parametrize(
+    ("shape", "tma"),
+    [
+        (layer("bf16"), False),
+        (layer("fp16", "relu2_no_mul"), False),
+        (layer("fp8_block"), True),
+    ],
+    ids=["bf16", "fp16", "fp8_block"],
+)
+def test_a_captured_call_matches_the_reference_and_keeps_its_input(target, card, shape, tma):
+    from moetune.ops import reference
+    from moetune.tuner.routing import Routing
+    from moetune.tuner.workers.workload import Workloads, poisoned_memory
+
+    target.check_shape(shape)
+    work = Workloads(shape, Routing(), 0, card.device, card.place)[TOKENS]
+    inputs = work.calls[-1]
+    hidden = inputs.hidden.clone()
+    call = target.bind(shape, inputs, TILE | {"USE_TMA": tma})
+    with poisoned_memory():
+        assert reference.output_error(call(), work.expected) <= shape.weights.tolerance
+    graph = card.capture([call])
+    graph.output.zero_()
+    graph.replay()
+    assert reference.output_error(graph.output, work.expected) <= shape.weights.tolerance
+    assert inputs.hidden.equal(hidden)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp8_block"])
+def test_without_a_table_the_engine_chooses_what_our_copy_of_its_rule_does(
+    engine, target, card, dtype
+):
+    shape = layer(dtype)
+    for tokens in range(1, 1100):
+        expected = get_target(engine).default_config(card.device, shape, tokens)
+        assert target.default_config(shape, tokens) == expected
+
+
+def test_the_incumbent_comes_from_the_users_folder(engine, target, card, tmp_path, monkeypatch):
+    shape = Shape(7, 3, 384, 256)  # not asked for before: the engines remember each answer
+    folder = tmp_path / "configs" / "triton_3_0_0" if engine == "sglang" else tmp_path
+    folder.mkdir(parents=True, exist_ok=True)
+    table = {"1": dict(TILE), "100": dict(TILE | {"BLOCK_SIZE_M": 32})}
+    (folder / file_name(engine, card.device.name, shape)).write_text(json.dumps(table))
+    monkeypatch.setenv(ENGINES[engine].variable, str(tmp_path))
+    assert [target.default_config(shape, t)["BLOCK_SIZE_M"] for t in (50, 51)] == [16, 32]
+
+
+@pytest.mark.parametrize(
+    ("shape", "cause"),
+    [(layer(activation="relu2"), "no relu2 activation"), (Shape(6, 3, 384, 48, "fp8_block"), "48")],
+)
+def test_a_layer_that_the_kernel_cannot_run_is_refused_by_name(target, shape, cause):
+    with pytest.raises(InputError, match=cause):
+        target.check_shape(shape)
