@@ -41,7 +41,7 @@ def test_a_push_is_held_to_one_gemms_rules_and_floor(http):
         ({"config": entry().config}, "not a GEMM's config"),
         ({"config": gemm_config(block_m=17)}, "block_m"),
         ({"variant": ""}, "gnk, gkn"),
-        ({"target": "sglang"}, "only for the native target"),
+        ({"target": "sglang"}, "has no kernel for grouped_mm target"),
     ]:
         refused = http.post("/v1/results", json=document(gemm(16384, shape=shape, **changes)))
         assert (refused.status_code, words in refused.json()["detail"]) == (422, True), changes

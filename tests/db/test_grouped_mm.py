@@ -1,7 +1,7 @@
 """Rows of grouped_mm in the lookup, the files and the commands, beside the layer's."""
 
 import shlex
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +9,8 @@ from moetune.db.store import Store
 from moetune.formats.tables import write_table
 from moetune.spec import GemmShape
 from moetune.table import Query, Table
+from moetune.targets.native.config import fields_in_use
+from moetune.targets.native.grouped_mm_rules import flat_gemm
 from moetune.targets.native.layer_rules import default_gemm
 from tests.samples import FLAGS, H100, entry, gemm, gemm_config, imported, run, trial
 
@@ -36,12 +38,19 @@ def test_lookup_settles_the_layout_and_falls_back_to_the_rule(cli):
 
     keep(entry(), imported(), GKN)
     assert ask(512) == ("exact", "gkn", gemm_config(4))
-    assert ask(9000) == ("default", "gkn", asdict(default_gemm(H100, 128, 9000, 1024, 2048)))
+    assert ask(9000) == (
+        "default",
+        "gkn",
+        fields_in_use(flat_gemm(default_gemm(H100, 128, 9000, 1024, 2048))),
+    )
     assert ask(512, "--layout", "GNK")[:2] == ("default", "gnk")
     keep(gemm(), gemm(600, config=gemm_config(block_m=17)))
     assert ask(600) == ("nearest", "gnk", gemm_config(2))
     assert ask(512, "--layout", "gkn") == ("exact", "gkn", gemm_config(4))
-    for flags, words in [(("--target", "vllm"), "only for the native"), (("--top-k", 8), "top-k")]:
+    for flags, words in [
+        (("--target", "vllm"), "has no kernel for grouped_mm"),
+        (("--top-k", 8), "top-k"),
+    ]:
         assert words in cli.refused("lookup", *FLAGS, *OP, "--tokens", 1, *flags)
 
 
@@ -70,7 +79,9 @@ def test_an_engine_never_gets_a_gemm(cli, tmp_path):
     before = export("before")
     keep(gemm(), gemm(target="vllm"))
     assert export("after") == before
-    assert "only for the native" in cli.refused("export", *OP, "--format", "vllm", "-o", tmp_path)
+    assert "has no kernel for grouped_mm" in cli.refused(
+        "export", *OP, "--format", "vllm", "-o", tmp_path
+    )
 
 
 def test_list_diff_and_rollback(cli):

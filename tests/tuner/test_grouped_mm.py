@@ -110,7 +110,7 @@ def test_a_gemm_does_not_take_over_the_runs_of_its_twins(store):
         ("--op grouped_mm --shape 8,0,64", "N (ffn)"),
         ("--op grouped_mm --shape 8,64,64:", "whole numbers"),
         ("--op grouped_mm --shape 8,64,64:8 --shape 8,64,64:16", "once"),
-        ("--op grouped_mm --shape 8,64,64 --target vllm", "only for the native target"),
+        ("--op grouped_mm --shape 8,64,64 --target vllm", "has no kernel for grouped_mm target"),
         ("--op grouped_mm --shape 8,64,64 --save-dir out", "no engine"),
         ("--op grouped_mm --shape 8,64,64 --dtype fp8_block", "bf16, fp16"),
         ("--op grouped_mm --shape 8,64,64 --top-k 2", "top-k"),
