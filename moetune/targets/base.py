@@ -40,6 +40,7 @@ class Target(ABC):
     # The variants of each op that the kernel computes. The ordinary layer's is "".
     ops: Mapping[str, tuple[str, ...]] = {EXPERTS: ("",)}
     dtypes: tuple[str, ...] = ("bf16", "fp16")
+    takes_padding_ids: bool = True  # whether the kernel skips a slot whose expert id is -1
     budget_s: float = 55.0  # of a run that is given no limit
     tile_features: "TileFeatures | None" = None  # lets the cost model rank its configs
 

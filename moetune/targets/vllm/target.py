@@ -10,6 +10,7 @@ from moetune.targets.vllm import rules
 class VllmTarget(EngineTarget):
     name = "vllm"
     binding = "moetune.targets.vllm.binding"
+    takes_padding_ids = False
 
     def default_config(self, device: Device, shape: Shape, tokens: int) -> Config:
         return rules.default_config(device, shape, tokens)
