@@ -1,7 +1,7 @@
 """What the rows of vLLM's and SGLang's tables share: their fields, limits and candidates.
 
-One row configures both GEMMs of the layer. The two engines' kernels have a common ancestor, so one
-model of their shared memory serves both.
+One row configures both GEMMs of the layer. The two engines' kernels have a common ancestor, so the
+same limits hold for both.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 
 from moetune.errors import IllegalConfigError
 from moetune.spec import FP8_BLOCK, Config, Device, Shape, Value
+from moetune.targets.tiles import pipeline_bytes
 
 FIELDS = (
     "BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages",
@@ -61,6 +62,10 @@ def is_amd(device: Device) -> bool:
     return device.arch.startswith("gfx")
 
 
+def _multiplies_fp8(shape: Shape) -> bool:
+    return shape.weights.activation_group is not None
+
+
 def check_fields(row: Mapping[str, Value], device: Device, extra: Collection[str] = ()) -> None:
     """Refuse a row that the engine would load, and then fail on at its first launch."""
     allowed = {*FIELDS, "USE_TMA", "num_ctas", *extra, *(() if device.capability else _AMD_FIELDS)}
@@ -82,19 +87,16 @@ def check_fields(row: Mapping[str, Value], device: Device, extra: Collection[str
 
 def smem_bytes(tile: Tile, device: Device, shape: Shape) -> int:
     """The least shared memory that Triton gives the operands. The epilogue may need more."""
-    # Hopper's and Blackwell's asynchronous products read their operands from shared memory, so
-    # every stage has a buffer. Elsewhere the last stage lies in registers.
     rows = tile.block_m
-    if shape.dtype == "fp8_block" and device.capability == 90:
+    if _multiplies_fp8(shape) and device.capability == 90:
         rows = max(rows, tile.block_n)  # both engines swap a short tile's operands there
     in_place = device.capability in range(90, 120) and rows >= _WGMMA_ROWS and tile.warps >= 4
-    buffers = tile.stages if in_place else max(tile.stages - 1, 1)
-    return buffers * (tile.block_m + tile.block_n) * tile.block_k * shape.weights.bits // 8
+    return pipeline_bytes(tile, shape.weights, in_place)
 
 
 def check_tile(tile: Tile, device: Device, shape: Shape) -> None:
     """Refuse a tile that the device cannot run."""
-    if shape.dtype == "fp8_block" and tile.block_k < 32:
+    if _multiplies_fp8(shape) and tile.block_k < 32:
         raise IllegalConfigError("BLOCK_SIZE_K must be at least 32 for FP8")
     if tile.warps * (64 if is_amd(device) else 32) > _MAX_THREADS:
         raise IllegalConfigError(f"{tile.warps} warps are more than a block of {device.name} holds")
@@ -118,7 +120,7 @@ def candidates(
     device: Device, shape: Shape, max_block_m: int, fp8_block: int = FP8_BLOCK
 ) -> Iterator[Tile]:
     """The grid that the engines' own scripts search, less what cannot run or cannot win."""
-    fp8 = shape.dtype == "fp8_block"
+    fp8 = _multiplies_fp8(shape)
     # A step must lie within one block of scales, and a shorter one only scales more often.
     steps = (fp8_block,) if fp8 else _up_to((64, 128, 256), max(shape.hidden, shape.ffn))
     if is_amd(device) and not fp8:

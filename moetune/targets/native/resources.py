@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from moetune.spec import Device
 from moetune.targets.native.config import GemmConfig
+from moetune.targets.tiles import pipeline_bytes
 from moetune.weights import BF16, WeightFormat
 
 _REGISTER_FILE = 65536
@@ -12,18 +13,17 @@ _SMEM_RESERVED_BYTES = 1024
 
 def smem_bytes(config: GemmConfig, device: Device, weights: WeightFormat = BF16) -> int:
     """An upper bound of one program's shared memory."""
-    stage = (config.block_m + config.block_n) * config.block_k * weights.bits // 8
-    # Before Hopper, and on AMD, one stage lives in registers.
-    buffers = config.stages if device.capability >= 90 else max(config.stages - 1, 1)
-    result = config.block_m * config.block_n * max(weights.bits // 8, 2)
+    in_place = device.capability >= 90  # a narrow tile may need a buffer less
+    scale_bytes = 8 * config.block_m if config.specialized and weights.scaled else 0
+    operands = pipeline_bytes(config, weights, in_place, scale_bytes)
     if config.specialized:
-        scales = 8 * config.block_m if weights.scaled else 0
         exchange = 8192 if config.block_n == 256 and config.block_m >= 128 else 16 * config.block_n
-        return buffers * (stage + scales) + exchange + 512
+        return operands + exchange + 512
+    result = min(config.block_m * config.block_n * max(weights.bits // 8, 2), 32768)
     if config.persistent:
         # The next tile's loads are in flight while the result passes through shared memory.
-        return buffers * stage + min(result, 32768) + 512
-    return max(buffers * stage, min(result, 32768)) + 512 * (device.capability >= 90)
+        return operands + result + 512
+    return max(operands, result) + 512 * in_place
 
 
 def accumulator_registers(config: GemmConfig, device: Device) -> int:

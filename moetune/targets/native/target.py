@@ -8,6 +8,7 @@ from moetune.spec import EXPERTS, GROUPED_MM, Config, Device, Shape
 from moetune.targets.base import Target
 from moetune.targets.native import grouped_mm_rules, layer_rules
 from moetune.targets.native.config import all_fields, fields_in_use
+from moetune.targets.native.features import FEATURES
 from moetune.targets.native.revision import native_revision
 
 _RULES = {EXPERTS: layer_rules, GROUPED_MM: grouped_mm_rules}
@@ -18,6 +19,7 @@ class NativeTarget(Target):
     binding = "moetune.targets.native.binding"
     ops = {name: OPS[name].variants for name in _RULES}  # noqa: RUF012
     dtypes = ("bf16", "fp16", "fp8_block")
+    tile_features = FEATURES
 
     def default_config(self, device: Device, shape: Shape, tokens: int) -> Config:
         return self.brief(shape, _RULES[shape.op].default_config(device, shape, tokens))
