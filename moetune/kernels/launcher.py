@@ -7,7 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton.runtime.jit import JITFunction
+
+from moetune.kernels.triton_api import launches_unhooked
+
+# Fused multiply-adds are faster and round less. Triton 3.10 stops making them by default.
+FLOAT_OPTIONS = {"enable_fp_fusion": True}
 
 _MEMO_LIMIT = 2**14
 _PLAIN = (int, float, type(None))
@@ -30,14 +34,13 @@ def _may_repeat(kernel: object) -> bool:
     """Not in the interpreter, nor while a tuner watches launches, nor on ROCm, where a binary
     also depends on a tensor's size.
     """
-    watched = JITFunction.run.__module__ != JITFunction.__module__
-    return isinstance(kernel, JITFunction) and not watched and not torch.version.hip
+    return launches_unhooked(kernel) and not torch.version.hip
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **named: Any) -> None:
     """As `kernel[(programs,)](...)`. Only constants and launch options may be passed by name."""
     if not _may_repeat(kernel):
-        kernel[(programs,)](*arguments, **named)
+        kernel[(programs,)](*arguments, **named, **FLOAT_OPTIONS)
         return
     key = (
         id(kernel), torch.cuda.current_device(), *named.items(),
@@ -48,5 +51,5 @@ def launch(kernel: Any, programs: int, *arguments: Any, **named: Any) -> None:
         return
     if len(_memo) >= _MEMO_LIMIT:
         _memo.clear()
-    binary = kernel[(programs,)](*arguments, **named)
+    binary = kernel[(programs,)](*arguments, **named, **FLOAT_OPTIONS)
     _memo[key] = binary, [named[name] for name in kernel.arg_names[len(arguments) :]]

@@ -1,11 +1,33 @@
-"""Running the kernels on CPU tensors, under TRITON_INTERPRET=1."""
+"""Every use of Triton's private and experimental API, and every difference between its releases.
 
+Nothing here imports torch, and Gluon is imported only on request, so that the portable kernels
+outlive a change in it.
+"""
+
+import os
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import triton
 from triton import knobs
+from triton.backends.compiler import GPUTarget
+from triton.runtime.cache import triton_key
+from triton.runtime.jit import JITCallable, JITFunction
 
+from moetune.spec.versions import release
+
+NEWEST_TESTED = (3, 9)
 INTERPRETED: bool = knobs.runtime.interpret
+HOPPER = GPUTarget("cuda", 90, 32)
+_TRIAL_LIMIT_S = 600
+
+
+# The interpreter
 
 
 def _allow_runtime_loop_bounds() -> None:
@@ -21,24 +43,232 @@ def _allow_runtime_loop_bounds() -> None:
     interpreter._patch_lang_tensor = patch
 
 
+def _keep_masks_boolean() -> None:
+    """A scalar comparison has its operands' type once it is broadcast. 3.9 refuses such masks."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    splat = InterpreterBuilder.create_splat
+
+    def boolean_splat(builder: Any, result_type: Any, scalar: Any) -> Any:
+        if scalar.data.dtype == bool:
+            scalar = TensorHandle(scalar.data, triton.language.int1)
+        return splat(builder, result_type, scalar)
+
+    InterpreterBuilder.create_splat = boolean_splat
+
+
 if INTERPRETED:
     _allow_runtime_loop_bounds()
+    _keep_masks_boolean()
+
+
+# Gluon, the language of the Hopper kernel
+
+
+def _renamed(owner: Any, new_name: str, old_name: str) -> Any:
+    return getattr(owner, new_name, None) or getattr(owner, old_name)
+
+
+@cache
+def _gluon_names() -> dict[str, Any]:
+    from triton.experimental import gluon
+    from triton.experimental.gluon import language as gl
+    from triton.experimental.gluon.language.nvidia import hopper
+    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+    return {
+        "gluon": gluon,
+        "gl": gl,
+        "GluonDescriptor": TensorDescriptor,
+        "mbarrier": hopper.mbarrier,
+        "fence_async_shared": hopper.fence_async_shared,
+        "warpgroup_mma": hopper.warpgroup_mma,
+        "warpgroup_mma_wait": hopper.warpgroup_mma_wait,
+        "arrive_after_loads": hopper.async_copy.mbarrier_arrive,
+        "async_load": _renamed(hopper.async_copy, "async_load", "async_copy_global_to_shared"),
+        "tma_load": _renamed(hopper.tma, "async_load", "async_copy_global_to_shared"),
+        "reinterpret": _renamed(gl.shared_memory_descriptor, "reinterpret", "_reinterpret"),
+        "sync_warps": _renamed(gl, "barrier", "thread_barrier"),
+    }
+
+
+def __getattr__(name: str) -> Any:
+    """Lets the Hopper kernel's files import the names of `_gluon_names` from this module."""
+    if name.startswith("_") or name not in _gluon_names():
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _gluon_names()[name]
 
 
 @cache
 def hopper_kernel(itemsize: int) -> tuple[Any, Any, int]:
     """The specialized kernel, the maker of its descriptors, and the rows of a block of `a`."""
-    # Gluon is imported only when needed, so the portable kernels outlive a change in its API.
-    from triton.experimental.gluon.language import NVMMASharedLayout
-    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
-
     from moetune.kernels.jit.ring import ROW_BYTES, UNIT
     from moetune.kernels.jit.specialized import specialized_gemm
 
-    layout = NVMMASharedLayout(ROW_BYTES.value, 8 * itemsize, rank=2)
-    return specialized_gemm, partial(GluonDescriptor, layout=layout), UNIT.value
+    names = _gluon_names()
+    layout = names["gl"].NVMMASharedLayout(ROW_BYTES.value, 8 * itemsize, rank=2)
+    return specialized_gemm, partial(names["GluonDescriptor"], layout=layout), UNIT.value
 
 
+def _why_trial_fails() -> str | None:
+    """Compiles in a child process, because a compiler that fails may abort."""
+    command = [sys.executable, "-P", "-m", "moetune.kernels.hopper_trial"]
+    settings = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(
+        command, env=settings, capture_output=True, text=True, timeout=_TRIAL_LIMIT_S
+    )
+    if done.returncode == 0:
+        return None
+    return done.stdout.strip() or f"its compiler ended with status {done.returncode}"
+
+
+@cache
+def why_no_hopper() -> str | None:
+    """Why this Triton cannot build the specialized kernel. Only an untested one is tried out."""
+    try:
+        hopper_kernel(2)
+        cause = _why_trial_fails() if release(triton.__version__)[:2] > NEWEST_TESTED else None
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+    if cause is None:
+        return None
+    return (
+        f"Triton {triton.__version__} cannot build moetune's Hopper kernel, "
+        f"so the slower portable one runs in its place ({cause})"
+    )
+
+
+@cache
 def can_build_hopper() -> bool:
-    """Whether the specialized kernel can run under this Triton. The interpreter runs no Gluon."""
-    return not INTERPRETED
+    """Whether the specialized kernel can run under this Triton. Warns once if it cannot."""
+    if INTERPRETED:  # the interpreter runs no Gluon
+        return False
+    if reason := why_no_hopper():
+        warnings.warn(reason, RuntimeWarning, stacklevel=2)
+    return reason is None
+
+
+# Launching
+
+
+def launches_unhooked(kernel: object) -> bool:
+    """Whether launching this kernel runs a binary: no interpreter, and no `hook_launches`."""
+    return isinstance(kernel, JITFunction) and JITFunction.run.__module__ == JITFunction.__module__
+
+
+def share_across_token_counts(kernel: Any) -> None:
+    """Stop an engine's kernel from compiling again when 16 does or does not divide a batch's size.
+
+    The kernel only compares row numbers with these two arguments, so the compiler has no use for
+    that hint: its PTX is the same with and without. Call this before the kernel's first launch.
+    """
+    for parameter in getattr(kernel, "params", ()):  # an interpreted kernel has none
+        if parameter.name in ("EM", "num_valid_tokens"):
+            parameter.do_not_specialize_on_alignment = True
+
+
+# Compiling in one process what another will launch
+
+
+class Compilation(NamedTuple):
+    """All that Triton needs in order to build one binary."""
+
+    function: Any
+    target: Any
+    signature: Any
+    constexprs: Any
+    attrs: Any
+    options: dict[str, Any]
+
+
+def hook_launches(
+    on_launch: Callable[[Callable[[bool], Any]], Any],
+    on_compile: Callable[[str, Compilation, Callable[[], Any]], Any],
+) -> None:
+    """Pass every launch of this process through two hooks, which return the binary or None.
+
+    Args:
+        on_launch: gets the launch as a function of whether to stop short of running the binary.
+        on_compile: for a binary that is not loaded, gets a text that identifies it, what it is
+            built from, and the function that builds it.
+    """
+    run, do_compile = JITFunction.run, JITFunction._do_compile
+
+    def hooked_run(function: Any, *args: Any, warmup: bool, **kwargs: Any) -> Any:
+        return on_launch(lambda dry: run(function, *args, warmup=warmup or dry, **kwargs))
+
+    def hooked_compile(function: Any, key: str, *args: Any) -> Any:
+        signature, device, constexprs, options, attrs, _ = args
+        target = function.device_caches[device][2]
+        compilation = Compilation(function, target, signature, constexprs, attrs, vars(options))
+        build = partial(do_compile, function, key, *args)
+        return on_compile(f"{function.cache_key}{key}", compilation, build)
+
+    JITFunction.run, JITFunction._do_compile = hooked_run, hooked_compile
+
+
+def on_cache_lookup(listener: Callable[[bool], object]) -> None:
+    """Tell `listener`, and no earlier one, whether each binary was in Triton's cache on disk."""
+    knobs.compilation.listener = lambda *, cache_hit, **_: listener(cache_hit)
+
+
+def is_device_function(value: object) -> bool:
+    return isinstance(value, JITCallable)
+
+
+def source_hash(function: Any) -> str:
+    """Triton's hash of a device function and its callees."""
+    return str(function.cache_key)
+
+
+def set_source_hash(function: Any, wanted: str) -> None:
+    if function.cache_key != wanted:
+        function.hash = wanted
+
+
+class OfflineDriver:
+    """Answers what Triton's compiler asks of a driver, with no GPU."""
+
+    def __init__(self, target: Any) -> None:
+        self._target = target
+
+    def activate(self) -> None:
+        triton.runtime.driver.set_active(self)
+
+    def get_current_target(self) -> Any:
+        return self._target
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+
+def compile_offline(compilation: Compilation, smem_bytes: int) -> None:
+    """Build a binary into Triton's cache. Raises if it needs more shared memory than this."""
+    function, target, signature, constexprs, attrs, options = compilation
+    OfflineDriver(target).activate()
+    function.create_binder()  # chooses between Triton's and Gluon's front end
+    unit = function.ASTSource(function, signature, constexprs, attrs)
+    binary = triton.compile(unit, target=target, options=options)
+    if binary.metadata.shared > smem_bytes:
+        raise triton.OutOfResources(binary.metadata.shared, smem_bytes, "shared memory")
+    # Before 3.8, each signature has a launcher that gcc builds. The measurer would build it too.
+    launchers = sys.modules.get("triton.backends.nvidia.driver")
+    if target.backend == "cuda" and launchers and hasattr(launchers, "make_launcher"):
+        with suppress(Exception):
+            launchers.CudaLauncher(unit, binary.metadata)
+
+
+def build_driver_stub() -> None:
+    """Have gcc build Triton's link to the CUDA driver now, and not at the first launch."""
+    with suppress(Exception):  # on ROCm, or with no driver
+        from triton.backends.nvidia.driver import CudaUtils
+
+        CudaUtils()
+
+
+def hash_installation() -> None:
+    """Have Triton hash its own files now, and not at the first compilation."""
+    triton_key()

@@ -2,11 +2,8 @@
 
 from types import SimpleNamespace
 
-import triton
-from triton.backends.compiler import GPUTarget
-
+from moetune.kernels.triton_api import HOPPER, OfflineDriver
 from moetune.spec.devices import find_device
-from moetune.tuner.workers.launches import OfflineDriver
 from tests.tuner import fake_gpu
 
 H100 = find_device("NVIDIA H100 80GB HBM3")
@@ -29,4 +26,4 @@ class Card(fake_gpu.Card):
 
     def __init__(self):
         super().__init__()
-        triton.runtime.driver.set_active(StubDriver(GPUTarget("cuda", 90, 32)))
+        StubDriver(HOPPER).activate()

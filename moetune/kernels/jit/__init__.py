@@ -1,1 +1,1 @@
-"""Device code only. Any change in this folder changes the native kernel revision."""
+"""Device code only. A change here gives a new revision to each kernel that reaches it."""

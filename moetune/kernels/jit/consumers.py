@@ -4,26 +4,26 @@ A tile picks the smallest mix of matrix instructions that covers its rows, in un
 expert with 130 rows costs 160 rows of arithmetic and not 256.
 """
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
-
 from moetune.kernels.jit.epilogue import rows_to_store, store_tile
 from moetune.kernels.jit.held import HELD_ROWS, hold, store_piece
 from moetune.kernels.jit.multiply import accumulator, await_stage, multiply
 from moetune.kernels.jit.ring import UNIT, advance, receive, release, rows_of
+from moetune.kernels.triton_api import gl, gluon, warpgroup_mma_wait
 
 
 @gluon.jit
 def _units(tile, BLOCK_M: gl.constexpr):
-    """Only the three largest sizes get code of their own: each costs compile time."""
+    """The tile's height in units, 0 if it is empty.
+
+    Small tiles are rounded up to one of the three largest heights: each height costs compile time.
+    """
     start, end, _ = tile
     return gl.where(start < end, gl.maximum(gl.cdiv(end - start, UNIT), BLOCK_M // UNIT - 2), 0)
 
 
 @gluon.jit
 def _consume_run(
-    c, targets, tile, ring, notes, stage, phase, ROWS: gl.constexpr, K: gl.constexpr,
+    c, destinations, tile, ring, notes, stage, phase, ROWS: gl.constexpr, K: gl.constexpr,
     GATHERED: gl.constexpr, OUTPUT: gl.constexpr, BLOCK_M: gl.constexpr,
     SWAP: gl.constexpr, K_MAJOR: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
@@ -33,19 +33,19 @@ def _consume_run(
     STEPS: gl.constexpr = (K - 1) // head.shape[2] + 1
     EXTRA: gl.constexpr = ROWS & (ROWS - 1) != 0
     MAIN: gl.constexpr = ROWS - UNIT if EXTRA else ROWS
-    # Unswapped, every warp needs 16 rows of its own.
+    # Without swapping, every warp needs 16 rows of its own, so a short tile must swap.
     SWAP_MAIN: gl.constexpr = SWAP or MAIN < BLOCK_N // 2
     HOLDS: gl.constexpr = OVERLAP and ROWS == HELD_ROWS  # a larger tile leaves no registers
     if HOLDS:
-        last = (tile[0], tile[0], tile[2])  # no rows
+        last = (tile[0], tile[0], tile[2])  # an empty tile, since nothing is held yet
         held = hold(accumulator(MAIN, BLOCK_N, False, 16), c.dtype.element_ty)
     while _units(tile, BLOCK_M) == ROWS // UNIT:
         start, end, tile_n = tile
         acc = accumulator(MAIN, BLOCK_N, SWAP_MAIN, 16)
-        rows = rows_to_store(targets, start, end, MAIN, BLOCK_N // 2, SWAP_MAIN)
+        rows = rows_to_store(destinations, start, end, MAIN, BLOCK_N // 2, SWAP_MAIN)
         if EXTRA:
             extra = accumulator(UNIT, BLOCK_N, True, 16)
-            extra_rows = rows_to_store(targets, start + MAIN, end, UNIT, BLOCK_N // 2, True)
+            extra_rows = rows_to_store(destinations, start + MAIN, end, UNIT, BLOCK_N // 2, True)
         for step in range(STEPS):
             await_stage(full, stage, phase, GATHERED)
             x, w = rows_of(head, tail, stage, 0, MAIN), weights.index(stage)
@@ -83,7 +83,7 @@ def _consume_run(
 
 @gluon.jit
 def consume(
-    c, targets, ring, notes, K: gl.constexpr, GATHERED: gl.constexpr, OUTPUT: gl.constexpr,
+    c, destinations, ring, notes, K: gl.constexpr, GATHERED: gl.constexpr, OUTPUT: gl.constexpr,
     BLOCK_M: gl.constexpr, SWAP: gl.constexpr, K_MAJOR: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
     stage = 0
@@ -93,6 +93,6 @@ def consume(
         for size in gl.static_range(max(BLOCK_M // UNIT - 2, 1), BLOCK_M // UNIT + 1):
             if _units(tile, BLOCK_M) == size:
                 tile, stage, phase = _consume_run(
-                    c, targets, tile, ring, notes, stage, phase, size * UNIT,
+                    c, destinations, tile, ring, notes, stage, phase, size * UNIT,
                     K, GATHERED, OUTPUT, BLOCK_M, SWAP, K_MAJOR, OVERLAP,
                 )  # fmt: skip

@@ -1,13 +1,10 @@
 """The Hopper GEMM's two FP8 consumers: one scales its product while the other multiplies."""
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma_wait
-
 from moetune.kernels.jit.common import FP8_BLOCK
 from moetune.kernels.jit.epilogue import rows_to_store, store_halves
 from moetune.kernels.jit.multiply import accumulator, await_stage, multiply
 from moetune.kernels.jit.ring import SHARE, advance, receive, regroup, release, rows_of
+from moetune.kernels.triton_api import gl, gluon, mbarrier, warpgroup_mma_wait
 
 
 @gluon.jit
@@ -31,8 +28,8 @@ def _scaled_halves(
         high_scale = scale * weight_scales.index(stage).slice(SHARE, SHARE).load(by_row)
         product = warpgroup_mma_wait(0, deps=[issued])
         low += product * low_scale[:, None]
-        # These two lines only hold the sum here. The compilers would otherwise move it past the
-        # next product, which then needs registers of its own, and the sums would spill.
+        # The next two lines do no work: they stop the compilers from moving the sum above past the
+        # next product, which would then need registers of its own, so that the sums would spill.
         low = gl.inline_asm_elementwise("", "=f,0", [low], gl.float32, is_pure=False, pack=1)
         mbarrier.wait(full.index(stage), phase)
         issued = multiply(x, halves.index(2 * stage + 1), product, False)
@@ -45,7 +42,7 @@ def _scaled_halves(
 
 @gluon.jit
 def consume_scaled(
-    c, c_scale, targets, ring, notes, scaling, FIRST: gl.constexpr,
+    c, c_scale, destinations, ring, notes, scaling, FIRST: gl.constexpr,
     K: gl.constexpr, GATHERED: gl.constexpr, OUTPUT: gl.constexpr,
 ):  # fmt: skip
     """Block FP8: each tile's SHARE rows from FIRST on."""
@@ -55,7 +52,7 @@ def consume_scaled(
     start, end, tile_n = receive(notes, full, stage, phase)
     while start < end:
         if start + FIRST < end:
-            rows = rows_to_store(targets, start + FIRST, end, SHARE, FP8_BLOCK, False)
+            rows = rows_to_store(destinations, start + FIRST, end, SHARE, FP8_BLOCK, False)
             low, high, stage, phase = _scaled_halves(
                 ring, scaling, stage, phase, FIRST, K, GATHERED
             )

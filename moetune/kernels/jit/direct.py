@@ -7,8 +7,9 @@ fills the GPU. FP8 weights are widened, and the activations are not quantised.
 import triton
 import triton.language as tl
 
+from moetune.kernels.jit.activation import activate
 from moetune.kernels.jit.cache import prefetch
-from moetune.kernels.jit.common import FP8_BLOCK, activate, await_inputs, load_experts
+from moetune.kernels.jit.common import FP8_BLOCK, await_inputs, load_experts
 
 RUN = tl.constexpr(8)  # neighbouring weights that one thread takes
 
@@ -18,7 +19,7 @@ def _products(
     x_rows, w_rows, scale_rows, stride_k, live, first_k, K: tl.constexpr, BLOCK_K: tl.constexpr
 ):
     """One step of each pair of rows' dot product, summed within each thread only."""
-    # With runs of one length, x and w get one layout whatever their types.
+    # A fixed RUN gives x and w the same layout even if their types differ, so none is converted.
     k = first_k + tl.max_contiguous(tl.arange(0, BLOCK_K), RUN)[None, None, :]
     inside = live if K % BLOCK_K == 0 else live & (k < K)
     w = tl.load(w_rows + k.to(tl.int64) * stride_k, inside, 0.0, eviction_policy="evict_first")
@@ -47,7 +48,8 @@ def direct_up(
 ):  # fmt: skip
     """c[row of route] = activation(a[token] @ b[expert].T). With no `position`, row is route."""
     HALVES: tl.constexpr = 2 if GATED else 1
-    # Routes first, so that two routes of one expert read its weights at the same time.
+    # Neighbouring programs take different routes, so that two routes of one expert read its
+    # weights at the same time.
     route, column = tl.program_id(0) % routes, tl.program_id(0) // routes * WIDTH
     if PDL:
         prefetch(ids + route, column == 0)
@@ -56,7 +58,7 @@ def direct_up(
     if expert < E:
         n = column + tl.arange(0, WIDTH)
         first = tl.arange(0, HALVES)[:, None, None] * N
-        # Wrapped, not masked: the columns that these rows make are never stored.
+        # Rows past N wrap around, which is cheaper than a mask. Their results are never stored.
         rows = (first + (n if N % WIDTH == 0 else n % N)[None, :, None]).to(tl.int64)
         w_rows = b + expert * stride_be + rows * stride_bn
         scale_rows = None
@@ -71,9 +73,9 @@ def direct_up(
         totals = tl.sum(sums, 2)
         if GATED:
             gate, up = totals.T.split()
-            result = activate(gate, ACTIVATION) * up
+            result = activate(gate, up, ACTIVATION)
         else:
-            result = activate(totals.reshape(WIDTH), ACTIVATION)
+            result = activate(totals.reshape(WIDTH), None, ACTIVATION)
         row = _row_of(position, route, True)
         tl.store(c + row * N + n, result.to(c.dtype.element_ty), n < N)
 

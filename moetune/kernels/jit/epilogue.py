@@ -3,11 +3,10 @@
 OUTPUT is N, the activation, whether it is gated, and the stores' eviction policy.
 """
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-
-from moetune.kernels.jit.common import activate, to_fp8
-from moetune.kernels.jit.tiles import load_targets
+from moetune.kernels.jit.activation import activate
+from moetune.kernels.jit.common import to_fp8
+from moetune.kernels.jit.tiles import load_destinations
+from moetune.kernels.triton_api import gl, gluon
 
 
 @gluon.constexpr_function
@@ -29,15 +28,20 @@ def _store_layout(rows, columns, warps, swapped):
 
 
 @gluon.jit
-def rows_to_store(targets, start, end, ROWS: gl.constexpr, WIDTH: gl.constexpr, SWAP: gl.constexpr):
-    """(start, end), then with `targets` each row's token and weight. Early, to hide their loads."""
-    if targets is None:
+def rows_to_store(
+    destinations, start, end, ROWS: gl.constexpr, WIDTH: gl.constexpr, SWAP: gl.constexpr
+):
+    """(start, end), followed with `destinations` by each row's token and weight.
+
+    Called before a tile is multiplied, so that these loads have ended when it is stored.
+    """
+    if destinations is None:
         return start, end
     else:
-        # Unswapped, a narrow block has the accumulator's two rows to a thread.
+        # Without SWAP, the layout for 32 columns gives a thread the rows that it accumulates.
         layout: gl.constexpr = _store_layout(ROWS, WIDTH if SWAP else 32, gl.num_warps(), SWAP)
         row = start + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
-        token, weight = load_targets(targets, row, row < end)
+        token, weight = load_destinations(destinations, row, row < end)
         return start, end, token, weight
 
 
@@ -86,6 +90,8 @@ def _write(values, c, rows, block, OUTPUT: gl.constexpr, SWAP: gl.constexpr):
         pointers = c + (start.to(gl.int64) * N + block * WIDTH) + (row * N + n)
         gl.store(pointers, values, mask=live, eviction_policy=OUTPUT[3])
     else:
+        # LLVM would abort the process on the instruction below with wider values.
+        gl.static_assert(values.dtype.primitive_bitwidth == 16, "only 16-bit rows can be scattered")
         token = gl.convert_layout(rows[2], gl.SliceLayout(1, layout)).to(gl.int64)
         pointers = c + (token * N + block * WIDTH)[:, None] + n
         gl.inline_asm_elementwise(
@@ -106,7 +112,8 @@ def _store_half(values, c, c_scale, rows, block, OUTPUT: gl.constexpr, SWAP: gl.
         row = rows[0] + gl.arange(0, ROWS, scale.type.layout)
         into = c_scale + row.to(gl.int64) * BLOCKS + block
         gl.store(into, scale, mask=(row < rows[1]) & (block < BLOCKS))
-    if SWAP:  # a thread holds too many rows to know their weights before the exchange
+    if SWAP:
+        # A thread holds values of many rows here. After the exchange it needs fewer rows' weights.
         layout: gl.constexpr = _store_layout(ROWS, WIDTH, gl.num_warps(), SWAP)
         values = gl.convert_layout(values.to(DTYPE), layout)
     _write(_weighted(values, rows).to(DTYPE), c, rows, block, OUTPUT, SWAP)
@@ -114,12 +121,15 @@ def _store_half(values, c, c_scale, rows, block, OUTPUT: gl.constexpr, SWAP: gl.
 
 @gluon.jit
 def store_halves(low, high, c, c_scale, rows, tile_n, OUTPUT: gl.constexpr, SWAP: gl.constexpr):
-    low = activate(low, OUTPUT[1], True)
-    if OUTPUT[2]:
-        _store_half(low * high, c, c_scale, rows, tile_n, OUTPUT, SWAP)
+    """Store a tile's two halves of columns. In a gated GEMM they are the gate and up values."""
+    ACTIVATION: gl.constexpr = OUTPUT[1]
+    GATED: gl.constexpr = OUTPUT[2]
+    if GATED:
+        _store_half(activate(low, high, ACTIVATION, True), c, c_scale, rows, tile_n, OUTPUT, SWAP)
     else:
+        low = activate(low, None, ACTIVATION, True)
         _store_half(low, c, c_scale, rows, 2 * tile_n, OUTPUT, SWAP)
-        high = activate(high, OUTPUT[1], True)
+        high = activate(high, None, ACTIVATION, True)
         _store_half(high, c, c_scale, rows, 2 * tile_n + 1, OUTPUT, SWAP)
 
 

@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from moetune.kernels.jit.common import activate, await_inputs, load_experts, to_fp8
-from moetune.kernels.jit.tiles import USED, load_targets, locate, zero_unused
+from moetune.kernels.jit.activation import activate
+from moetune.kernels.jit.common import await_inputs, load_experts, to_fp8
+from moetune.kernels.jit.tiles import USED, load_destinations, locate, zero_unused
 from moetune.targets.native import limits
 
 INLINE_ROUTES = tl.constexpr(limits.INLINE_ROUTES)
@@ -44,7 +45,7 @@ def _accumulate(
     if not TMA:
         n = column + tl.arange(0, WIDTH)[:, None]
         if not EVEN_N:
-            # Wrapped, not masked: the columns that these rows make are never stored.
+            # Rows past the end wrap around, which is cheaper than a mask. Nothing stores them.
             n %= B_ROWS
         k = first_k + tl.arange(0, BLOCK_K)[None, :]
         pointer = b + expert.to(tl.int64) * strides[0] + n.to(tl.int64) * strides[1]
@@ -69,7 +70,7 @@ def _accumulate(
 
 @triton.jit
 def _store(
-    result, c, c_scale, targets, row, live, tile_n, split,
+    result, c, c_scale, destinations, row, live, tile_n, split,
     N: tl.constexpr, SPLITS: tl.constexpr, EVICTION: tl.constexpr,
 ):  # fmt: skip
     WIDTH: tl.constexpr = result.shape[1]
@@ -78,18 +79,18 @@ def _store(
     if c_scale is not None:
         result, scale = to_fp8(result, c.dtype.element_ty)
         tl.store(c_scale + row.to(tl.int64) * (N // WIDTH) + tile_n, scale, mask=live)
-    if targets is None:
+    if destinations is None:
         into = c + (row.to(tl.int64) * SPLITS + split)[:, None] * N + column
         tl.store(into, result.to(c.dtype.element_ty), inside, eviction_policy=EVICTION)
     else:
-        token, weight = load_targets(targets, row, live)
+        token, weight = load_destinations(destinations, row, live)
         share = (result * weight[:, None]).to(c.dtype.element_ty)
         tl.atomic_add(c + token.to(tl.int64)[:, None] * N + column, share, inside, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["map_size", "routes", "span"])
 def grouped_gemm(
-    a, b, c, a_scale, b_scale, c_scale, targets, span,
+    a, b, c, a_scale, b_scale, c_scale, destinations, span,
     tiles, order, ids, expert_map, map_size, routes, position,
     stride_a, stride_be, stride_bn, stride_bk,
     E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr,
@@ -102,8 +103,8 @@ def grouped_gemm(
     """c is [rows, SPLITS, N]. A gated b has 2N rows. With TOP_K > 0, `a` is gathered by token.
 
     Tiles come from `tiles`, or with no table from `ids`; `position` is then written as well.
-    With `c_scale`, c is FP8, quantised for the next GEMM. With `targets`, c is [tokens, N], and
-    each row is weighted and added to its token's.
+    With `c_scale`, c is FP8, quantised for the next GEMM. With `destinations`, c is [tokens, N],
+    and each row is weighted and added to its token's.
     """
     await_inputs(PDL)
     strides = (stride_be, stride_bn, stride_bk)
@@ -171,9 +172,7 @@ def grouped_gemm(
                     B_ROWS, K, N % WIDTH == 0, B_TMA, B_K_MAJOR, SWAP,
                 )  # fmt: skip
 
-        result = activate(acc, ACTIVATION)
-        if GATED:
-            result *= up
+        result = activate(acc, up if GATED else None, ACTIVATION)
         if SWAP:
             result = result.T
-        _store(result, c, c_scale, targets, row, row < end, tile_n, split, N, SPLITS, EVICTION)
+        _store(result, c, c_scale, destinations, row, row < end, tile_n, split, N, SPLITS, EVICTION)

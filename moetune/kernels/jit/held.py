@@ -4,10 +4,8 @@ Stored at once, every program's result would queue for memory while the tensor c
 piece is 8 of each warp's 16 rows, one cache line wide: larger ones stall the next step.
 """
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-
 from moetune.kernels.jit.epilogue import halves
+from moetune.kernels.triton_api import gl, gluon
 
 HELD_ROWS = gl.constexpr(128)
 _COLUMNS = gl.constexpr(64)

@@ -1,12 +1,6 @@
 """The matrix instructions of the Hopper GEMM's consumers."""
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-    warpgroup_mma,
-)
+from moetune.kernels.triton_api import fence_async_shared, gl, gluon, mbarrier, warpgroup_mma
 
 
 @gluon.jit

@@ -1,18 +1,15 @@
-"""The producer of the Hopper GEMM. It runs into the next tile while the last one is stored.
+"""The producer of the Hopper GEMM. It loads the next tile while the last one is stored.
 
 Programs claim tiles from a counter: with tiles of unequal cost, a fixed assignment lets them drift
 apart, and tiles of one expert then read its weights from memory separately.
 """
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
-
 from moetune.kernels.jit.common import FP8_BLOCK
 from moetune.kernels.jit.ring import ROW_BYTES, SHARE, UNIT, advance, post, regroup, rows_of
 from moetune.kernels.jit.tiles import CLAIMED, FIXED, locate
+from moetune.kernels.triton_api import arrive_after_loads, async_load, gl, gluon, mbarrier, tma_load
 
-_DEEP = gl.constexpr(7)  # stages
+_DEEP = gl.constexpr(7)  # from this many stages on, a ring is filled two stages at a time
 
 
 @gluon.jit
@@ -37,7 +34,10 @@ def _scale_pointers(
     scaling, order, tile,
     N: gl.constexpr, STEPS: gl.constexpr, TOP_K: gl.constexpr, GATED: gl.constexpr,
 ):  # fmt: skip
-    """The first step's scale of each row, and those of the weights' halves, SHARE times each."""
+    """Pointers to the first step's scales: each row's, its mask, and those of the weights.
+
+    The scale of each half of the weights is repeated SHARE times, once for each consumer row.
+    """
     expert, start, end, tile_n = tile
     layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     source, live = _sources(order, start, end, 2 * SHARE, TOP_K, layout)
@@ -57,12 +57,10 @@ def _load_weights(
         row = first_row + tile_n * (HALF if GATED else 2 * HALF)
         for half in gl.static_range(2):
             into = regroup(weights, HALF).index(2 * stage + half)
-            tma.async_copy_global_to_shared(
-                b, [row + half * (N if GATED else HALF), k], ready, into
-            )
+            tma_load(b, [row + half * (N if GATED else HALF), k], ready, into)
     else:
         corner = [first_row + k, tile_n * weights.shape[2]]
-        tma.async_copy_global_to_shared(b, corner, ready, weights.index(stage))
+        tma_load(b, corner, ready, weights.index(stage))
 
 
 @gluon.jit
@@ -77,7 +75,8 @@ def produce(
     STEPS: gl.constexpr = (K - 1) // head.shape[2] + 1
     SCALED: gl.constexpr = len(scaling) > 0
     BLOCK_N: gl.constexpr = weights.shape[1 if K_MAJOR else 2]
-    # Two steps are neighbours in memory, and are read faster together. A deep ring can wait.
+    # The weights of two steps are neighbours in memory, and are read faster together. Only a deep
+    # ring can afford to wait until two stages are free.
     PAIRED: gl.constexpr = K_MAJOR and full.shape[0] >= _DEEP
     stage = 0
     phase = 1
@@ -112,24 +111,22 @@ def produce(
             first_row = expert * expert_rows
             _load_weights(b, first_row, tile_n, k, weights, stage, ready, N, GATED, K_MAJOR)
             if TOP_K > 0:
-                async_copy.async_copy_global_to_shared(head.index(stage), head_from + k, head_live)
+                async_load(head.index(stage), head_from + k, head_live)
                 if BLOCK_M > HEAD and end - start > HEAD:
-                    async_copy.async_copy_global_to_shared(
-                        tail.index(stage), tail_from + k, tail_live
-                    )
+                    async_load(tail.index(stage), tail_from + k, tail_live)
             else:
                 for unit in gl.static_range(BLOCK_M // UNIT):
                     rows = rows_of(head, tail, stage, unit * UNIT, UNIT)
                     corner = [start + unit * UNIT, k]
-                    tma.async_copy_global_to_shared(a, corner, ready, rows, unit < units)
+                    tma_load(a, corner, ready, rows, unit < units)
             if SCALED:
                 row_scales, weight_scales = scaling[2].index(stage), scaling[3].index(stage)
-                async_copy.async_copy_global_to_shared(row_scales, a_scale + step, live)
-                async_copy.async_copy_global_to_shared(weight_scales, b_scale + step)
+                async_load(row_scales, a_scale + step, live)
+                async_load(weight_scales, b_scale + step)
             if TOP_K > 0 or SCALED:
-                async_copy.mbarrier_arrive(ready, increment_count=False)
+                arrive_after_loads(ready, increment_count=False)
             stage, phase = advance(stage, phase, full.shape[0])
-        # No sooner, so that tiles start in the order of their numbers.
+        # The next tile is claimed only now, so that tiles start in the order of their numbers.
         if not fixed:
             number = gl.atomic_add(tiles + CLAIMED, 1, sem="relaxed")
         number += gl.num_programs(0)
@@ -137,4 +134,4 @@ def produce(
     post(notes, stage, 0, 0, 0)
     mbarrier.arrive(full.index(stage))
     if TOP_K > 0 or SCALED:
-        async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
+        arrive_after_loads(full.index(stage), increment_count=False)

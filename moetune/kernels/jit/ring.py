@@ -1,19 +1,15 @@
 """The ring of shared-memory stages between the Hopper GEMM's producer and its consumers.
 
 A ring is (head, tail, weights, full, empty): each stage's rows in two blocks, its weights, and the
-barriers that pass it back and forth.
+barriers that pass it back and forth. Beside it, `notes` holds the tile that begins at each stage.
 """
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from moetune.kernels.triton_api import gl, gluon, mbarrier, reinterpret, sync_warps
 
 UNIT = gl.constexpr(32)  # rows
 SHARE = gl.constexpr(64)  # rows of each FP8 consumer
 COPIERS = gl.constexpr(128)  # threads of a producer that copies rows or scales itself
 ROW_BYTES = gl.constexpr(128)  # of one step along K
-# Triton 3.6 calls it thread_barrier.
-sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 @gluon.jit
@@ -28,6 +24,7 @@ def post(notes, stage, start, end, tile_n):
 
 @gluon.jit
 def receive(notes, full, stage, phase):
+    """Wait for the stage, and read the tile that `post` wrote for it."""
     layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     mbarrier.wait(full.index(stage), phase)
     start = gl.max(notes.index(3 * stage).load(layout), 0)
@@ -52,7 +49,7 @@ def release(empty, stage, pred):
 def regroup(blocks, ROWS: gl.constexpr):
     """The same memory as blocks of ROWS rows."""
     BLOCKS: gl.constexpr = blocks.shape[0] * blocks.shape[1] // ROWS
-    return blocks._reinterpret(blocks.dtype, [BLOCKS, ROWS, blocks.shape[2]], blocks.layout)
+    return reinterpret(blocks, blocks.dtype, [BLOCKS, ROWS, blocks.shape[2]], blocks.layout)
 
 
 @gluon.jit

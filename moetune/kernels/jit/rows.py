@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
+from moetune.kernels.jit.activation import activate
 from moetune.kernels.jit.cache import LINE_BYTES, discard, set_pinned
-from moetune.kernels.jit.common import FP8_BLOCK, activate, await_inputs, to_fp8
+from moetune.kernels.jit.common import FP8_BLOCK, await_inputs, to_fp8
 
 
 @triton.jit
@@ -35,13 +36,13 @@ def scatter_rows(
 def _discard_rows(
     rows, stride, position, first_spent, H: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """Spare the L2 cache from writing back what this program has read."""
+    """Drop the rows that this program has read from the L2 cache, which then never writes them."""
     LINE: tl.constexpr = 8 * LINE_BYTES // rows.dtype.element_ty.primitive_bitwidth
     _, line = _row_and_columns(H // LINE, BLOCK // LINE)
     for first in tl.static_range(0, TOP_K, 8):
         k = first + tl.arange(0, 8)[:, None]
         row = tl.load(position + k, k < TOP_K, -1).to(tl.int64)
-        tl.debug_barrier()  # other threads have read these lines
+        tl.debug_barrier()  # every thread must have read these lines first
         live = (row >= first_spent) & (line < H // LINE)[None, :]
         discard(rows + row * stride + line[None, :] * LINE, live)
 
@@ -78,7 +79,7 @@ def gate_rows(x, stride, out, F: tl.constexpr, BLOCK: tl.constexpr):
     row, column = _row_and_columns(F, BLOCK)
     gate = tl.load(x + row * stride + column, mask=column < F).to(tl.float32)
     up = tl.load(x + row * stride + F + column, mask=column < F).to(tl.float32)
-    result = activate(gate, "silu") * up
+    result = activate(gate, up, "silu")
     tl.store(out + row * F + column, result.to(out.dtype.element_ty), mask=column < F)
 
 
@@ -100,9 +101,9 @@ def finish_splits(
     STRIDE: tl.constexpr = 2 * N if GATED else N
     row, column = _row_and_columns(N, BLOCK)
     first = parts + row * SPLITS * STRIDE + column
-    result = activate(_sum_splits(first, column < N, STRIDE, SPLITS), ACTIVATION)
-    if GATED:
-        result *= _sum_splits(first + N, column < N, STRIDE, SPLITS)
+    gate = _sum_splits(first, column < N, STRIDE, SPLITS)
+    up = _sum_splits(first + N, column < N, STRIDE, SPLITS) if GATED else None
+    result = activate(gate, up, ACTIVATION)
     tl.store(out + row * N + column, result.to(out.dtype.element_ty), mask=column < N)
 
 

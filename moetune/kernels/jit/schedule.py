@@ -6,7 +6,7 @@ import triton.language as tl
 from moetune.kernels.jit.cache import set_pinned
 from moetune.kernels.jit.common import await_inputs, larger, load_experts
 from moetune.kernels.jit.rows import quantize_groups
-from moetune.kernels.jit.tiles import store_targets, write_tiles
+from moetune.kernels.jit.tiles import store_destinations, write_tiles
 
 STEP = tl.constexpr(1024)
 COUNT_ROWS = tl.constexpr(16)
@@ -44,7 +44,7 @@ def sort_routes(
     ids, expert_map, map_size, counts, routes, chunk, chunks,
     position, order, up_tiles, up_m, up_granule, down_tiles, down_m, down_granule,
     expert_starts, expert_sizes, expert_offsets, pinned, pinned_lines,
-    weights, top_k, targets, hidden, stride, groups, values, scales,
+    weights, top_k, destinations, hidden, stride, groups, values, scales,
     E: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr,
     PER_ROW: tl.constexpr, GROUPS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -96,9 +96,9 @@ def sort_routes(
         tl.store(expert_sizes + bins, sizes, mask=bins < E)
         tl.store(expert_offsets + 1 + bins, starts + sizes, mask=bins < E)
         tl.store(expert_offsets, 0)
-    if targets is not None:
+    if destinations is not None:
         weight = tl.load(weights + first + lane, mask=local)
-        store_targets(targets, sorted_row, (first + lane) // top_k, weight, local)
+        store_destinations(destinations, sorted_row, (first + lane) // top_k, weight, local)
     if pinned is not None:
         set_pinned(pinned, pinned_lines, True)
 

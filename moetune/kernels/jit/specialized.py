@@ -1,20 +1,18 @@
 """The Hopper grouped GEMM: lays out shared memory, and starts the producer and consumer warps."""
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
-
 from moetune.kernels.jit.common import await_inputs
 from moetune.kernels.jit.consumers import consume
 from moetune.kernels.jit.consumers_fp8 import consume_scaled
 from moetune.kernels.jit.producer import produce
 from moetune.kernels.jit.ring import COPIERS, ROW_BYTES, SHARE, UNIT
 from moetune.kernels.jit.tiles import USED, zero_unused
+from moetune.kernels.triton_api import fence_async_shared, gl, gluon, mbarrier
 
 
 @gluon.jit(do_not_specialize=["span", "rows"])
 def specialized_gemm(
-    a, b, c, a_scale, b_scale, c_scale, targets, span, tiles, order, rows, stride_a, expert_rows,
+    a, b, c, a_scale, b_scale, c_scale, destinations, span,
+    tiles, order, rows, stride_a, expert_rows,
     N: gl.constexpr, K: gl.constexpr, TOP_K: gl.constexpr,
     ACTIVATION: gl.constexpr, GATED: gl.constexpr, EVICTION: gl.constexpr,
     BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, STAGES: gl.constexpr,
@@ -59,10 +57,10 @@ def specialized_gemm(
             scaling = (a_scale, b_scale, row_scales, weight_scales)
             gl.warp_specialize(
                 [
-                    (consume_scaled, (c, c_scale, targets, ring, notes, scaling, gl.constexpr(0),
-                                      K, GATHERED, OUTPUT)),
-                    (consume_scaled, (c, c_scale, targets, ring, notes, scaling, SHARE,
-                                      K, GATHERED, OUTPUT)),
+                    (consume_scaled, (c, c_scale, destinations, ring, notes, scaling,
+                                      gl.constexpr(0), K, GATHERED, OUTPUT)),
+                    (consume_scaled, (c, c_scale, destinations, ring, notes, scaling,
+                                      SHARE, K, GATHERED, OUTPUT)),
                     (produce, (operands, order, tiles, tiles_m, span, ring, notes, scaling,
                                N, K, TOP_K, GATED, BLOCK_M, TILES_N, K_MAJOR)),
                 ],
@@ -72,7 +70,7 @@ def specialized_gemm(
         else:
             gl.warp_specialize(
                 [
-                    (consume, (c, targets, ring, notes,
+                    (consume, (c, destinations, ring, notes,
                                K, GATHERED, OUTPUT, BLOCK_M, SWAP, K_MAJOR, OVERLAP)),
                     (produce, (operands, order, tiles, tiles_m, span, ring, notes, (),
                                N, K, TOP_K, GATED, BLOCK_M, TILES_N, K_MAJOR)),

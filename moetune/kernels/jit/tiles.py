@@ -28,8 +28,9 @@ def write_tiles(tiles, starts, sizes, block_m, granule, programs, BINS: tl.const
         tl.store(tiles, tl.sum(counts, 0))
         tl.store(tiles + CLAIMED, 0)
         tl.store(tiles + USED, tl.sum(sizes, 0))
-        # Equal tiles keep pace by themselves. In bands of two or four, fixed turns then keep each
-        # pair that shares weights on neighbouring multiprocessors, which is faster.
+        # If all tiles are equally tall, programs stay in step with no counter. With two or four to
+        # an expert, fixed turns are then faster: tiles that share weights run on neighbouring
+        # multiprocessors.
         paired = (sizes == counts * tl.max(height, 0)) & ((counts == 2) | (counts == 4))
         tl.store(tiles + FIXED, tl.min((paired | (sizes == 0)).to(tl.int32), 0))
     longest = tl.maximum(tl.cdiv(counts, tl.maximum(tl.cdiv(counts, MAX_BAND), 1)), 1)
@@ -74,13 +75,13 @@ def zero_unused(c, used, rows, lane, N: tl.constexpr):
 
 
 @triton.jit
-def store_targets(targets, row, token, weight, live):
-    """`targets` is int32 [rows, 2]: each row's token, and the bits of its routing weight."""
-    tl.store(targets + 2 * row, token, live)
-    tl.store(targets + 2 * row + 1, weight.to(tl.float32).to(tl.int32, bitcast=True), live)
+def store_destinations(destinations, row, token, weight, live):
+    """`destinations` is int32 [rows, 2]: each row's token, and the bits of its routing weight."""
+    tl.store(destinations + 2 * row, token, live)
+    tl.store(destinations + 2 * row + 1, weight.to(tl.float32).to(tl.int32, bitcast=True), live)
 
 
 @triton.jit
-def load_targets(targets, row, live):
-    weight = tl.load(targets + 2 * row + 1, live).to(tl.float32, bitcast=True)
-    return tl.load(targets + 2 * row, live), weight
+def load_destinations(destinations, row, live):
+    weight = tl.load(destinations + 2 * row + 1, live).to(tl.float32, bitcast=True)
+    return tl.load(destinations + 2 * row, live), weight

@@ -11,7 +11,7 @@ TAKEN = tl.constexpr(-(2**31))
 
 @triton.jit
 def _key(x):
-    """Integers in the order of the floats, with NaN last."""
+    """Integers in the order of the floats, with NaN as low as minus infinity."""
     x = tl.where(x == 0, 0.0, tl.where(x == x, x, float("-inf")))
     bits = x.to(tl.int32, bitcast=True)
     return tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
@@ -78,7 +78,8 @@ def route_tokens(
         key = tl.where(expert == best, TAKEN, key)
     picked = tl.where(slot < TOP_K, tl.gather(scores, picks, 1), 0.0)
     if RENORMALIZE:
-        picked /= tl.sum(picked, 1, keep_dims=True)
+        total = tl.sum(picked, 1, keep_dims=True)
+        picked /= tl.where(total == 0, 1.0, total)  # every score may have underflowed
     live = (token < tokens) & (slot < TOP_K)
     tl.store(weights + token * TOP_K + slot, picked, mask=live)
     tl.store(ids + token * TOP_K + slot, picks, mask=live)

@@ -1,35 +1,122 @@
-"""Kernel revisions: a hash of what source code does, blind to layout, comments and docstrings."""
+"""Native revisions: a row's revision changes when a kernel that it runs does, and only then.
 
-import ast
-import hashlib
-from collections.abc import Iterable
-from functools import cache
+A kernel's revision is the hash of its source and of all that it calls. `same_code.json` lists the
+hashes that are known to generate the code of an earlier revision, and those keep that revision.
+benchmarks/compare_ptx.py finds and records them. Nothing here needs torch or Triton.
+"""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache, lru_cache
 from pathlib import Path
 
-from moetune.spec import Config, Shape
+from moetune.errors import IllegalConfigError
+from moetune.spec import EXPERTS, GROUPED_MM, Config, Shape
+from moetune.targets.native.config import GemmConfig, parse_layer_config
+from moetune.targets.native.grouped_mm_rules import parse_gemm_config
+from moetune.targets.native.source_hash import PackageSource, short_hash, source_revision
+
+__all__ = ["kernel_revisions", "kernels_run", "native_revision", "source_revision"]
+
+FIRST_RELEASE = "98113eda0d58"  # which had one revision for all kernels
+_JIT = Path(__file__).parents[2] / "kernels" / "jit"
+_SAME_CODE = Path(__file__).with_name("same_code.json")
+
+# The kernels that a row can run. Routing and the staged ops take no config, so they are not here.
+KERNELS = (
+    "clear_rows",
+    "combine_rows",
+    "count_routes",
+    "direct_down",
+    "direct_up",
+    "finish_splits",
+    "grouped_gemm",
+    "quantize_rows",
+    "sort_routes",
+    "specialized_gemm",
+    "specialized_gemm_fp8",
+    "tile_groups",
+    "unpin",
+)
+# One function counts as two kernels: each is that function without the other's consumer.
+_FORMS = {
+    "specialized_gemm": ("specialized_gemm", ("consume_scaled",)),
+    "specialized_gemm_fp8": ("specialized_gemm", ("consume",)),
+}
 
 
-def _canonical(node: object) -> str:
-    # ast.dump is not used because its text changes between Python versions.
-    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
-        return ""
-    if isinstance(node, ast.Import | ast.ImportFrom):
-        return ""
-    if isinstance(node, ast.AST):
-        children = [child for _, child in ast.iter_fields(node) if child not in (None, [])]
-        return f"{type(node).__name__}({_canonical(children)})"
-    if isinstance(node, list):
-        return ",".join(filter(None, map(_canonical, node)))
-    return repr(node)
-
-
-def source_revision(sources: Iterable[str]) -> str:
-    text = "".join(_canonical(ast.parse(source)) for source in sources)
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
+def _source_hashes() -> dict[str, str]:
+    source = PackageSource("moetune.kernels.jit", _JIT)
+    return {name: source.closure_hash(*_FORMS.get(name, (name, ()))) for name in KERNELS}
 
 
 @cache
+def kernel_revisions() -> Mapping[str, str]:
+    same_code = json.loads(_SAME_CODE.read_text(encoding="utf-8"))
+    hashes = _source_hashes()
+    return {name: same_code.get(name, {}).get(hashes[name], hashes[name]) for name in KERNELS}
+
+
+def record_same_code(revisions: Mapping[str, str | None]) -> None:
+    """Note that these kernels, as they are now, generate the code of these revisions."""
+    same_code = json.loads(_SAME_CODE.read_text(encoding="utf-8"))
+    for name, source_hash in _source_hashes().items():
+        if revision := revisions.get(name):
+            same_code[name] = {source_hash: revision}
+    _SAME_CODE.write_text(json.dumps(same_code, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def _tiled_kernels(shape: Shape, gemm: GemmConfig, inline: bool = False) -> set[str]:
+    if not gemm.specialized:
+        return {"grouped_gemm"}
+    kernels = {"specialized_gemm_fp8" if shape.weights.scaled else "specialized_gemm"}
+    if inline or shape.hidden % gemm.block_k or shape.ffn % gemm.block_k:
+        kernels.add("grouped_gemm")  # which may have to stand in
+    return kernels
+
+
+def _grouped_mm_kernels(shape: Shape, config: Config) -> set[str]:
+    gemm = parse_gemm_config(config)
+    kernels = {"tile_groups", *_tiled_kernels(shape, gemm)}
+    if gemm.splits > 1:
+        kernels.add("finish_splits")
+    return kernels
+
+
+def _layer_kernels(shape: Shape, config: Config) -> set[str]:
+    layer = parse_layer_config(config)
+    up, down, inline = layer.up, layer.down, bool(layer.sched.inline)
+    kernels = {"direct_up"} if up.direct else _tiled_kernels(shape, up, inline)
+    kernels |= {"direct_down"} if down.direct else _tiled_kernels(shape, down, inline)
+    if up.direct and down.direct:
+        return kernels
+    kernels |= {"count_routes", "sort_routes"}
+    if shape.weights.scaled:
+        kernels.add("quantize_rows")
+    if up.splits > 1:
+        kernels.add("finish_splits")
+    if down.scatter:
+        kernels |= {"clear_rows", "unpin"} if down.specialized else {"clear_rows"}
+    elif not down.direct:
+        kernels.add("combine_rows")
+    return kernels
+
+
+_KERNELS_OF_OP = {EXPERTS: _layer_kernels, GROUPED_MM: _grouped_mm_kernels}
+
+
+def kernels_run(shape: Shape | None, config: Config | None) -> set[str]:
+    """The kernels that a config may run, at any token count. All of them, if that is not known."""
+    if shape is not None and config is not None and shape.op in _KERNELS_OF_OP:
+        with suppress(IllegalConfigError):
+            return _KERNELS_OF_OP[shape.op](shape, config)
+    return set(KERNELS)
+
+
+@lru_cache(maxsize=16384)
 def native_revision(shape: Shape | None = None, config: Config | None = None) -> str:
-    """The revision of the device code in this installation. Needs neither torch nor Triton."""
-    files = sorted((Path(__file__).parents[2] / "kernels" / "jit").glob("*.py"))
-    return source_revision(file.read_text(encoding="utf-8") for file in files)
+    """The revision of the kernels that a config runs, or with none, of the whole installation."""
+    revisions = kernel_revisions()
+    changed = sorted({revisions[name] for name in kernels_run(shape, config)} - {FIRST_RELEASE})
+    return short_hash(changed) if changed else FIRST_RELEASE

@@ -57,17 +57,12 @@ def _end(pid: int) -> str:
     return str(signal.strsignal(-code)) if code < 0 else f"exit status {code}"
 
 
-def _build_driver_stub() -> None:
-    with suppress(Exception):  # on ROCm, or with no driver
-        import_module("triton.backends.nvidia.driver").CudaUtils()
-
-
 def _load(target_module: str, card_module: str) -> tuple[Any, Any]:
     """The target and the Card class. Triton's one-off costs are paid while torch is imported."""
     try:
-        cache = import_module("triton.runtime.cache")
-        builder = _fork(_build_driver_stub)
-        hasher = threading.Thread(target=cache.triton_key)
+        triton_api = import_module("moetune.kernels.triton_api")
+        builder = _fork(triton_api.build_driver_stub)
+        hasher = threading.Thread(target=triton_api.hash_installation)
         hasher.start()
         card_type = import_module(card_module).Card
         import_module("moetune.tuner.workers.measurer")

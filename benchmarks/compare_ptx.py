@@ -1,0 +1,211 @@
+"""Does this checkout generate the same device code as another one? No GPU is needed.
+
+    python benchmarks/compare_ptx.py OTHER_CHECKOUT [--record] [--keep FOLDER]
+
+Both compile one fixed set of launches, which covers every kernel, with the installed Triton.
+It exits 1 if any kernel differs. With --record, each kernel whose code is the same keeps the
+revision that it has in the other checkout, so the rows that were tuned there stay fresh.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+THIS_CHECKOUT = Path(__file__).resolve().parents[1]
+
+
+def gemm(block_m, block_n, block_k, stages, warps, **switches):
+    sizes = {"block_m": block_m, "block_n": block_n, "block_k": block_k}
+    return sizes | {"stages": stages, "warps": warps} | switches
+
+
+def specialized(*sizes, **switches):
+    return gemm(*sizes, tma=1, persistent=1, specialized=1, **switches)
+
+
+DIRECT = gemm(1, 8, 512, 1, 2)
+POINTERS = gemm(32, 64, 64, 3, 4)
+DECODE = gemm(16, 128, 128, 3, 4, tma=1, swap=1)
+SPLIT = DECODE | {"splits": 4}
+PERSISTENT = gemm(64, 256, 128, 2, 8, tma=1, persistent=1)
+WIDE = specialized(160, 256, 64, 4, 8)
+DEEP = specialized(64, 128, 64, 8, 4, swap=1)
+WIDE_FP8 = specialized(128, 256, 128, 4, 8)
+SCATTER = {"scatter": 1}
+
+# FP8 or not, the activation, tokens, and the configs of the scheduler and the two GEMMs.
+LAYERS = [
+    (False, "silu", 1, {}, DIRECT, DIRECT),
+    (False, "relu2_no_mul", 1, {}, DIRECT, DIRECT),
+    (True, "gelu", 1, {}, DIRECT, DIRECT),
+    (False, "silu", 8, {"inline": 1}, DECODE, DECODE),
+    (False, "silu", 16, {}, SPLIT, SPLIT),
+    (False, "gelu_no_mul", 16, {}, SPLIT, POINTERS | SCATTER),
+    (False, "relu2_no_mul", 16, {}, POINTERS, POINTERS),
+    (True, "silu", 64, {}, PERSISTENT, DECODE),
+    (False, "silu", 2048, {"pin": 1}, WIDE, WIDE | {"overlap": 1}),
+    (False, "gelu_tanh_no_mul", 2048, {}, DEEP, DEEP | SCATTER),
+    (True, "silu", 2048, {"quantize": 1}, WIDE_FP8, WIDE_FP8),
+    (True, "silu", 2048, {"quantize": 1}, WIDE_FP8, WIDE_FP8 | SCATTER),
+]
+EXPERTS, TOP_K, HIDDEN, FFN = 128, 8, 2048, 768
+
+
+def empty(*shape, dtype="bfloat16"):
+    torch = import_module("torch")
+    return torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
+
+
+def call_layer(fp8, activation, tokens, sched, up, down):
+    from moetune.kernels.layer import fused_experts
+    from moetune.spec import Config, is_gated
+
+    parts = {"sched": {"block": 64, "threads": 128} | sched, "up": up, "down": down}
+    config = {f"{part}_{name}": parts[part][name] for part in parts for name in parts[part]}
+    sizes = {"w_up": (FFN * (1 + is_gated(activation)), HIDDEN), "w_down": (HIDDEN, FFN)}
+    scales = {
+        f"{name}_scale": empty(EXPERTS, n // 128, k // 128, dtype="float32")
+        for name, (n, k) in sizes.items()
+        if fp8
+    }
+    dtype = "float8_e4m3fn" if fp8 else "bfloat16"
+    weights = [empty(EXPERTS, *size, dtype=dtype) for size in sizes.values()]
+    routes = empty(tokens, TOP_K, dtype="float32"), empty(tokens, TOP_K, dtype="int32")
+    hidden = empty(tokens, HIDDEN)
+    fused_experts(hidden, *weights, *routes, Config(config), activation=activation, **scales)
+
+
+def call_stages():
+    from moetune.kernels import activation, grouped_mm, permute, schedule, topk
+
+    topk.fused_topk(empty(5, 160), 6)
+    permute.permute(empty(500, HIDDEN), empty(500, TOP_K, dtype="int32"), EXPERTS)
+    schedule.schedule_tiles(empty(7, dtype="int64"), 140, 16)
+    activation.silu_and_mul(empty(4, 66))
+    for config in (DEEP, SPLIT):
+        a, b, ends = empty(400, 512), empty(6, 512, 384), empty(6, dtype="int32")
+        grouped_mm.grouped_mm(a, b, ends, grouped_mm.GemmConfig(**config))
+
+
+def compile_for_an_h100():
+    """The binaries of all launches. This must also work in checkouts with an older layout."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from moetune.devices import find_device
+    from moetune.kernels import checks
+
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    binaries, run = [], triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        binaries.append(run(self, *args, warmup=True, **kwargs))
+
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(checks, "tensor_device", lambda _: find_device("NVIDIA H100 80GB HBM3")),
+    ):
+        for layer in LAYERS:
+            call_layer(*layer)
+        call_stages()
+    return list({binary.hash: binary for binary in binaries}.values())
+
+
+def revision_of(kernel):
+    try:
+        from moetune.targets.native.revision import kernel_revisions
+    except ImportError:  # the first release has one revision for all kernels
+        return import_module("moetune.kernels.revision").native_revision()
+    return kernel_revisions().get(kernel)
+
+
+def normalised(ptx):
+    """Without comments, and with registers and labels numbered in the order of their first use."""
+    numbers = {}
+
+    def renumber(found):
+        return f"{found[1]}{numbers.setdefault(found[0], len(numbers))}"
+
+    text = re.sub(r"(%[a-z]+|\$L__BB\d+_)\d+", renumber, re.sub(r"//.*", "", ptx))
+    lines = (" ".join(line.split()) for line in text.splitlines())
+    return "\n".join(line for line in lines if line and not line.startswith(".reg ")) + "\n"
+
+
+def dump(folder):
+    """Write the code of the `moetune` that is first on the path, and its revisions."""
+    counts = defaultdict(int)
+    for binary in compile_for_an_h100():
+        fp8_consumers = binary.name == "specialized_gemm" and "e4m3" in binary.asm["ptx"]
+        kernel = binary.name + "_fp8" * fp8_consumers
+        counts[kernel] += 1
+        (folder / f"{kernel}.{counts[kernel]}.ptx").write_text(normalised(binary.asm["ptx"]))
+        (folder / f"{kernel}.{counts[kernel]}.cubin").write_bytes(binary.asm["cubin"])
+    (folder / "revisions.json").write_text(json.dumps({name: revision_of(name) for name in counts}))
+
+
+def dump_checkout(checkout, folder):
+    folder.mkdir(parents=True)
+    path = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
+    settings = {"PYTHONPATH": path, "TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
+    command = [sys.executable, "-P", __file__, str(checkout), "--dump", str(folder)]
+    if subprocess.run(command, env=os.environ | settings).returncode:
+        sys.exit(f"the kernels of {checkout} did not compile")
+    return json.loads((folder / "revisions.json").read_text())
+
+
+def code_of(folder, kernel):
+    return {file.read_text() for file in folder.glob(f"{kernel}.*.ptx")}
+
+
+def compare(other, folder):
+    """The other checkout's revision of each kernel, and the kernels whose code is the same."""
+    revisions = dump_checkout(other, folder / "other")
+    dump_checkout(THIS_CHECKOUT, folder / "this")
+    same = []
+    for kernel in sorted(revisions):
+        theirs, ours = code_of(folder / "other", kernel), code_of(folder / "this", kernel)
+        print(f"{kernel:24}{len(theirs):3} binaries  {'same' if theirs == ours else 'DIFFERENT'}")
+        if theirs == ours:
+            same.append(kernel)
+    return revisions, same
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("other", type=Path, help="the checkout to compare with")
+    parser.add_argument("--record", action="store_true", help="keep the same kernels' revisions")
+    parser.add_argument("--keep", type=Path, help="a new folder for both checkouts' PTX and cubins")
+    parser.add_argument("--dump", type=Path, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.dump:
+        dump(arguments.dump)
+        return 0
+    if not (arguments.other / "moetune" / "kernels").is_dir():
+        parser.error(f"{arguments.other} is not a checkout of moetune")
+    if arguments.keep and arguments.keep.exists():
+        parser.error(f"{arguments.keep} exists already")
+    with tempfile.TemporaryDirectory() as scratch:
+        revisions, same = compare(arguments.other.resolve(), arguments.keep or Path(scratch))
+    if arguments.record:
+        sys.path.insert(0, str(THIS_CHECKOUT))
+        record = import_module("moetune.targets.native.revision").record_same_code
+        record({kernel: revisions[kernel] for kernel in same})
+    return int(len(same) < len(revisions))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

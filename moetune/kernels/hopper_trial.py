@@ -1,0 +1,64 @@
+"""Compiles each form of the Hopper kernel, to learn whether an untested Triton can. Needs no GPU.
+
+Run as a program, it exits 0, or prints the cause and exits 1. Triton caches what it builds.
+"""
+
+import sys
+from typing import Any
+
+import torch
+
+from moetune.kernels.launcher import FLOAT_OPTIONS
+from moetune.kernels.triton_api import HOPPER, OfflineDriver, hopper_kernel
+
+_SIZE = 512  # of every dimension
+_BLOCK_N = 256
+_STEP_BYTES = 128
+
+
+def _empty(dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty((_SIZE, _SIZE), dtype=dtype, device="meta")
+
+
+def _compile(dtype: torch.dtype, **form: Any) -> None:
+    kernel, describe, unit = hopper_kernel(dtype.itemsize)
+
+    def blocks(rows: int) -> Any:
+        block = [rows, _STEP_BYTES // dtype.itemsize]
+        return describe(_empty(dtype), [_SIZE, _SIZE], [_SIZE, 1], block)
+
+    # A parameter that is not named is None, which switches its feature off.
+    arguments = dict.fromkeys(kernel.arg_names) | {
+        "a": _empty(dtype) if form.get("TOP_K") else blocks(unit),
+        "b": blocks(_BLOCK_N // 2),
+        "c": _empty(torch.bfloat16),
+        "tiles": _empty(torch.int32),
+        "order": _empty(torch.int32),
+    }
+    arguments |= dict.fromkeys(("rows", "stride_a", "expert_rows", "N", "K"), _SIZE)
+    arguments |= dict.fromkeys(("GATED", "SWAP", "OVERLAP", "ZEROES"), False)
+    arguments |= {"BLOCK_M": 128, "BLOCK_N": _BLOCK_N, "STAGES": 3, "K_MAJOR": True, "PDL": True}
+    arguments |= {"TOP_K": 0, "ACTIVATION": "none", "EVICTION": "", "num_warps": 8, "maxnreg": 168}
+    kernel.warmup(grid=(1,), **arguments | FLOAT_OPTIONS | form)
+
+
+def compile_every_form() -> None:
+    OfflineDriver(HOPPER).activate()
+    up = {"TOP_K": 2, "ACTIVATION": "silu", "GATED": True}
+    _compile(torch.bfloat16, **up, BLOCK_M=96, SWAP=True)
+    _compile(torch.bfloat16, OVERLAP=True, ZEROES=True)
+    fp8 = torch.float8_e4m3fn
+    scales = dict.fromkeys(("a_scale", "b_scale"), _empty(torch.float32))
+    _compile(fp8, **up, **scales, c=_empty(fp8), c_scale=_empty(torch.float32), num_warps=4)
+    _compile(fp8, **scales, destinations=_empty(torch.int32), span=2, num_warps=4)
+
+
+if __name__ == "__main__":
+    try:
+        compile_every_form()
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:  # Triton wraps it once for each call on the way
+            cause = cause.__cause__
+        print(f"{type(cause).__name__}: {str(cause).strip()}".splitlines()[-1])
+        sys.exit(1)

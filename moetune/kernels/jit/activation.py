@@ -1,0 +1,44 @@
+"""The activation between the layer's two GEMMs. Every kernel's epilogue calls `activate`."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _sigmoid(x, PTX: tl.constexpr):
+    if PTX:
+        # Half the instructions of the portable form, and as exact but for denormals.
+        return tl.inline_asm_elementwise(
+            "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;",
+            "=f,f", [x * -1.4426950408889634], tl.float32, is_pure=True, pack=1,
+        )  # fmt: skip
+    else:
+        return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def _nonlinearity(x, ACTIVATION: tl.constexpr, PTX: tl.constexpr):
+    if ACTIVATION == "silu":
+        x *= _sigmoid(x, PTX)
+    elif ACTIVATION == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":
+        # (1 + tanh(y)) / 2 is the sigmoid of 2y.
+        x *= _sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x), PTX)
+    elif ACTIVATION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    else:
+        tl.static_assert(ACTIVATION == "none")
+    return x
+
+
+@triton.jit
+def activate(gate, up, ACTIVATION: tl.constexpr, PTX: tl.constexpr = False):
+    """activation(gate) * up, in fp32. `up` is None in a layer that is not gated.
+
+    PTX allows instructions that only NVIDIA GPUs have.
+    """
+    result = _nonlinearity(gate, ACTIVATION, PTX)
+    if up is not None:
+        result *= up
+    return result
