@@ -29,8 +29,7 @@ from moetune.errors import InputError, MoetuneError
 from moetune.ops import reference
 from moetune.spec import DEFAULT_TOKENS, Shape, check_choice
 from moetune.table.promotion import wins
-from moetune.targets.engine.installed import require_engine
-from moetune.targets.engine.names import ENGINES, file_name
+from moetune.targets import get_target
 from moetune.tuner.finals import decide
 from moetune.tuner.request import parse_numbers
 from moetune.tuner.routing import parse_routing
@@ -48,8 +47,8 @@ class Engine:
     """An installed engine, which can be pointed at a folder of tables."""
 
     def __init__(self, name: str, shape: Shape) -> None:
-        self._variable, self._shape = ENGINES[name].variable, shape
-        self._target = import_module(f"moetune.targets.{name}.binding")
+        self._variable, self._shape = get_target(name).table_files.variable, shape
+        self._target = import_module(get_target(name).binding)
         self._target.check_shape(shape)
         self._loader = import_module(LOADERS[name])
 
@@ -111,11 +110,12 @@ def main(
     seed: Annotated[int, typer.Option(min=0, help="Not the tuner's, so inputs are new.")] = 1,
     as_json: Json = False,
 ) -> None:
-    check_choice("target", target, tuple(ENGINES))
-    title = f"{ENGINES[target].title} {require_engine(target)}"
+    check_choice("target", target, LOADERS)
+    kernel = get_target(target)
+    title = f"{kernel.title} {kernel.package.require()}"
     counts, profile = parse_numbers("tokens", tokens), parse_routing(routing, shape)
     card, folder = Card(), folder.resolve()
-    name = file_name(target, card.device.name, shape)
+    name = kernel.table_files.file_name(card.device.name, shape)
     files = [path for path in folder.rglob("*.json") if path.name == name]
     if not files:
         raise InputError(f"{folder} holds no {name}")

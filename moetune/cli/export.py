@@ -12,12 +12,17 @@ from moetune.cli.output import print_json, say, warn
 from moetune.cli.shape import PartialShape, with_shape
 from moetune.errors import InputError
 from moetune.formats.tables import WRITERS, is_database, write_table
-from moetune.spec import TARGETS, check_choice, device_id
+from moetune.spec import EXPERTS, check_choice, device_id
 from moetune.table import Table
-from moetune.targets import get_target
+from moetune.targets import get_target, load_target
+from moetune.targets.row_filter import choose
+from moetune.targets.table_owners import load_table_files, table_owners
 
-_FORMATS = (*WRITERS, *TARGETS[1:])
 _NO_MATCH = "nothing to export: no stored row has the values given"
+
+
+def _formats() -> tuple[str, ...]:
+    return (*WRITERS, *table_owners())
 
 
 @with_shape
@@ -31,7 +36,7 @@ def export(
     ],
     format: Annotated[
         str | None,
-        typer.Option(metavar="|".join(_FORMATS), help="Default: csv for a .csv file, else json."),
+        typer.Option(metavar="|".join(_formats()), help="Default: csv for a .csv file, else json."),
     ] = None,
     device: DeviceName = None,
     target: Target = None,
@@ -39,7 +44,8 @@ def export(
     op: Op = None,
     layout: Layout = None,
     triton: Annotated[
-        str | None, typer.Option(help="The server's Triton version, which names SGLang's folder.")
+        str | None,
+        typer.Option(help="The server's Triton version, if it names the tables' folder."),
     ] = None,
     db: Db = None,
     as_json: Json = False,
@@ -48,8 +54,9 @@ def export(
     from moetune.db.store import Store
 
     out = Path(destination)
-    format = (format or ("csv" if out.suffix.lower() == ".csv" else "json")).lower()
-    check_choice("format", format, _FORMATS)
+    format = format or ("csv" if out.suffix.lower() == ".csv" else "json")
+    format = load_target(format).name if ":" in format else format.lower()
+    check_choice("format", format, _formats())
     if not destination or (format in WRITERS and destination.endswith("/")):
         kind = "file" if format in WRITERS else "folder"
         raise InputError(f"--out must name a {kind} for --format {format}, not {destination!r}")
@@ -66,7 +73,7 @@ def export(
                 store.check_device(device)
             table = store.table(experts=shape.experts, ffn=shape.ffn)
     if format not in WRITERS:
-        _for_engine(table, selection, format, out, triton, as_json)
+        _target_tables(table, selection, format, out, triton, as_json)
     elif not table.entries and selection.narrows:
         raise InputError(_NO_MATCH)
     else:
@@ -90,20 +97,18 @@ def _own_table(table: Table, format: str, out: Path, as_json: bool) -> None:
         say(f"wrote {len(table.entries):,} rows to {out}")
 
 
-def _for_engine(
-    table: Table, selection: Selection, engine: str, out: Path, triton: str | None, as_json: bool
+def _target_tables(
+    table: Table, selection: Selection, name: str, out: Path, triton: str | None, as_json: bool
 ) -> None:
-    from moetune.targets.engine.export import choose, export_engine_tables
-
-    if selection.target not in (None, engine):
-        raise InputError(f"a {selection.target} config is not valid for {engine}'s kernel")
-    get_target(engine).check_op(selection.op or "experts")
+    if selection.target not in (None, name):
+        raise InputError(f"a {selection.target} config is not valid for {name}'s kernel")
+    get_target(name).check_op(selection.op or EXPERTS)
     if str(out) == "-":
-        raise InputError(f"{engine}'s tables go into a folder, not to stdout")
+        raise InputError(f"{name}'s tables go into a folder, not to stdout")
     entries = choose(table.entries, device=selection.device, **selection.fields)
     if selection.narrows and not entries:
         raise InputError(_NO_MATCH)
-    done = export_engine_tables(entries, engine, out, devices=table.devices, triton=triton)
+    done = load_table_files(name).export(entries, out, devices=table.devices, triton=triton)
     if as_json:
         print_json(done.to_dict())
     else:

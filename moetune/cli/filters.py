@@ -10,8 +10,9 @@ import typer
 from moetune.cli.ops import checked_variant
 from moetune.cli.output import print_table
 from moetune.cli.shape import PartialShape
-from moetune.spec import TARGETS, Entry, Key, check_choice, check_top_k
-from moetune.targets.engine.export import has_value
+from moetune.spec import Entry, Key, check_top_k
+from moetune.targets import load_target
+from moetune.targets.row_filter import has_value
 from moetune.tuner.request import parse_tokens
 
 if TYPE_CHECKING:
@@ -37,8 +38,8 @@ class Selection:
     unordered: bool = False
 
     def __post_init__(self) -> None:
-        if self.target is not None:
-            check_choice("target", self.target, TARGETS)
+        if self.target is not None:  # as keys name it, however the user did
+            object.__setattr__(self, "target", load_target(self.target).name)
         _ = self._token_counts, self.fields  # refuses bad ones even if there is no row to match
         check_top_k(self.shape.top_k, self.shape.experts)
 

@@ -7,7 +7,7 @@ import typer
 
 from moetune.cli.options import Db, Json
 from moetune.cli.output import note, print_json, say, warn
-from moetune.spec import TARGETS, check_choice
+from moetune.targets.table_owners import load_table_files, table_owners
 
 
 def import_tables(
@@ -15,7 +15,8 @@ def import_tables(
     engine: Annotated[
         str | None,
         typer.Option(
-            metavar="vllm|sglang", help="Whose tables these are. Default: by their paths."
+            metavar="|".join(table_owners()),
+            help="Whose tables these are. Default: by their paths.",
         ),
     ] = None,
     replace: Annotated[
@@ -24,15 +25,13 @@ def import_tables(
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Read tables into the store: moetune's JSON and CSV, and vLLM's and SGLang's files."""
+    """Read tables into the store: moetune's JSON and CSV, and the engines' own files."""
     from moetune.db.store import Store, count_outcomes
     from moetune.formats.importing import Gathered
 
-    if engine is not None:
-        check_choice("engine", engine, TARGETS[1:])
-    found = Gathered()
+    found = Gathered(None if engine is None else load_table_files(engine, "engine"))
     for path in paths:
-        found.add(path, engine)
+        found.add(path)
     with Store(db) as store:
         rows = count_outcomes(store.offer(found.entries, devices=found.devices, force=replace))
     for text in found.warnings:

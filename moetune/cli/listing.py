@@ -13,7 +13,7 @@ from moetune.cli.shape import PartialShape, with_shape
 from moetune.errors import InputError
 from moetune.formats import records
 from moetune.spec import Entry, Run
-from moetune.targets import get_target
+from moetune.targets import find_target
 
 
 @with_shape
@@ -53,7 +53,8 @@ def list_stored(
 
 
 def _is_stale(entry: Entry) -> bool:
-    return bool(get_target(entry.key.target).why_stale(entry))
+    target = find_target(entry.key.target)  # None for the row of a target that is not installed
+    return bool(target and target.why_stale(entry))
 
 
 def _show_entries(entries: Sequence[Entry], configs: bool, as_json: bool) -> None:
@@ -64,7 +65,7 @@ def _show_entries(entries: Sequence[Entry], configs: bool, as_json: bool) -> Non
     columns = [*KEY_COLUMNS, "tuned us", "default us", "origin", *["config"] * configs]
     rows = []
     for entry in entries:
-        origin = f"{entry.origin}, stale" if _is_stale(entry) else entry.origin.value
+        origin = f"{entry.origin}, stale" if _is_stale(entry) else str(entry.origin)
         times = [entry.latency_us, entry.default_us]
         rows.append([*key_cells(entry.key), *times, origin, *[entry.config] * configs])
     print_table(columns, rows)
@@ -79,7 +80,7 @@ def _show_runs(runs: Sequence[Run], as_json: bool) -> None:
         started = datetime.fromtimestamp(run.started_at, UTC).strftime("%Y-%m-%d %H:%M")
         seconds = "unfinished" if run.finished_at is None else run.finished_at - run.started_at
         cells = key_cells(run.key(1))
-        rows.append([run.id, started, seconds, *cells[:2], *cells[3:], run.origin.value])
+        rows.append([run.id, started, seconds, *cells[:2], *cells[3:], str(run.origin)])
     layer = [column for column in KEY_COLUMNS if column != "T"]
     print_table(["run", "started (UTC)", "seconds", *layer, "origin"], rows)
 

@@ -11,9 +11,10 @@ from moetune.cli.options import Db, DeviceName, Json, Layout, Op, Routing, Targe
 from moetune.cli.output import config_text, print_json, say
 from moetune.cli.shape import PartialShape, with_shape
 from moetune.errors import InputError
-from moetune.spec import GROUPED_MM, UNORDERED
+from moetune.ops import OPS
+from moetune.spec import EXPERTS
 from moetune.table.query import Answer, Query
-from moetune.targets import get_target
+from moetune.targets import get_target, load_target
 
 if TYPE_CHECKING:
     from moetune.db.store import Store
@@ -45,6 +46,7 @@ def lookup(
 
     if shape.experts is None or shape.hidden is None or shape.ffn is None:
         raise InputError("lookup needs --experts, --hidden and --ffn, or --model")
+    target = target and load_target(target).name
     variant = checked_variant(op, layout, target, unordered)
     with Store(db, create=False) as store:
         limits = local_gpu() if device is None else None
@@ -80,9 +82,13 @@ def _only_device(store: "Store") -> str:
 def _show(answer: Answer) -> None:
     key = answer.key
     say(f"match    {answer.match}{' (stale)' if answer.stale else ''}")
-    kind = f", {key.op}, {key.variant}" if key.op == GROUPED_MM else ""
-    kind += f", {UNORDERED}" if key.variant == UNORDERED else ""
-    say(f"for      {key.device}, {key.target} kernel, {key.dtype}{kind}")
+    details = [key.device, f"{key.target} kernel", key.dtype]
+    if key.op != EXPERTS:
+        details.append(key.op)
+    # An imported row's variant only tells its file from others.
+    if key.variant and key.op in OPS and key.variant in OPS[key.op].variants:
+        details.append(key.variant)
+    say(f"for      {', '.join(details)}")
     say(f"config   {config_text(answer.config)}")
     if answer.entry and answer.entry.latency_us:
         say(f"latency  {answer.entry.latency_us:.1f} us at T={answer.entry.key.tokens}")

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from moetune.cli.options import LAYOUT_OPS
 from moetune.cli.shape import ShapeFlags
 from moetune.errors import InputError
-from moetune.spec import GROUPED_MM, LAYOUTS, UNORDERED, GemmShape, Shape, check_choice
-from moetune.targets import get_target
+from moetune.models.dtype import DEFAULT_DTYPE
+from moetune.spec import EXPERTS, GROUPED_MM, UNORDERED, GemmShape, Shape, check_choice
+from moetune.targets import NATIVE, load_target
 from moetune.tuner.request import parse_numbers, parse_tokens
 
 GEMM_SYNTAX = "G,N,K[:ROWS,...]"
@@ -17,15 +19,20 @@ def checked_variant(
     op: str | None, layout: str | None, target: str | None, unordered: bool = False
 ) -> str | None:
     """The variant as keys spell it. Refuses flags that do not go together."""
+    kernel = load_target(NATIVE if target is None else target)
     if op is not None:
-        get_target(target or "native").check_op(op)
-    if unordered and (op == GROUPED_MM or target not in (None, "native")):
-        raise InputError(f"--{UNORDERED} is for the native target's expert layer")
+        kernel.check_op(op)
+    if unordered:
+        try:
+            kernel.check_op(op or EXPERTS, UNORDERED)
+        except InputError as error:
+            raise InputError(f"--{UNORDERED} does not apply: {error}") from None
     if layout is None:
         return UNORDERED if unordered else None
-    if op != GROUPED_MM:
-        raise InputError(f"--layout needs --op {GROUPED_MM}")
-    check_choice("layout", layout.lower(), LAYOUTS)
+    if op not in LAYOUT_OPS:
+        raise InputError(f"--layout needs --op {' or '.join(LAYOUT_OPS)}")
+    check_choice("layout", layout.lower(), LAYOUT_OPS[op])
+    kernel.check_op(op, layout.lower())
     return layout.lower()
 
 
@@ -35,7 +42,7 @@ def gemm_cases(
     """The GEMMs of the shape flags and of each `--shape`, in one layout or else in both."""
     if flags.model is not None or flags.missing_table:
         raise InputError(f"a model names an expert layer; for {GROUPED_MM} give --shape G,N,K")
-    known = flags.partial("native")
+    known = flags.partial(NATIVE)
     named = [_parse_gemm(text) for text in texts]
     sizes = [size for size in (known.experts, known.ffn, known.hidden) if size is not None]
     if len(sizes) == 3:
@@ -47,9 +54,9 @@ def gemm_cases(
     cases: Cases = {}
     for (groups, n, k), rows in named:
         gemm = GemmShape(
-            groups, known.top_k or 1, k, n, known.dtype or "bf16", known.activation or "silu"
+            groups, known.top_k or 1, k, n, known.dtype or DEFAULT_DTYPE, known.activation or "silu"
         )
-        for variant in [layout] if layout else LAYOUTS:
+        for variant in [layout] if layout else LAYOUT_OPS[GROUPED_MM]:
             shape, counts = replace(gemm, variant=variant), rows or tokens
             if shape in cases and cases[shape] != counts:
                 raise InputError(f"give {groups},{n},{k} once, with all its rows: {GEMM_SYNTAX}")

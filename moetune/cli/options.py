@@ -4,6 +4,14 @@ from typing import Annotated
 
 import typer
 
+from moetune.ops import OPS
+from moetune.targets import target_names
+
+TARGET_CHOICES = "|".join([*target_names(), "MODULE:ATTRIBUTE"])
+# An op's variants are layouts if they all give one result.
+LAYOUT_OPS = {op.name: op.variants for op in OPS.values() if not op.variants_change_results}
+_LAYOUT_CHOICES = "|".join(name.upper() for names in LAYOUT_OPS.values() for name in names)
+
 Db = Annotated[
     str | None,
     typer.Option(
@@ -19,15 +27,19 @@ DeviceName = Annotated[
 ]
 Target = Annotated[
     str | None,
-    typer.Option("--target", metavar="native|vllm|sglang", help="Whose kernel the config is for."),
+    typer.Option("--target", metavar=TARGET_CHOICES, help="Whose kernel the config is for."),
 ]
 Op = Annotated[
     str | None,
-    typer.Option("--op", metavar="experts|grouped_mm", help="The expert layer, or the bare GEMM."),
+    typer.Option("--op", metavar="|".join(OPS), help="The expert layer, or the bare GEMM."),
 ]
 Layout = Annotated[
     str | None,
-    typer.Option("--layout", metavar="GNK|GKN", help="With --op grouped_mm, how B is stored."),
+    typer.Option(
+        "--layout",
+        metavar=_LAYOUT_CHOICES,
+        help=f"With --op {' or '.join(LAYOUT_OPS)}, how B is stored.",
+    ),
 ]
 Routing = Annotated[
     str | None,

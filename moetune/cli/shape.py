@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, wraps
@@ -15,10 +15,16 @@ from moetune.errors import InputError
 from moetune.models.config import Model, read_model
 from moetune.models.dtype import unsupported
 from moetune.models.shard import SIZE_FLAGS, Deployment, PartialShape, is_share, shard
-from moetune.spec import ACTIVATIONS, DTYPES, MAX_WIDTH, Shape, check_choice, check_size
-from moetune.targets.engine.names import ENGINE_FP8, ENGINES
-from moetune.targets.engine.warning_line import MAX_WARNING_LENGTH, MissingTable, parse_warning
-from moetune.weights import dtype_name
+from moetune.spec import ACTIVATIONS, MAX_WIDTH, Shape, check_choice, check_size
+from moetune.targets import NATIVE, load_target
+from moetune.targets.table_files import MissingTable
+from moetune.targets.table_owners import (
+    MAX_WARNING_LENGTH,
+    dtypes_called,
+    parse_warning,
+    table_owners,
+)
+from moetune.weights import dtype_name, dtypes
 
 __all__ = ["PartialShape", "ShapeFlags", "with_shape"]
 
@@ -69,7 +75,8 @@ class ShapeFlags:
     hidden: Annotated[int | None, _option("--hidden", text="H, an expert's input width.")] = None
     ffn: Annotated[int | None, _option("--ffn", text="F, an expert's width on this rank.")] = None
     dtype: Annotated[
-        str | None, _option("--dtype", text=f"{', '.join(DTYPES)}. Default: the model's, or bf16.")
+        str | None,
+        _option("--dtype", text=f"{', '.join(dtypes())}. Default: the model's, or bf16."),
     ] = None
     activation: Annotated[
         str | None,
@@ -118,7 +125,7 @@ class ShapeFlags:
             known = self._with_warning(known, self.missing_table)
         deployment = self.deployment
         if self.whole_model:
-            return shard(self.whole_model, deployment, target, known)
+            return shard(self.whole_model, deployment, load_target(target), known)
         if deployment.tp > 1 or deployment.ep > 1 or deployment.fuse_shared or self.model_prefix:
             raise InputError(
                 "--tp, --ep and the other flags that split a model need --model; without it,"
@@ -139,35 +146,36 @@ class ShapeFlags:
             raise unsupported("--per-channel-quant", "per-channel scales")
         if name == "auto":
             return None
-        if name == ENGINE_FP8 and self.whole_model:
-            # The scripts mean block FP8 by this only for a model that has block scales.
-            if self.whole_model.dtype != "fp8_block":
-                raise unsupported(f"--dtype {name} on {self.model}", "per-tensor FP8")
-            return "fp8_block"
+        if self.whole_model and name not in dtypes() and (meanings := dtypes_called(name)):
+            # The engines' scripts have one word for several formats, and the model says which.
+            if self.whole_model.dtype not in meanings:
+                raise unsupported(f"--dtype {name} on {self.model}", "per-tensor scales")
+            return self.whole_model.dtype
         return dtype_name(name)
 
     def _with_warning(self, known: PartialShape, table: MissingTable) -> PartialShape:
-        dtype = known.dtype or table.dtype
-        if known.dtype is None and dtype not in DTYPES:
-            raise unsupported("the warning's layer", dtype)
-        if known.dtype is None and dtype == "bf16" and self.whole_model:
-            # The name does not tell bf16 from fp16, but the model may.
-            with suppress(InputError):
-                dtype = "fp16" if self.whole_model.dtype == "fp16" else dtype
         return replace(
             known,
             notes=self._doubts(table),
-            experts=known.experts or table.name.experts,
-            ffn=known.ffn or table.name.ffn,
-            dtype=dtype,
+            experts=known.experts or table.experts,
+            ffn=known.ffn or table.ffn,
+            dtype=known.dtype or self._dtype_of(table),
         )
+
+    def _dtype_of(self, table: MissingTable) -> str:
+        usual, *others = table.dtypes
+        if usual not in dtypes():
+            raise unsupported("the warning's layer", usual)
+        if others and self.whole_model:  # the file's name does not tell them apart; the model may
+            with suppress(InputError):
+                if self.whole_model.dtype in others:
+                    return self.whole_model.dtype
+        return usual
 
     def _doubts(self, table: MissingTable) -> tuple[str, ...]:
         """H and top-k from the wrong model would tune a layer that nobody runs."""
         with suppress(InputError):  # a flag may stand in for what the model lacks
-            if (model := self.whole_model) and not is_share(
-                model, table.name.experts, table.name.ffn
-            ):
+            if (model := self.whole_model) and not is_share(model, table.experts, table.ffn):
                 return (
                     f"the warning's E and N are no rank's share of {model.experts} experts of"
                     f" width {model.ffn}; unless the engine pads them, --model is another model",
@@ -191,7 +199,7 @@ def with_shape(command: Callable[..., None]) -> Callable[..., None]:
 
     Its annotation says what the command gets: a `Shape`; `Shape | None`, None when no flag was
     given; a `PartialShape`, None for each field that was left out; or the `ShapeFlags` themselves.
-    The command's `target` parameter, or else its `format`, picks the engine's arithmetic. A warning
+    The command's `target` parameter, or else its `format`, says how a model is split. A warning
     line fills `target` and `device` unless the user gave them.
     """
     hints = get_type_hints(command, include_extras=True)
@@ -201,13 +209,11 @@ def with_shape(command: Callable[..., None]) -> Callable[..., None]:
     def run(*, shape_context: typer.Context, **values: Any) -> None:
         flags = ShapeFlags(**{name: values.pop(f"shape_{name}") for name in flag_parameters})
         if table := flags.missing_table:
-            for name, value in (("target", table.engine), ("device", table.name.device)):
+            for name, value in (("target", table.target), ("device", table.device)):
                 source = shape_context.get_parameter_source(name)
                 if value and source is not None and source.name == "DEFAULT":
                     values[name] = value
-        target = values.get("target") or str(values.get("format")).lower()
-        target = target if target in ENGINES else "native"
-        command(shape=_resolve(flags, hints["shape"], target), **values)
+        command(shape=_resolve(flags, hints["shape"], _sharding_target(values)), **values)
 
     keyword = inspect.Parameter.KEYWORD_ONLY
     parameters = [
@@ -222,6 +228,15 @@ def with_shape(command: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def _sharding_target(values: Mapping[str, Any]) -> str:
+    if values.get("target"):
+        return load_target(values["target"]).name
+    format = values.get("format") or ""
+    if ":" in format:
+        return load_target(format).name
+    return format.lower() if format.lower() in table_owners() else NATIVE
 
 
 def _resolve(flags: ShapeFlags, kind: object, target: str) -> object:

@@ -3,56 +3,74 @@
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from moetune.errors import InputError
 from moetune.formats.tables import is_database, read_table
-from moetune.spec import GROUPED_MM, Device, Entry
-from moetune.table.lookup import why_unusable
-from moetune.targets.engine.importing import Skipped, is_engine_table, read_engine_tables
+from moetune.ops import OPS, shape_of
+from moetune.spec import ACTIVATIONS, Config, Device, Entry, Key, Origin
+from moetune.table import Table
+from moetune.targets import find_target
+from moetune.targets.table_files import TableFiles
+from moetune.targets.table_owners import is_target_table, owner_of
+from moetune.weights import dtypes
 
 _SUFFIXES = (".json", ".csv", ".tsv", ".json.gz", ".csv.gz")
 
 
+class Skipped(NamedTuple):
+    file: Path
+    reason: str
+
+
+# The first file of each name in a tree, and its rows.
+_Seen = dict[Key, tuple[Path, list[tuple[int, Config]]]]
+
+
 @dataclass
 class Gathered:
+    owner: TableFiles | None = None  # of every target's table; by default each file's path tells
     files: int = 0
     entries: list[Entry] = field(default_factory=list)
     devices: list[Device] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)  # whole files
     warnings: list[str] = field(default_factory=list)  # rows that were left out
 
-    def add(self, path: Path, engine: str | None = None) -> None:
+    def add(self, path: Path) -> None:
         """Read a file or a tree. A bad file is skipped in a tree, and refused on its own."""
         if path.is_dir():
-            self._add_tree(path, engine)
-        elif is_engine_table(path):
-            self._add_engine_tables(path, engine)
+            self._add_tree(path)
+        elif is_target_table(path):
+            self._add_target_table(path, {})
         else:
             self._add_own_table(path)
 
-    def _add_tree(self, top: Path, engine: str | None) -> None:
+    def _add_tree(self, top: Path) -> None:
         files_before = self.files
-        skipped = [s for s in self._add_engine_tables(top, engine) if is_engine_table(s.file)]
-        for file in sorted(top.rglob("*")):
-            if (
-                file.name.lower().endswith(_SUFFIXES)
-                and file.is_file()
-                and not is_engine_table(file)
-            ):
-                try:
+        seen: _Seen = {}
+        skipped = []
+        for file in filter(Path.is_file, sorted(top.rglob("*"))):
+            try:
+                if is_target_table(file):
+                    self._add_target_table(file, seen)
+                elif file.name.lower().endswith(_SUFFIXES):
                     self._add_own_table(file)
-                except InputError as error:
-                    skipped.append(Skipped(file, str(error).removeprefix(str(file)).lstrip(":, ")))
+            except InputError as error:
+                skipped.append(Skipped(file, str(error).removeprefix(str(file)).lstrip(":, ")))
         if self.files == files_before:
             causes = "".join(f"\n  {file}: {why}" for file, why in skipped[:10])
             raise InputError(f"{top} holds no table that can be imported{causes}")
         self.skipped += skipped
 
-    def _add_engine_tables(self, path: Path, engine: str | None) -> list[Skipped]:
-        found = read_engine_tables(path, engine)
-        self.files += len(found.tables)
-        self.entries += [entry for table in found.tables for entry in table.entries]
-        return found.skipped
+    def _add_target_table(self, path: Path, seen: _Seen) -> None:
+        entries = (self.owner or owner_of(path)).read(path)
+        rows = [(entry.key.tokens, entry.config) for entry in entries]
+        # A kernel reads one file of a name, so the rows of two must not be mixed in the store.
+        first_path, first_rows = seen.setdefault(entries[0].key.layer, (path, rows))
+        if first_rows != rows:
+            raise InputError(f"{first_path} has the same name and other rows")
+        self.files += 1
+        self.entries += entries
 
     def _add_own_table(self, path: Path) -> None:
         if is_database(path):
@@ -60,10 +78,9 @@ class Gathered:
         table, now = read_table(path), time.time()
         legal, problems = [], []
         for entry in table.entries:
-            key, device = entry.key, table.find_device(entry.key.device)
             # Were it stored, a config that cannot run could displace one that can.
-            has_rules = key.shape or key.op == GROUPED_MM
-            if device and has_rules and (why := why_unusable(entry.config, device, key)):
+            if why := _why_illegal(entry, table):
+                key = entry.key
                 problems.append(f"E={key.experts}, F={key.ffn}, T={key.tokens}: {why}")
             else:
                 undated = not entry.created_at and entry.latency_us is None
@@ -75,3 +92,25 @@ class Gathered:
         self.files += 1
         self.entries += legal
         self.devices += table.devices
+
+
+def _why_illegal(entry: Entry, table: Table) -> str | None:
+    """None also for a row that this release has no rules for, which is kept as it is."""
+    key = entry.key
+    target, device = find_target(key.target), table.find_device(key.device)
+    if target is None or device is None or key.hidden is None or key.top_k is None:
+        return None
+    is_known = (
+        entry.origin in tuple(Origin)
+        and key.op in OPS
+        and key.variant in target.ops.get(key.op, ())
+        and key.dtype in dtypes()
+        and key.dtype in target.dtypes
+        and key.activation in ACTIVATIONS
+    )
+    if not is_known:
+        return None
+    try:
+        return target.why_illegal(entry.config, device, shape_of(key))
+    except InputError as error:
+        return str(error)

@@ -3,7 +3,7 @@
 import csv
 import io
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
@@ -22,17 +22,16 @@ from moetune.files.csv_rows import (
 from moetune.files.text import MIB, read_text, write_atomic
 from moetune.spec import (
     MAX_TOKENS,
-    TARGETS,
     Config,
     Shape,
     Status,
     Value,
-    check_choice,
     check_name,
     check_size,
     device_id,
 )
-from moetune.targets.engine.launch import SPELLINGS
+from moetune.spec.devices import cautious_device
+from moetune.targets import get_target
 
 LIMIT_BYTES = 32 * MIB
 MAX_CONFIG_COLUMNS = 64
@@ -46,7 +45,6 @@ _STATUSES = {
     "shared_memory": Status.OUT_OF_RESOURCES,
     "not_tried": Status.OUT_OF_RESOURCES,
 }
-_KERNEL_PREFIXES = ("sched_", "up_", "down_")
 _SWITCHES = {"true": True, "false": False}
 
 
@@ -90,7 +88,7 @@ class _Layer(NamedTuple):
 def read_sweep(path: str | Path) -> Sweep:
     """Read a sweep, gzipped or not. Other columns than the format's are the config's."""
     file = parse_csv(read_text(path, LIMIT_BYTES), str(path), _REQUIRED)
-    columns = {id_: SPELLINGS.get(id_, id_) for id_ in file.titles if id_ not in _NOT_CONFIG}
+    columns = [id_ for id_ in file.titles if id_ not in _NOT_CONFIG]
     if not 1 <= len(columns) <= MAX_CONFIG_COLUMNS:
         raise InputError(f"{path} must have from 1 to {MAX_CONFIG_COLUMNS} config columns")
     layer_cells = itemgetter(*(id_ for id_ in map(column_id, _LAYER) if id_ in file.titles))
@@ -99,12 +97,14 @@ def read_sweep(path: str | Path) -> Sweep:
     layers: dict[object, _Layer] = {}
     configs: dict[object, Config] = {}
     measurements: dict[int, dict[Config, Measurement]] = {}
+    spellings: dict[str, str] = {}
     for line, row in file.rows:
         try:
             if (cells := layer_cells(row)) not in layers:
                 layers[cells] = _layer(row, next(iter(layers.values()), None))
+                spellings = _spellings(layers[cells])
             if (cells := config_cells(row)) not in configs:
-                configs[cells] = _config(row, columns)
+                configs[cells] = _config(row, columns, spellings)
             check_size("T", tokens := whole_number(row["t"], "T"), MAX_TOKENS)
             found = _measurement(row, file)
             if measurements.setdefault(tokens, {}).setdefault(configs[cells], found) != found:
@@ -116,7 +116,8 @@ def read_sweep(path: str | Path) -> Sweep:
     if not layers:
         raise InputError(f"{path} has no rows")
     used = {name for config in configs.values() for name in config}
-    fields = tuple(name for name in columns.values() if name in used)
+    names = (spellings.get(id_, id_) for id_ in columns)
+    fields = tuple(name for name in names if name in used)
     return Sweep(*next(iter(layers.values())), fields, measurements)
 
 
@@ -125,7 +126,7 @@ def _layer(row: Mapping[str, str], first: _Layer | None) -> _Layer:
     check_name("device", device)
     if not device_id(device):
         raise InputError("device must be a name, not empty")
-    check_choice("target", target, TARGETS)
+    get_target(target)
     e, top_k, h, f = (whole_number(row[column_id(name)], name) for name in _LAYER[-4:])
     dtype, activation = row.get("dtype") or "bf16", row.get("activation") or "silu"
     shape = Shape(e, top_k, h, f, dtype.casefold(), activation.casefold())
@@ -135,15 +136,22 @@ def _layer(row: Mapping[str, str], first: _Layer | None) -> _Layer:
     return layer
 
 
-def _config(row: Mapping[str, str], columns: Mapping[str, str]) -> Config:
+def _spellings(layer: _Layer) -> dict[str, str]:
+    """The target's config fields by their column ids, since titles may be in any letter case."""
+    fields = get_target(layer.target).config_fields(cautious_device(layer.device), layer.shape)
+    return {column_id(name): name for name in fields}
+
+
+def _config(row: Mapping[str, str], columns: Sequence[str], spellings: Mapping[str, str]) -> Config:
     values: dict[str, Value] = {}
-    for id_, name in columns.items():
+    for id_ in columns:
+        name = spellings.get(id_, id_)
         switch = _SWITCHES.get(row[id_].casefold())
         try:
             values[name] = whole_number(row[id_], name) if switch is None else switch
         except InputError:
-            # An empty cell omits a field, and text under a title that no kernel has is a remark.
-            if row[id_] and (id_ in SPELLINGS or id_.startswith(_KERNEL_PREFIXES)):
+            # An empty cell omits a field, and text under any other title is a remark.
+            if row[id_] and id_ in spellings:
                 raise
     if not values:
         raise InputError("the row has no config")

@@ -4,18 +4,13 @@ from dataclasses import dataclass
 
 from moetune.errors import InputError
 from moetune.models.config import Model
-from moetune.spec import FP8_BLOCK, MAX_EXPERTS, Shape, check_size
-from moetune.targets.engine.names import ENGINE_FP8, fp8_block_size
+from moetune.models.dtype import DEFAULT_DTYPE
+from moetune.spec import MAX_EXPERTS, Shape, check_size
+from moetune.targets import Target, get_target
+from moetune.targets.table_owners import dtypes_called, table_owners
+from moetune.weights import dtypes
 
 SIZE_FLAGS = {"experts": "--experts", "top_k": "--top-k", "hidden": "--hidden", "ffn": "--ffn"}
-
-# Fusing is SGLang's choice for each model, and no field tells. These depart from its usual rule.
-_SGLANG_NEVER_FUSES = (
-    "deepseek_v2", "deepseek_v32", "deepseek_v4", "deepseek_ref", "gigachat", "hy_v4", "mistral",
-    "nemotron", "step",
-)  # fmt: skip
-_SGLANG_ALSO_FUSES = ("qwen3_next",)
-_SGLANG_FUSES_AT_256_ONLY = ("deepseek_v3", "kimi_k2", "dots")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +33,9 @@ class PartialShape:
         if self.experts is None or self.top_k is None or self.hidden is None or self.ffn is None:
             flags = ", ".join(SIZE_FLAGS[name] for name in self.missing)
             raise InputError(f"the shape is incomplete: give {flags}, or --model")
-        dtype = "fp8_block" if self.dtype == ENGINE_FP8 else self.dtype or "bf16"
+        dtype = self.dtype or DEFAULT_DTYPE
+        if dtype not in dtypes():  # it may be the word of a target's own files and scripts
+            dtype = next(iter(dtypes_called(dtype)), dtype)
         activation = self.activation or "silu"
         return Shape(self.experts, self.top_k, self.hidden, self.ffn, dtype, activation)
 
@@ -49,7 +46,7 @@ class Deployment:
 
     tp: int = 1
     ep: int = 1
-    fuse_shared: bool | None = None  # None leaves it to the engine
+    fuse_shared: bool | None = None  # None leaves it to the target
 
     def __post_init__(self) -> None:
         check_size("--tp", self.tp, MAX_EXPERTS)
@@ -58,16 +55,15 @@ class Deployment:
             raise InputError(f"--ep {self.ep} does not divide --tp {self.tp}")
 
 
-def shard(model: Model, deployment: Deployment, target: str, given: PartialShape) -> PartialShape:
+def shard(
+    model: Model, deployment: Deployment, target: Target, given: PartialShape
+) -> PartialShape:
     """One rank's layer under `target`. Fields in `given` are per rank already, and are kept."""
     tp, ep = deployment.tp, deployment.ep
     notes = list(given.notes)
     routed = None if given.experts else model.experts  # first, so that a dense model is called so
     dtype = given.dtype or model.dtype
-    if target == "vllm" and 1 < ep < tp:
-        raise InputError(
-            f"vLLM spreads experts over all ranks or none, so it cannot run --tp {tp} --ep {ep}"
-        )
+    target.sharding.check_split(deployment)
     fused = _fused_experts(model, deployment, target, given.experts)
     if fused:
         notes.append(
@@ -87,7 +83,7 @@ def shard(model: Model, deployment: Deployment, target: str, given: PartialShape
         )
     hidden, activation = given.hidden or model.hidden, given.activation or model.activation
     shape = Shape(experts, top_k, hidden, ffn, dtype, activation)
-    if dtype == "fp8_block" and given.ffn is None:
+    if given.ffn is None:
         _check_blocks(shape, target, tp)
     return PartialShape(experts, top_k, hidden, ffn, dtype, activation, tuple(notes))
 
@@ -98,14 +94,20 @@ def is_share(model: Model, experts: int, ffn: int) -> bool:
     return not model.ffn % ffn and any(n > 0 and not model.experts % n for n in counts)
 
 
-def _check_blocks(shape: Shape, target: str, tp: int) -> None:
-    if shape.ffn % fp8_block_size(target, shape):
-        block = fp8_block_size("vllm", shape)
-        other = f", or --target vllm, which uses blocks of {block}" if block < FP8_BLOCK else ""
-        raise InputError(
-            f"the expert width on each rank, {shape.ffn} with --tp {tp}, does not divide into FP8"
-            f" blocks of {FP8_BLOCK}: use a smaller --tp, or --ep{other}"
-        )
+def _check_blocks(shape: Shape, target: Target, tp: int) -> None:
+    """Refuse a split that cuts through a block of scales."""
+    block = target.sharding.scale_block(shape)
+    if block is None or shape.ffn % max(block) == 0:
+        return
+    advice = "use a smaller --tp, or --ep"
+    for name in table_owners():
+        other = get_target(name).sharding.scale_block(shape)
+        if other and shape.ffn % max(other) == 0:
+            advice += f", or --target {name}, which uses blocks of {max(other)}"
+    raise InputError(
+        f"the expert width on each rank, {shape.ffn} with --tp {tp}, does not divide into"
+        f" {shape.dtype}'s blocks of {max(block)}: {advice}"
+    )
 
 
 def _divide(size: int, parts: int, what: str, flag: str) -> int:
@@ -114,7 +116,9 @@ def _divide(size: int, parts: int, what: str, flag: str) -> int:
     return size // parts
 
 
-def _fused_experts(model: Model, deployment: Deployment, target: str, experts: int | None) -> int:
+def _fused_experts(
+    model: Model, deployment: Deployment, target: Target, experts: int | None
+) -> int:
     """How many shared experts run as routed ones that every token picks."""
     shared = model.shared_experts
     if deployment.fuse_shared is not None:
@@ -129,11 +133,4 @@ def _fused_experts(model: Model, deployment: Deployment, target: str, experts: i
         return (
             shared if whole % experts and experts > shared and not whole % (experts - shared) else 0
         )
-    if target != "sglang" or deployment.ep > 1 or shared != 1:
-        return 0
-    model_type = str(model.fields.get("model_type"))
-    if model_type.startswith(_SGLANG_NEVER_FUSES):
-        return 0
-    if model_type.startswith(_SGLANG_FUSES_AT_256_ONLY):
-        return int(model.experts == 256)
-    return int("n_shared_experts" in model.fields or model_type in _SGLANG_ALSO_FUSES)
+    return target.sharding.fused_shared_experts(model, deployment)

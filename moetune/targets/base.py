@@ -1,7 +1,7 @@
 """What moetune must know of somebody's kernel in order to tune it and to serve its configs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -9,6 +9,8 @@ from moetune.errors import IllegalConfigError, InputError
 from moetune.ops import find_shape
 from moetune.spec import EXPERTS, Config, Device, Entry, Shape, Toolchain
 from moetune.spec.versions import installed_triton
+from moetune.targets.sharding import Sharding
+from moetune.targets.table_files import TableFiles
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,6 +45,13 @@ class Target(ABC):
     takes_padding_ids: bool = True  # whether the kernel skips a slot whose expert id is -1
     budget_s: float = 55.0  # of a run that is given no limit
     tile_features: "TileFeatures | None" = None  # lets the cost model rank its configs
+    table_files: TableFiles | None = None  # if the kernel reads its configs from files of its own
+    sharding: Sharding = Sharding()  # how `--model` with `--tp` and `--ep` becomes a rank's layer
+
+    @property
+    def title(self) -> str:
+        """The name in a sentence."""
+        return self.name
 
     @abstractmethod
     def default_config(self, device: Device, shape: Shape, tokens: int) -> Config:
@@ -96,6 +105,10 @@ class Target(ABC):
     def complete(self, shape: Shape, config: Config) -> Config:
         """The inverse of `brief`: a legal config with every field that a search choice has."""
         return config
+
+    def config_fields(self, device: Device, shape: Shape) -> Collection[str]:
+        """The fields that a config may have, spelled as the kernel takes them."""
+        return tuple(self.complete(shape, self.default_config(device, shape, 1)))
 
     def why_illegal(self, config: Config, device: Device, shape: Shape) -> str | None:
         """The message of `check_config`, if it refuses."""

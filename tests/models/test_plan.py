@@ -181,7 +181,7 @@ def test_only_vllm_splits_fp8_blocks_to_fit_a_rank(cli, model):
     assert names["vllm"].endswith("block_shape=[64,64].json")
     assert names["sglang"] is None
     assert sizes(cli.json("plan", names["vllm"], "--hidden", 2048, "--top-k", 8))[3] == 192
-    assert "does not divide into FP8 blocks" in cli.refused("plan", *flags)
+    assert "does not divide into fp8_block's blocks of 128" in cli.refused("plan", *flags)
 
 
 def test_model_prefix_picks_a_nested_config(cli, model):

@@ -1,135 +1,173 @@
-"""Writes stored results as the files that vLLM and SGLang read."""
+"""Writes stored results as the files that an engine reads."""
 
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from moetune.errors import InputError
 from moetune.files.text import MIB, write_atomic
-from moetune.spec import GROUPED_MM, Device, Entry, Key, Shape, check_choice, device_id
+from moetune.ops import find_shape
+from moetune.spec import ACTIVATIONS, EXPERTS, Device, Entry, Key, Origin, Shape, device_id
 from moetune.spec.devices import cautious_device, find_device
-from moetune.targets.engine.export_report import EngineExport, ExportedFile
-from moetune.targets.engine.names import ENGINES, TableName, spell_device
-from moetune.targets.engine.table_file import EngineTable
-from moetune.targets.engine.tuned_table import table_folder, tuned_files
+from moetune.targets.engine.export_report import DEFAULT_RULE, EngineExport, ExportedFile
+from moetune.targets.engine.table import DOWN_OP, EngineTable, source_name
+from moetune.targets.engine.table_name import TableName
+from moetune.targets.engine.tuned_table import TunedLayer
+from moetune.targets.row_filter import choose
+from moetune.targets.table_files import Export
+from moetune.targets.table_owners import load_table_files
 
-# What can differ between layers that share a file name, and the flag that picks one.
-_CHOOSERS = {
-    "hidden": "--hidden", "top_k": "--top-k", "dtype": "--dtype", "activation": "--activation",
-    "routing": "--routing", "device": "--device",
-}  # fmt: skip
-# The imported tables that may serve a dtype, where that is not just its own.
-_FILE_DTYPES = {
-    "fp16": ("bf16",),
-    "fp8_block": ("fp8_block", "fp8_w8a8_block64x64", "fp8_w8a8_block32x32"),
-}
+if TYPE_CHECKING:
+    from moetune.targets.engine.table_files import EngineTableFiles
+
+__all__ = ["choose", "export_engine_tables", "export_tables"]
+
+# What can differ between layers that share a file name. Each has a flag of the same name.
+_UNNAMED_FIELDS = ("hidden", "top_k", "dtype", "activation", "routing", "device")
+
+_Results = tuple[Shape, list[Entry]]  # of one layer
 
 
 def export_engine_tables(
-    entries: Iterable[Entry],
-    engine: str,
-    out: Path,
-    *,
-    devices: Iterable[Device] = (),
-    triton: str | None = None,
-) -> EngineExport:
-    """Write `engine`'s tables into the folder `out`, or refuse before writing any.
+    entries: Iterable[Entry], engine: str, out: Path, *, devices: Iterable[Device] = ()
+) -> Export:
+    """`TableFiles.export`, by the name of the target."""
+    return load_table_files(engine).export(entries, out, devices=devices)
 
-    `triton` is the server's Triton version, which names SGLang's folder; by default it is the
-    version under which the results were measured.
-    """
-    check_choice("engine", engine, tuple(ENGINES))
+
+def export_tables(
+    files: "EngineTableFiles",
+    entries: Sequence[Entry],
+    out: Path,
+    devices: Iterable[Device],
+    triton: str | None,
+) -> EngineExport:
     if not out.is_dir() and (out.exists() or TableName.parse(out.name)):
-        raise InputError(f"{out} names a file; {ENGINES[engine].title}'s tables go into a folder")
-    tuned, imported = _group(list(entries), engine)
+        raise InputError(f"{out} names a file; {files.target.title}'s tables go into a folder")
+    usable, left_out = _usable_rows(files, entries)
+    tuned, imported = _group(files, usable)
     limits = {device_id(device.name): device for device in devices}
-    files: dict[Path, ExportedFile] = {}
+    planned: dict[Path, ExportedFile] = {}
     replaced = set()
     for shape, results in tuned:
-        gpu = results[0].key.device
-        # A config that was measured on a GPU fits it, even if its limits are not known here.
-        unknown = replace(cautious_device(gpu), smem_bytes=MIB)
-        device = limits.get(device_id(gpu)) or find_device(gpu) or unknown
-        up, *others = tuned_files(shape, results, device, imported, triton)
-        for file in (up, *others):
+        device = _limits(results[0].key.device, limits)
+        main, *others = TunedLayer(files, shape, results, device, imported, triton).exported_files()
+        for file in (main, *others):
             replaced.add(file.table.name)
-            path = file.table.path(out)
-            # A `_down` table that repeats the other is needed only to overwrite an earlier one.
-            if file is up or file.table.rows != up.table.rows or os.path.lexists(path):
-                files[path] = file
+            path = files.path(file.table, out)
+            # A table that repeats the main one is needed only to overwrite an earlier export's.
+            if file is main or file.table.rows != main.table.rows or os.path.lexists(path):
+                planned[path] = file
     for table in imported:
         # A copy of a tuned table in another version folder could be found before it.
         if table.name not in replaced:
-            folder = table.folder or table_folder(engine, triton or table.triton)
+            folder = table.folder or files.version_folder(triton or table.triton)
             placed = replace(table, folder=folder)
-            files[placed.path(out)] = ExportedFile(placed)
-    for path, file in files.items():
-        write_atomic(path, file.table.to_text())
-    return EngineExport(engine, out.absolute(), tuple(files.values()))
+            planned[files.path(placed, out)] = ExportedFile(placed)
+    for path, file in planned.items():
+        write_atomic(path, file.table.to_text(files.takes_version_tag))
+    out, written = out.absolute(), tuple(planned.values())
+    warnings = (*files.export_warnings(out, written), *_warnings(files, written), *left_out)
+    return EngineExport(files, out, written, warnings)
 
 
-def choose(entries: Iterable[Entry], **wanted: int | str | None) -> list[Entry]:
-    """The entries whose keys have the `wanted` fields, with the imported rows for their files."""
-    return [
-        entry
-        for entry in entries
-        if all(
-            value is None or has_value(entry.key, field, value) for field, value in wanted.items()
-        )
+def _limits(gpu: str, stored: dict[str, Device]) -> Device:
+    # A config that was measured on a GPU fits it, even if its limits are not known here.
+    unknown = replace(cautious_device(gpu), smem_bytes=MIB)
+    return stored.get(device_id(gpu)) or find_device(gpu) or unknown
+
+
+def _usable_rows(
+    files: "EngineTableFiles", entries: Sequence[Entry]
+) -> tuple[list[Entry], list[str]]:
+    """The rows that may go into this engine's tables, and a sentence on each kind that may not."""
+    target = files.target
+    usable = []
+    unknown: Counter[str] = Counter()
+    for entry in entries:
+        if entry.key.target != target.name:
+            continue
+        if value := _unknown_value(files, entry):
+            unknown[value] += 1
+        else:
+            usable.append(entry)
+    left_out = [
+        f"left out {count:,} row{'s' * (count > 1)} with the {value}, which this release of"
+        f" moetune does not know for {target.title}"
+        for value, count in unknown.items()
     ]
+    if not usable:
+        raise InputError(f"nothing to export: {'; '.join(left_out) or _why_none(files, entries)}")
+    return usable, left_out
 
 
-def has_value(key: Key, field: str, value: int | str) -> bool:
-    """Whether a key fits a filter. An imported file fits every layer that would read it."""
-    whole_file = key.hidden is None and key.target in ENGINES
-    if field == "device":
-        alias = spell_device(key.target, str(value)) if whole_file else str(value)
-        return device_id(key.device) in (device_id(alias), device_id(str(value)))
-    if whole_file and field == "op":
-        return value == "experts"
-    if whole_file and field not in ("experts", "ffn", "target"):
-        return field != "dtype" or key.dtype in _FILE_DTYPES.get(str(value), (value,))
-    return bool(getattr(key, field) == value)
+def _unknown_value(files: "EngineTableFiles", entry: Entry) -> str | None:
+    """A later release's row may be for another computation, which an engine could not tell."""
+    key = entry.key
+    if entry.origin not in tuple(Origin):
+        return f"origin {str(entry.origin)!r}"
+    if key.op not in (EXPERTS, DOWN_OP):
+        return f"op {key.op!r}"
+    if key.activation not in ACTIVATIONS:
+        return f"activation {key.activation!r}"
+    if key.variant and not files.triton_of_folder(key.variant):
+        return f"variant {key.variant!r}"
+    if key.dtype in files.target.dtypes:
+        return None
+    # An imported file goes back as it came, whatever its dtype.
+    name = source_name(entry)
+    is_imported = name is not None and name.key_dtype == key.dtype and find_shape(key) is None
+    return None if is_imported else f"dtype {key.dtype!r}"
+
+
+def _why_none(files: "EngineTableFiles", entries: Sequence[Entry]) -> str:
+    name = files.target.name
+    message = f"no stored result is for {files.target.title}'s kernel"
+    if others := sorted({entry.key.target for entry in entries}):
+        message += f" ({' and '.join(others)} configs are valid only for their own kernel)"
+    return f"{message}; run `moetune tune --target {name}`, or `moetune import --engine {name}`"
 
 
 def _group(
-    entries: Sequence[Entry], engine: str
-) -> tuple[list[tuple[Shape, list[Entry]]], list[EngineTable]]:
+    files: "EngineTableFiles", entries: Sequence[Entry]
+) -> tuple[list[_Results], list[EngineTable]]:
     """The results for each file name, and the imported files."""
     layers: dict[Key, list[Entry]] = defaultdict(list)
     for entry in entries:
-        if entry.key.target == engine and entry.key.op != GROUPED_MM:
-            layers[entry.key.layer].append(entry)
-    if not layers:
-        raise InputError(_nothing_to_export(entries, engine))
-    named: dict[TableName, list[tuple[Shape, list[Entry]]]] = defaultdict(list)
+        layers[entry.key.layer].append(entry)
+    named: dict[TableName, list[_Results]] = defaultdict(list)
     imported = []
     for rows in layers.values():
-        if shape := rows[0].key.shape:
-            named[TableName.of(engine, rows[0].key.device, shape)].append((shape, rows))
+        if shape := find_shape(rows[0].key):
+            named[files.table_name(rows[0].key.device, shape)].append((shape, rows))
         else:
             imported.append(EngineTable.from_entries(rows))
     for name, rivals in named.items():
         if len(rivals) > 1:
-            raise InputError(_collision(name.format(engine), [rows[0].key for _, rows in rivals]))
+            raise InputError(_collision(files.spell(name), [rows[0].key for _, rows in rivals]))
     return [rivals[0] for rivals in named.values()], imported
 
 
-def _nothing_to_export(entries: Sequence[Entry], engine: str) -> str:
-    message = f"nothing to export: no stored result is for {ENGINES[engine].title}'s kernel"
-    if others := sorted({entry.key.target for entry in entries}):
-        message += f" ({' and '.join(others)} configs are valid only for their own kernel)"
-    return f"{message}; run `moetune tune --target {engine}`, or `moetune import --engine {engine}`"
-
-
 def _collision(file_name: str, keys: Sequence[Key]) -> str:
-    fields = [field for field in _CHOOSERS if len({getattr(key, field) for key in keys}) > 1]
+    fields = [field for field in _UNNAMED_FIELDS if len({getattr(key, field) for key in keys}) > 1]
     options = sorted(
-        " ".join(f"{_CHOOSERS[field]} {getattr(key, field)!r}" for field in fields) for key in keys
+        " ".join(f"--{field.replace('_', '-')} {getattr(key, field)!r}" for field in fields)
+        for key in keys
     )
     return (
         f"{len(keys)} stored shapes map to one file name, {file_name}; choose one with: "
         + ", or ".join(options)
     )
+
+
+def _warnings(files: "EngineTableFiles", written: Sequence[ExportedFile]) -> Iterator[str]:
+    if files.shipped_folder() is None and any(f.filled_from == DEFAULT_RULE for f in written):
+        yield (
+            f"{files.target.title} is not installed here, so untuned ranges follow its default"
+            " rule; if it ships a table for this layer, import that and export again"
+        )
+    if any(entry.origin == Origin.REPLAYED for file in written for entry in file.results):
+        yield "some rows were replayed from a recorded sweep, not measured on your GPU"

@@ -1,67 +1,78 @@
 """The engine that is installed beside moetune, found without importing it."""
 
 import ast
-import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from dataclasses import dataclass
 from functools import cache
 from importlib import util
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from moetune.errors import InputError
 from moetune.spec.bulk import collector_paused
-from moetune.spec.versions import installed_version
-from moetune.targets.engine.names import ENGINES, folder_version, version_folder
+from moetune.spec.versions import installed_version, release
+from moetune.targets import get_target
 from moetune.targets.native.revision import source_revision
 
-# The releases whose kernels and loaders moetune was written against. Later ones are tried.
-OLDEST = {"vllm": (0, 35), "sglang": (1, 0)}
-_KERNEL_FILES = {
-    "vllm": "model_executor/layers/fused_moe/fused_moe.py",
-    "sglang": "kernels/ops/moe/fused_moe_triton_kernels.py",
-}
+if TYPE_CHECKING:
+    from moetune.targets.engine.target import EngineTarget
 
 
-def require_engine(engine: str) -> str:
-    """The installed engine's version; InputError if there is none, or it is too old."""
-    title = ENGINES[engine].title
-    oldest = _oldest(engine)
-    version = installed_version(engine)
-    if version is None:
-        raise InputError(
-            f"{title} is not installed: to tune its kernel, install moetune in the environment "
-            f"that serves with {title} {oldest} or newer"
-        )
-    release = tuple(int(part) for part in re.findall(r"[0-9]+", version)[:2])
-    # A build from a checkout without tags calls itself 0.0.0.dev or 0.1.dev, whatever its age.
-    untagged = release <= (0, 1) and "dev" in version
-    if release < OLDEST[engine] and not untagged:
-        raise InputError(f"{title} {version} is not supported: tuning needs {oldest} or newer")
-    return version
+@dataclass(frozen=True, slots=True)
+class Package:
+    """An engine's Python package. Paths are relative to its top folder."""
 
+    name: str
+    title: str
+    oldest: str  # the release that moetune was written against; later ones are tried
+    kernel_file: str
+    tables_folder: str
 
-@contextmanager
-def importing(engine: str) -> Iterator[None]:
-    """Around imports of the engine: whatever goes wrong in them becomes one InputError."""
-    version, title = require_engine(engine), ENGINES[engine].title
-    try:
-        # vLLM's log goes for good to whatever is stdout now, which must hold only our report.
-        # Thousands of modules are about to load, and leave next to no garbage.
-        with collector_paused(), redirect_stdout(sys.stderr):
-            yield
-    except Exception as error:
-        raise InputError(
-            f"the MoE kernel of {title} {version} cannot be loaded ({type(error).__name__}: "
-            f"{error}). Check that {title} itself runs here; moetune supports "
-            f"{_oldest(engine)}, and later releases that keep its interface"
-        ) from error
+    def require(self) -> str:
+        """The installed version; InputError if there is none, or it is too old."""
+        version = installed_version(self.name)
+        if version is None:
+            raise InputError(
+                f"{self.title} is not installed: to tune its kernel, install moetune in the "
+                f"environment that serves with {self.title} {self.oldest} or newer"
+            )
+        # A build from a checkout without tags calls itself 0.0.0.dev or 0.1.dev, whatever its age.
+        untagged = release(version)[:2] <= (0, 1) and "dev" in version
+        if release(version) < release(self.oldest) and not untagged:
+            raise InputError(
+                f"{self.title} {version} is not supported: tuning needs {self.oldest} or newer"
+            )
+        return version
+
+    @contextmanager
+    def importing(self) -> Iterator[None]:
+        """Around imports of the engine: whatever goes wrong in them becomes one InputError."""
+        version = self.require()
+        try:
+            # An engine's logger keeps the stdout that it finds at import, and ours is for the
+            # report alone. Collecting garbage would only slow the load of thousands of modules.
+            with collector_paused(), redirect_stdout(sys.stderr):
+                yield
+        except Exception as error:
+            raise InputError(
+                f"the MoE kernel of {self.title} {version} cannot be loaded "
+                f"({type(error).__name__}: {error}). Check that {self.title} itself runs here; "
+                f"moetune supports {self.oldest}, and later releases that keep its interface"
+            ) from error
+
+    def find(self, relative: str) -> Path | None:
+        """A file or folder of the package, or None if that is not installed."""
+        spec = util.find_spec(self.name)
+        roots = spec.submodule_search_locations if spec else None
+        return next(filter(Path.exists, (Path(root, relative) for root in roots or ())), None)
 
 
 @cache
-def kernel_revision(engine: str) -> str | None:
+def kernel_revision(package: Package) -> str | None:
     """The revision of the installed engine's fused-MoE kernel, or None if there is none."""
-    path = _package_path(engine, _KERNEL_FILES[engine])
+    path = package.find(package.kernel_file)
     if path is None:
         return None
     # The file holds other kernels too, whose changes must not make a result stale.
@@ -70,34 +81,6 @@ def kernel_revision(engine: str) -> str | None:
     return source_revision(map(ast.unparse, found or body))
 
 
-def shipped_folder(engine: str) -> Path | None:
-    """The folder of the installed engine's own tables, or None if it is not installed."""
-    return _package_path(engine, ENGINES[engine].package_folder)
-
-
-def shipped_table(engine: str, name: str, triton: str | None = None) -> Path | None:
-    """The file called `name` that the engine reads when no folder of the user's is set.
-
-    SGLang prefers the folder of the Triton that it runs on: `triton`, else the installed one.
-    """
-    root = shipped_folder(engine)
-    if root is None:
-        return None
-    folders = [root]
-    if engine == "sglang":
-        triton = triton or installed_version("triton")
-        found = [(v, folder) for folder in root.iterdir() if (v := folder_version(folder.name))]
-        folders = [folder for _, folder in sorted(found, reverse=True)]
-        if triton:
-            folders.insert(0, root / version_folder(triton))
-    return next((folder / name for folder in folders if (folder / name).is_file()), None)
-
-
-def _oldest(engine: str) -> str:
-    return ".".join(map(str, OLDEST[engine]))
-
-
-def _package_path(engine: str, relative: str) -> Path | None:
-    spec = util.find_spec(engine)
-    roots = spec.submodule_search_locations if spec else None
-    return next(filter(Path.exists, (Path(root, relative) for root in roots or ())), None)
+def importing(engine: str) -> AbstractContextManager[None]:
+    """`Package.importing`, by the name of the engine's target."""
+    return cast("EngineTarget", get_target(engine)).package.importing()

@@ -1,18 +1,30 @@
 """A serving engine's Triton kernel as a target."""
 
-from moetune.spec import Config, Shape
+from collections.abc import Collection
+
+from moetune.spec import Config, Device, Shape
 from moetune.targets.base import Target
-from moetune.targets.engine import installed
 from moetune.targets.engine.features import FEATURES
+from moetune.targets.engine.installed import Package, kernel_revision
+from moetune.targets.engine.launch import SPELLINGS
+from moetune.targets.engine.table_name import DTYPE_WORDS
 
 
 class EngineTarget(Target):
-    dtypes = ("bf16", "fp16", "fp8_block")
+    package: Package
+    dtypes = tuple(DTYPE_WORDS)
     budget_s = 80.0  # an engine takes some twenty seconds to import
     tile_features = FEATURES
 
+    @property
+    def title(self) -> str:
+        return self.package.title
+
     def check_installed(self) -> None:
-        installed.require_engine(self.name)
+        self.package.require()
 
     def revision(self, shape: Shape | None = None, config: Config | None = None) -> str | None:
-        return installed.kernel_revision(self.name)
+        return kernel_revision(self.package)
+
+    def config_fields(self, device: Device, shape: Shape) -> Collection[str]:
+        return SPELLINGS.values()

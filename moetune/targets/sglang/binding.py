@@ -16,11 +16,13 @@ from torch import Tensor
 
 from moetune.errors import InputError, MoetuneError
 from moetune.ops import LayerInputs
-from moetune.spec import FP8_BLOCK, Config, Shape
+from moetune.spec import Config, Shape
 from moetune.spec.devices import local_device
 from moetune.targets.engine import installed
 from moetune.targets.engine.binaries import share_across_token_counts
-from moetune.targets.sglang import rules as sglang_rules
+from moetune.targets.engine.table_name import DTYPE_WORDS
+from moetune.targets.sglang import rules
+from moetune.targets.sglang.package import PACKAGE
 
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "silu_no_mul", "gelu_no_mul", "relu2_no_mul")
 _VECTOR = 16  # elements in one load of the gated activations
@@ -35,7 +37,7 @@ _LIBRARIES = (
 
 # Without this, the libraries' calls of torch.cuda.is_available() would start the driver.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-with installed.importing("sglang"):
+with PACKAGE.importing():
     import_module("sglang")  # first, as it moves the others' cache folders
     for _library in _LIBRARIES:
         with suppress(ImportError):  # only a head start: SGLang will say what it misses
@@ -45,7 +47,7 @@ with installed.importing("sglang"):
 @cache
 def _moe() -> Any:
     """SGLang's Triton MoE package, in a process that is set up as a server's only rank."""
-    with installed.importing("sglang"):
+    with PACKAGE.importing():
         from sglang.kernels.ops.moe.fused_moe_triton_kernels import fused_moe_kernel
         from sglang.srt import runtime_context, server_args
         from sglang.srt.layers.moe.moe_runner import triton_utils
@@ -60,7 +62,7 @@ def _moe() -> Any:
 
 
 def kernel_revision() -> str:
-    return installed.kernel_revision("sglang") or installed.require_engine("sglang")
+    return installed.kernel_revision(PACKAGE) or PACKAGE.require()
 
 
 def check_shape(shape: Shape) -> None:
@@ -68,35 +70,36 @@ def check_shape(shape: Shape) -> None:
         raise InputError(f"SGLang's Triton kernel has no {shape.activation} activation")
     if shape.gated and shape.ffn % _VECTOR:
         raise InputError(f"SGLang needs F to be a multiple of {_VECTOR}, not {shape.ffn}")
-    if shape.dtype == "fp8_block" and (shape.hidden % FP8_BLOCK or shape.ffn % FP8_BLOCK):
+    side = max(shape.weights.scale_block or (1,))
+    if shape.hidden % side or shape.ffn % side:
         raise InputError(
-            f"tuning SGLang's block FP8 needs H and F to be multiples of {FP8_BLOCK}, "
+            f"tuning SGLang's {shape.dtype} needs H and F to be multiples of {side}, "
             f"not {shape.hidden} and {shape.ffn}"
         )
     _build_cuda_kernels(shape)
 
 
 def default_config(shape: Shape, tokens: int) -> Config:
-    fp8 = shape.dtype == "fp8_block"
+    block = shape.weights.scale_block
     up, (down, _) = _moe().try_get_optimal_moe_config(
         (shape.experts, shape.up_width, shape.hidden),
         (shape.experts, shape.hidden, shape.ffn),
         shape.top_k,
-        "fp8_w8a8" if fp8 else None,
+        DTYPE_WORDS[shape.dtype],
         tokens,
-        block_shape=[FP8_BLOCK] * 2 if fp8 else None,
+        block_shape=list(block) if block else None,
         return_down_config=True,
     )
-    return sglang_rules.from_rows(up, down, local_device())
+    return rules.from_rows(up, down, local_device())
 
 
 def bind(shape: Shape, inputs: LayerInputs, config: Config | None) -> Callable[[], Tensor]:
     """With no config, SGLang's own loader chooses one at each call."""
-    moe, fp8 = _moe(), shape.dtype == "fp8_block"
+    moe, block = _moe(), shape.weights.scale_block
     _build_cuda_kernels(shape)
     # The down row is always given: without one, USE_TMA would apply to the up GEMM alone, while
     # a table's applies to both.
-    rows = (None, None) if config is None else sglang_rules.to_rows(config)
+    rows = (None, None) if config is None else rules.to_rows(config)
     layer = moe.fused_moe.MoeRunnerConfig(
         num_experts=shape.experts,
         num_local_experts=shape.experts,
@@ -113,10 +116,10 @@ def bind(shape: Shape, inputs: LayerInputs, config: Config | None) -> Callable[[
                 inputs.w_down,
                 (inputs.topk_weights, inputs.topk_ids, None),
                 layer,
-                use_fp8_w8a8=fp8,
+                use_fp8_w8a8=DTYPE_WORDS[shape.dtype] == "fp8_w8a8",
                 w1_scale=inputs.w_up_scale,
                 w2_scale=inputs.w_down_scale,
-                block_shape=[FP8_BLOCK] * 2 if fp8 else None,
+                block_shape=list(block) if block else None,
             )
         return output
 
@@ -130,10 +133,10 @@ def _build_cuda_kernels(shape: Shape) -> None:
     SGLang builds them with nvcc on first use. In the middle of a search that would look like a
     hang, and be blamed on whichever config first needed one.
     """
-    moe, dtype = _moe(), torch.float16 if shape.dtype == "fp16" else torch.bfloat16
+    moe, dtype = _moe(), getattr(torch, shape.weights.token_dtype)
     if torch.version.hip:
         return
-    with installed.importing("sglang"):
+    with PACKAGE.importing():
         from sglang.kernels.jit.utils.compile.parallel import parallel_compile
         from sglang.kernels.ops.activation.activation import silu_and_mul
         from sglang.kernels.ops.quantization.fp8_kernel import sglang_per_token_group_quant_fp8
@@ -146,15 +149,13 @@ def _build_cuda_kernels(shape: Shape) -> None:
     launches = [partial(moe.moe_align_block_size, ids, 16, shape.experts)]
     if shape.gated:
         launches.append(partial(silu_and_mul, row(2 * shape.ffn)))
-    if shape.dtype == "fp8_block":
+    if group := shape.weights.activation_group:
         launches += [
-            partial(sglang_per_token_group_quant_fp8, row(width), FP8_BLOCK)
+            partial(sglang_per_token_group_quant_fp8, row(width), group)
             for width in (shape.hidden, shape.ffn)
         ]
         sort = {"sorted_token_ids": ids[0], "num_tokens_post_padded": ids[0, :1]}
-        launches.append(
-            partial(per_token_group_quant, row(shape.ffn), group_size=FP8_BLOCK, **sort)
-        )
+        launches.append(partial(per_token_group_quant, row(shape.ffn), group_size=group, **sort))
     torch.cuda.synchronize()  # the threads launch on another stream
     try:
         parallel_compile(launches)

@@ -7,46 +7,47 @@ in fields that begin with `down_`. The search tries one row for both GEMMs.
 from collections.abc import Mapping, Sequence
 
 from moetune.errors import IllegalConfigError
-from moetune.spec import FP8_BLOCK, Config, Device, Shape, Value
-from moetune.targets.engine import launch as rows
+from moetune.spec import Config, Device, Shape, Value
+from moetune.targets.engine import launch
 from moetune.targets.engine.launch import Tile
 
-_DOWN = "down_"
+DOWN = "down_"
 _TMA_ALIGNMENT_BYTES = 16
 
 
 def default_config(device: Device, shape: Shape, tokens: int) -> Config:
-    stages = 2 if rows.is_amd(device) else 3
-    if shape.dtype == "fp8_block":
-        tile = Tile(64, FP8_BLOCK, FP8_BLOCK, 32, 4, stages)
+    stages = 2 if launch.is_amd(device) else 3
+    if block := shape.weights.scale_block:
+        tile = Tile(64, *block, 32, 4, stages)
     elif tokens <= shape.experts:
         tile = Tile(16, 32, 64, 1, 4, stages)
     else:
         tile = Tile(64, 64, 32, 8, 4, stages)
-    return from_rows(rows.shrink_to_fit(tile, device, shape).config(), None, device)
+    return from_rows(launch.shrink_to_fit(tile, device, shape).config(), None, device)
 
 
 def check_config(config: Config, device: Device, shape: Shape) -> None:
-    if _DOWN + "BLOCK_SIZE_M" in config:
+    if DOWN + "BLOCK_SIZE_M" in config:
         raise IllegalConfigError("both GEMMs share one sort of the tokens, and so BLOCK_SIZE_M")
+    block = shape.weights.scale_block
     for row in to_rows(config):
-        rows.check_fields(row, device)
+        launch.check_fields(row, device)
         tile = Tile.of(row, device)
-        if shape.dtype == "fp8_block" and tile.block_k > FP8_BLOCK:
+        if block and tile.block_k > block[1]:
             raise IllegalConfigError(
-                f"BLOCK_SIZE_K {tile.block_k} spans more than one block of {FP8_BLOCK} FP8 scales, "
+                f"BLOCK_SIZE_K {tile.block_k} spans more than one block of {block[1]} scales, "
                 "so SGLang's output would be wrong"
             )
-        rows.check_tile(tile, device, shape)
+        launch.check_tile(tile, device, shape)
 
 
 def search_space(device: Device, shape: Shape, tokens: int) -> Mapping[str, Sequence[Config]]:
     aligned = all(
-        width * shape.weight_itemsize % _TMA_ALIGNMENT_BYTES == 0
+        width * shape.weights.itemsize % _TMA_ALIGNMENT_BYTES == 0
         for width in (shape.hidden, shape.ffn)
     )
     loads = (False, True) if device.capability >= 90 and aligned else (False,)
-    tiles = rows.candidates(device, shape, rows.useful_block_m(tokens))
+    tiles = launch.candidates(device, shape, launch.useful_block_m(tokens))
     return {"tile": [tile.config() | {"USE_TMA": tma} for tile in tiles for tma in loads]}
 
 
@@ -56,13 +57,13 @@ def from_rows(up: Mapping[str, Value], down: Mapping[str, Value] | None, device:
     down = _whole(up if down is None else {**down, "BLOCK_SIZE_M": up["BLOCK_SIZE_M"]}, device)
     if down == config:
         return config
-    return config | {_DOWN + name: value for name, value in down.items() if name != "BLOCK_SIZE_M"}
+    return config | {DOWN + name: value for name, value in down.items() if name != "BLOCK_SIZE_M"}
 
 
 def to_rows(config: Mapping[str, Value]) -> tuple[dict[str, Value], dict[str, Value]]:
     """The rows with which SGLang runs this config's up and down GEMMs."""
-    up = {name: value for name, value in config.items() if not name.startswith(_DOWN)}
-    down = {name.removeprefix(_DOWN): value for name, value in config.items() if name not in up}
+    up = {name: value for name, value in config.items() if not name.startswith(DOWN)}
+    down = {name.removeprefix(DOWN): value for name, value in config.items() if name not in up}
     if not down:
         return up, dict(up)
     return up, {name: value for name, value in up.items() if name == "BLOCK_SIZE_M"} | down

@@ -1,6 +1,7 @@
 """The installed vLLM's Triton kernel, run by the class that serves it.
 
-vLLM's `fused_experts` is not that: it quantises in another way, and reads no `_down` table.
+vLLM's `fused_experts` would be simpler to call, but unlike serving it reads no `_down` table, and
+it quantises in another way.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,14 +12,16 @@ from torch import Tensor
 
 from moetune.errors import InputError
 from moetune.ops import LayerInputs
-from moetune.spec import FP8_BLOCK, Config, Shape
+from moetune.spec import Config, Shape
 from moetune.spec.devices import local_device
 from moetune.targets.engine import installed
 from moetune.targets.engine.binaries import share_across_token_counts
-from moetune.targets.engine.names import fp8_block_size
-from moetune.targets.vllm import rules as vllm_rules
+from moetune.targets.engine.table_name import DTYPE_WORDS
+from moetune.targets.vllm import rules
+from moetune.targets.vllm.package import PACKAGE
+from moetune.targets.vllm.sharding import SHARDING
 
-with installed.importing("vllm"):
+with PACKAGE.importing():
     from vllm.model_executor.layers.fused_moe import config as moe
     from vllm.model_executor.layers.fused_moe.activation import (
         MoEActivation,
@@ -37,7 +40,7 @@ _MAX_EXPERTS = 992  # the sort pads them to a multiple of 32, which must stay be
 
 
 def kernel_revision() -> str:
-    return installed.kernel_revision("vllm") or installed.require_engine("vllm")
+    return installed.kernel_revision(PACKAGE) or PACKAGE.require()
 
 
 def check_shape(shape: Shape) -> None:
@@ -45,10 +48,10 @@ def check_shape(shape: Shape) -> None:
         raise InputError(f"vLLM's Triton kernel has no {shape.activation} activation")
     if shape.experts > _MAX_EXPERTS:
         raise InputError(f"vLLM's Triton kernel takes {_MAX_EXPERTS} experts, not {shape.experts}")
-    if shape.dtype != "fp8_block":
+    block = SHARDING.scale_block(shape)
+    if block is None:
         return
-    block = fp8_block_size("vllm", shape)
-    if shape.hidden % block or shape.ffn % block:
+    if shape.hidden % max(block) or shape.ffn % max(block):
         raise InputError(
             f"vLLM cannot split H={shape.hidden} and F={shape.ffn} into blocks of FP8 scales"
         )
@@ -57,16 +60,16 @@ def check_shape(shape: Shape) -> None:
 
 
 def default_config(shape: Shape, tokens: int) -> Config:
-    fp8 = shape.dtype == "fp8_block"
+    block = SHARDING.scale_block(shape)
     row = _look_up(
         (shape.experts, shape.up_width, shape.hidden),
         (shape.experts, shape.hidden, shape.ffn),
         shape.top_k,
-        "fp8_w8a8" if fp8 else None,
+        DTYPE_WORDS[shape.dtype],
         tokens,
-        block_shape=[fp8_block_size("vllm", shape)] * 2 if fp8 else None,
+        block_shape=list(block) if block else None,
     )
-    return vllm_rules.from_row(row, local_device(), shape)
+    return rules.from_row(row, local_device(), shape)
 
 
 def bind(shape: Shape, inputs: LayerInputs, config: Config | None) -> Callable[[], Tensor]:
@@ -136,18 +139,19 @@ def _table_row(config: Config | None) -> Iterator[None]:
 def _quantization(shape: Shape, inputs: LayerInputs) -> "moe.FusedMoEQuantConfig":
     if inputs.w_up_scale is None or inputs.w_down_scale is None:
         return moe.FUSED_MOE_UNQUANTIZED_CONFIG
-    block = fp8_block_size("vllm", shape)
+    stored, block = shape.weights.scale_block, SHARDING.scale_block(shape)
+    assert stored and block
     return moe.fp8_w8a8_moe_quant_config(
-        _split_blocks(inputs.w_up_scale, inputs.w_up, block),
-        _split_blocks(inputs.w_down_scale, inputs.w_down, block),
-        block_shape=[block, block],
+        _split_blocks(inputs.w_up_scale, inputs.w_up, stored[0], block[0]),
+        _split_blocks(inputs.w_down_scale, inputs.w_down, stored[0], block[0]),
+        block_shape=list(block),
     )
 
 
-def _split_blocks(scales: Tensor, weights: Tensor, block: int) -> Tensor:
-    """The same scales for smaller blocks, as vLLM loads a shard that 128 does not divide."""
-    if block == FP8_BLOCK:
+def _split_blocks(scales: Tensor, weights: Tensor, stored_side: int, side: int) -> Tensor:
+    """The same scales for smaller square blocks, as vLLM loads a shard that cuts a stored one."""
+    if side == stored_side:
         return scales
-    repeats = FP8_BLOCK // block
+    repeats = stored_side // side
     split = scales.repeat_interleave(repeats, 1).repeat_interleave(repeats, 2)
-    return split[:, : weights.shape[1] // block, : weights.shape[2] // block].contiguous()
+    return split[:, : weights.shape[1] // side, : weights.shape[2] // side].contiguous()

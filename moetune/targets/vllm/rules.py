@@ -3,20 +3,20 @@
 from collections.abc import Mapping, Sequence
 
 from moetune.spec import Config, Device, Shape, Value
-from moetune.targets.engine import launch as rows
+from moetune.targets.engine import launch
 from moetune.targets.engine.launch import Tile
-from moetune.targets.engine.names import fp8_block_size
+from moetune.targets.vllm.sharding import SHARDING
 
 
 def default_config(device: Device, shape: Shape, tokens: int) -> Config:
-    amd = rows.is_amd(device)
-    if shape.dtype == "fp8_block":
-        block = fp8_block_size("vllm", shape)
-        narrow = tokens <= 8 and block >= 64 and not amd
+    amd = launch.is_amd(device)
+    if block := SHARDING.scale_block(shape):
+        block_n, block_k = block
+        narrow = tokens <= 8 and block_n >= 64 and not amd
         tile = Tile(
             block_m=16 if tokens <= 64 else 64,
-            block_n=64 if narrow else block,
-            block_k=block,
+            block_n=64 if narrow else block_n,
+            block_k=block_k,
             group_m=1 if tokens <= 16 else 32,
             warps=4,
             stages=2 if amd else 4 if narrow and tokens <= 4 else 3,
@@ -30,20 +30,21 @@ def default_config(device: Device, shape: Shape, tokens: int) -> Config:
             warps=4 if tokens <= 128 else 8,
             stages=2 if amd else 4 if tokens <= 32 else 3,
         )
-    return from_row(rows.shrink_to_fit(tile, device, shape).config(), device, shape)
+    return from_row(launch.shrink_to_fit(tile, device, shape).config(), device, shape)
 
 
 def check_config(config: Config, device: Device, shape: Shape) -> None:
-    rows.check_fields(config, device, extra=["SPLIT_K"])
-    rows.check_tile(_launched(config, device, shape), device, shape)
+    launch.check_fields(config, device, extra=["SPLIT_K"])
+    launch.check_tile(_launched(config, device, shape), device, shape)
 
 
 def search_space(device: Device, shape: Shape, tokens: int) -> Mapping[str, Sequence[Config]]:
     # With this few tokens vLLM skips the sort and gives every tile a single row.
     unsorted = 4 * tokens * shape.top_k <= shape.experts
-    max_block_m = 16 if unsorted else rows.useful_block_m(tokens)
+    max_block_m = 16 if unsorted else launch.useful_block_m(tokens)
     choices = []
-    for tile in rows.candidates(device, shape, max_block_m, fp8_block_size("vllm", shape)):
+    _, scale_columns = SHARDING.scale_block(shape) or (0, 0)
+    for tile in launch.candidates(device, shape, max_block_m, scale_columns):
         choices.append(config := from_row(tile.config(), device, shape))
         if _can_use_tma(tile, device, shape):
             choices.append(config | {"USE_TMA": False})
@@ -54,7 +55,7 @@ def from_row(row: Mapping[str, Value], device: Device, shape: Shape) -> Config:
     """A table's row, spelled so that rows which launch the same kernel are equal."""
     kept = {name: value for name, value in row.items() if name not in ("SPLIT_K", "USE_TMA")}
     config = Config(kept) | _launched(row, device, shape).config()
-    if shape.dtype != "fp8_block":
+    if shape.weights.scale_block is None:
         return config
     return config | {"USE_TMA": bool(row.get("USE_TMA", True))}
 
@@ -62,16 +63,15 @@ def from_row(row: Mapping[str, Value], device: Device, shape: Shape) -> Config:
 def _launched(row: Mapping[str, Value], device: Device, shape: Shape) -> Tile:
     """vLLM shortens a step that would span two blocks of scales."""
     tile = Tile.of(row, device)
-    if shape.dtype != "fp8_block":
-        return tile
-    return tile._replace(block_k=min(tile.block_k, fp8_block_size("vllm", shape)))
+    block = SHARDING.scale_block(shape)
+    return tile._replace(block_k=min(tile.block_k, *block)) if block else tile
 
 
 def _can_use_tma(tile: Tile, device: Device, shape: Shape) -> bool:
     """Whether USE_TMA changes either GEMM."""
     gemms = ((shape.up_width, shape.hidden), (shape.hidden, shape.ffn))
     return (
-        shape.dtype == "fp8_block"
+        shape.weights.scale_block is not None
         and device.capability in range(90, 110)
         and any(n % tile.block_n == 0 and k % tile.block_k == 0 for n, k in gemms)
     )

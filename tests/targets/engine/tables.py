@@ -4,7 +4,9 @@ import json
 
 from moetune.db.store import Store
 from moetune.spec import Config, Entry, Key, Origin, Shape, Toolchain
+from moetune.targets import get_target
 
+ENGINES = {name: get_target(name) for name in ("vllm", "sglang")}
 H100 = "NVIDIA H100 80GB HBM3"
 SHAPE = Shape(128, 8, 2048, 768)
 NAME = "E=128,N=768,device_name=NVIDIA_H100_80GB_HBM3.json"

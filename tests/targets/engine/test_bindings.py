@@ -9,7 +9,7 @@ from moetune.errors import InputError
 from moetune.spec import Config, Shape
 from moetune.spec.versions import installed_version
 from moetune.targets import get_target
-from moetune.targets.engine.names import ENGINES, file_name
+from tests.targets.engine.tables import ENGINES
 
 pytestmark = pytest.mark.gpu
 
@@ -93,8 +93,10 @@ def test_the_incumbent_comes_from_the_users_folder(engine, target, card, tmp_pat
     folder = tmp_path / "configs" / "triton_3_0_0" if engine == "sglang" else tmp_path
     folder.mkdir(parents=True, exist_ok=True)
     table = {"1": dict(TILE), "100": dict(TILE | {"BLOCK_SIZE_M": 32})}
-    (folder / file_name(engine, card.device.name, shape)).write_text(json.dumps(table))
-    monkeypatch.setenv(ENGINES[engine].variable, str(tmp_path))
+    (folder / ENGINES[engine].table_files.file_name(card.device.name, shape)).write_text(
+        json.dumps(table)
+    )
+    monkeypatch.setenv(ENGINES[engine].table_files.variable, str(tmp_path))
     assert [target.default_config(shape, t)["BLOCK_SIZE_M"] for t in (50, 51)] == [16, 32]
 
 

@@ -13,8 +13,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from moetune.targets.engine.names import ENGINES
-from tests.targets.engine.tables import H100, SHAPE, contents, row, store_results
+from tests.targets.engine.tables import ENGINES, H100, SHAPE, contents, row, store_results
 
 SOURCES = Path(os.environ.get("ENGINE_SOURCES", ""))
 pytestmark = pytest.mark.skipif(
@@ -25,7 +24,7 @@ BATCHES = [*range(1, 1100), *range(1100, 70_000, 37)]
 
 
 def shipped(engine):
-    return SOURCES / engine / ENGINES[engine].package_folder
+    return SOURCES / engine / ENGINES[engine].package.tables_folder
 
 
 def test_every_triton_table_of_both_source_trees_round_trips(cli, tmp_path):
@@ -54,7 +53,7 @@ def engines_choice(engine, device, shape, folder):
     """The rows that the engine's own code picks for a batch, with its variable set to `folder`."""
     module = "fused_moe.py" if engine == "vllm" else "fused_moe_triton_config.py"
     path = shipped(engine).parent / module
-    environ = {ENGINES[engine].variable: str(folder)} if folder else {}
+    environ = {ENGINES[engine].table_files.variable: str(folder)} if folder else {}
     scope = {
         "__file__": str(path),
         "json": json,

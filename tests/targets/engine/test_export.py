@@ -6,8 +6,17 @@ import pytest
 from moetune.spec import DEFAULT_TOKENS, Config
 from moetune.spec.devices import find_device
 from moetune.targets import get_target
-from moetune.targets.engine.names import ENGINES
-from tests.targets.engine.tables import H100, NAME, SHAPE, chosen, load, row, save, store_results
+from tests.targets.engine.tables import (
+    ENGINES,
+    H100,
+    NAME,
+    SHAPE,
+    chosen,
+    load,
+    row,
+    save,
+    store_results,
+)
 
 SGLANG_FOLDER = "configs/triton_3_6_0"
 DOWN = NAME.replace(".json", "_down.json")
@@ -21,7 +30,7 @@ def installed(tmp_path, monkeypatch):
         (tmp_path / "site" / engine).mkdir(parents=True)
         (tmp_path / "site" / engine / "__init__.py").write_text("raise RuntimeError")
     monkeypatch.syspath_prepend(tmp_path / "site")
-    return lambda engine: tmp_path / "site" / engine / ENGINES[engine].package_folder
+    return lambda engine: tmp_path / "site" / engine / ENGINES[engine].package.tables_folder
 
 
 @pytest.fixture
@@ -29,7 +38,7 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
-def assert_pinned(table, tuned, before):
+def assert_filled(table, tuned, before):
     """A batch takes a tuned row that was measured near it, or just what it took before."""
     assert [int(key) for key in table] == sorted(map(int, table))
     assert {tokens: table[chosen(table, tokens)] for tokens in tuned} == tuned
@@ -51,7 +60,7 @@ def test_untuned_batches_keep_the_default_rule(cli, out, engine, counts):
     assert [file for file in out.rglob("*") if file.is_file()] == [path]
     assert report["files"] == [str(path)]
     default = get_target(engine).default_config
-    assert_pinned(load(path), tuned, lambda tokens: default(find_device(H100), SHAPE, tokens))
+    assert_filled(load(path), tuned, lambda tokens: default(find_device(H100), SHAPE, tokens))
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -66,10 +75,10 @@ def test_untuned_batches_keep_a_shipped_or_imported_table(cli, out, installed, t
         cli.json("import", save(tmp_path / NAME, before))
     store_results("vllm", tuned)
     cli.json("export", "--format", "vllm", "--out", out, "--hidden", 2048)
-    assert_pinned(load(out / NAME), tuned, lambda tokens: before[chosen(before, tokens)])
+    assert_filled(load(out / NAME), tuned, lambda tokens: before[chosen(before, tokens)])
 
 
-def test_sglangs_hidden_down_table_is_pinned_but_never_overrides_a_tuned_row(cli, out, installed):
+def test_sglangs_hidden_down_table_is_repeated_but_never_overrides_a_tuned_row(cli, out, installed):
     up, down = {"1": row(1, 16), "512": row(2)}, {"1": row(3, 32), "100": row(4, USE_TMA=True)}
     save(installed("sglang") / "triton_3_8_0" / NAME, {"1": row(9)})
     save(installed("sglang") / "triton_3_6_0" / NAME, up)
@@ -80,8 +89,8 @@ def test_sglangs_hidden_down_table_is_pinned_but_never_overrides_a_tuned_row(cli
     def down_before(tokens):
         return down[chosen(down, tokens)] | {"BLOCK_SIZE_M": up[chosen(up, tokens)]["BLOCK_SIZE_M"]}
 
-    assert_pinned(load(out / SGLANG_FOLDER / NAME), {2048: row(100)}, lambda t: up[chosen(up, t)])
-    assert_pinned(load(out / SGLANG_FOLDER / DOWN), {2048: row(100)}, down_before)
+    assert_filled(load(out / SGLANG_FOLDER / NAME), {2048: row(100)}, lambda t: up[chosen(up, t)])
+    assert_filled(load(out / SGLANG_FOLDER / DOWN), {2048: row(100)}, down_before)
     assert "hides" in report["warnings"][0]
 
 
@@ -104,7 +113,7 @@ def test_nothing_in_the_folder_silently_shadows_a_tuned_sglang_table(cli, out, t
     assert any(str(stale) in warning for warning in report["warnings"])
 
 
-def test_a_pin_never_repeats_a_row_that_sglang_computes_wrongly(cli, out, installed):
+def test_a_filler_row_never_repeats_a_row_that_sglang_computes_wrongly(cli, out, installed):
     name = NAME.replace(".json", ",dtype=fp8_w8a8,block_shape=[128, 128].json")
     save(installed("sglang") / "triton_3_5_1" / name, {"1": row(1, BLOCK_SIZE_K=256)})
     store_results("sglang", {64: row(100)}, replace(SHAPE, dtype="fp8_block"))

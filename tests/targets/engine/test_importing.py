@@ -4,9 +4,9 @@ from urllib.parse import quote
 import pytest
 
 from moetune.db.store import Store
+from moetune.formats.importing import Gathered
 from moetune.spec import Origin
-from moetune.targets.engine.importing import read_engine_table
-from tests.targets.engine.tables import H100, NAME, contents, load, row, save
+from tests.targets.engine.tables import ENGINES, H100, NAME, contents, load, row, save
 
 FP8 = "E=8,N=256,device_name=NVIDIA_H200,dtype=fp8_w8a8"
 ROWS = {"1": row(1), "64": row(2)}
@@ -82,7 +82,9 @@ def test_a_folders_other_files_are_skipped_with_reasons(cli, tmp_path):
 
 def test_a_loose_files_engine_is_inferred_or_given(tmp_path):
     def engine(name, given=None):
-        return read_engine_table(save(tmp_path / name, ROWS), given)[0].key.target
+        found = Gathered(given and ENGINES[given].table_files)
+        found.add(save(tmp_path / name, ROWS))
+        return found.entries[0].key.target
 
     assert engine(NAME) == engine(f"sglang/{FP8},block_shape=[128,128].json") == "vllm"
     assert engine(NAME, "sglang") == engine(f"sglang/{NAME}") == "sglang"

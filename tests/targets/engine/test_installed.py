@@ -8,7 +8,7 @@ import pytest
 
 from moetune.errors import InputError
 from moetune.targets.engine import installed
-from moetune.targets.engine.names import ENGINES
+from tests.targets.engine.tables import ENGINES
 
 KERNEL = "def fused_moe_kernel(a):\n    return a + 1\n\ndef other():\n    return 0\n"
 
@@ -42,7 +42,7 @@ def test_a_missing_engine_is_named(engine, monkeypatch):
 
     monkeypatch.setattr(metadata, "version", absent)
     with pytest.raises(InputError, match=f"{ENGINES[engine].title} is not installed"):
-        installed.require_engine(engine)
+        ENGINES[engine].check_installed()
 
 
 @pytest.mark.parametrize(("engine", "version"), [("vllm", "0.9.2"), ("sglang", "0.5.10.post1")])
@@ -50,7 +50,7 @@ def test_an_old_engine_is_refused_before_it_is_imported(install, engine, version
     install(engine, version)
     with (
         pytest.raises(InputError, match=f"{version} is not supported"),
-        installed.importing(engine),
+        ENGINES[engine].package.importing(),
     ):
         import_module(engine)
 
@@ -58,31 +58,36 @@ def test_an_old_engine_is_refused_before_it_is_imported(install, engine, version
 @pytest.mark.parametrize("version", ["0.35.0", "0.35.1rc1+cu130", "0.100.0", "0.1.dev9+g1a2b"])
 def test_current_later_and_untagged_versions_are_tried(install, version):
     install("vllm", version)
-    assert installed.require_engine("vllm") == version
+    assert ENGINES["vllm"].package.require() == version
 
 
 def test_a_broken_engine_gives_one_error_and_nothing_on_stdout(install, capsys):
     install("vllm", "9.0.0")
     cause = r"vLLM 9\.0\.0 cannot be loaded \(OSError: no libcudart\)"
-    with pytest.raises(InputError, match=cause), installed.importing("vllm"):
+    with pytest.raises(InputError, match=cause), ENGINES["vllm"].package.importing():
         import_module("vllm")
     assert capsys.readouterr().out == ""
     assert gc.isenabled()
 
 
 def test_sglangs_tables_are_found_in_its_loaders_order(install):
-    root = ENGINES["sglang"].package_folder
+    root = ENGINES["sglang"].package.tables_folder
     folders = ["triton_3_2_0", "triton_3_9_0", "triton_3_10_0", "causal_conv1d"]
     install("sglang", "1.0.1", {f"{root}/{folder}/a.json": "{}" for folder in folders})
-    assert installed.shipped_table("sglang", "a.json", "3.2.0").parent.name == "triton_3_2_0"
-    assert installed.shipped_table("sglang", "a.json", "3.6.0").parent.name == "triton_3_10_0"
-    assert installed.shipped_table("sglang", "b.json") is None
+    assert (
+        ENGINES["sglang"].table_files.shipped_table("a.json", "3.2.0").parent.name == "triton_3_2_0"
+    )
+    assert (
+        ENGINES["sglang"].table_files.shipped_table("a.json", "3.6.0").parent.name
+        == "triton_3_10_0"
+    )
+    assert ENGINES["sglang"].table_files.shipped_table("b.json") is None
 
 
 def test_vllms_tables_lie_in_one_folder(install):
-    install("vllm", "0.35.0", {ENGINES["vllm"].package_folder + "/a.json": "{}"})
-    assert installed.shipped_table("vllm", "a.json").read_text() == "{}"
-    assert installed.shipped_table("vllm", "b.json") is None
+    install("vllm", "0.35.0", {ENGINES["vllm"].package.tables_folder + "/a.json": "{}"})
+    assert ENGINES["vllm"].table_files.shipped_table("a.json").read_text() == "{}"
+    assert ENGINES["vllm"].table_files.shipped_table("b.json") is None
 
 
 @pytest.mark.parametrize(
@@ -93,7 +98,7 @@ def test_the_revision_follows_the_kernel_alone(install, old, new, same):
     revisions = []
     for source in (KERNEL, KERNEL.replace(old, new)):
         install("vllm", "0.35.0", {"model_executor/layers/fused_moe/fused_moe.py": source})
-        revisions.append(installed.kernel_revision("vllm"))
+        revisions.append(ENGINES["vllm"].revision())
     assert (revisions[0] == revisions[1]) is same
 
 
@@ -103,7 +108,7 @@ def test_importing_a_target_is_silent_and_leaves_the_process_fit_to_fork(engine)
     if installed.installed_version(engine) is None:
         pytest.skip(f"{ENGINES[engine].title} is not installed")
     code = (
-        f"import os, moetune.tuner.targets.{engine}\n"
+        f"import os, {ENGINES[engine].binding}\n"
         "from moetune.tuner.workers.cuda import Card\n"
         "print(Card.started(), flush=True); os._exit(0)"
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 from moetune.errors import InputError
 from moetune.files.text import read_json
 from moetune.spec import (
-    DTYPES,
+    EXPERTS,
     MAX_EXPERTS,
     MAX_TOKENS,
     MAX_WIDTH,
@@ -23,7 +23,7 @@ from moetune.spec import (
 )
 from moetune.spec.devices import find_device
 from moetune.targets.engine.launch import SPELLINGS, WHOLE_NUMBER_FIELDS
-from moetune.targets.engine.names import TableName, folder_version
+from moetune.targets.engine.table_name import DTYPE_WORDS, TableName
 
 MAX_TABLE_BYTES = 2**20
 MAX_TABLE_ROWS = 512
@@ -37,42 +37,36 @@ _MAX_FIELD_LENGTH = 64
 
 @dataclass(frozen=True, slots=True)
 class EngineTable:
-    engine: str
     name: TableName
     rows: Mapping[int, Config]  # by token count, in the file's order, which decides ties
-    folder: str = ""  # SGLang's version folder, if the file is in one
-    triton: str | None = None  # vLLM's version tag
+    folder: str = ""  # the folder of a Triton version, if the file is in one
+    triton: str | None = None  # the file's version tag
 
     def row_for(self, tokens: int) -> Config:
         return self.rows[nearest_key(self.rows, tokens)]
 
-    def path(self, root: Path) -> Path:
-        """Where the engine looks for this table when its variable names `root`."""
-        folder = root / "configs" / self.folder if self.engine == "sglang" else root
-        return folder / self.name.format(self.engine)
-
-    def to_text(self) -> str:
-        tag = {_TAG: self.triton} if self.triton and self.engine == "vllm" else {}
+    def to_text(self, with_tag: bool) -> str:
+        tag = {_TAG: self.triton} if self.triton and with_tag else {}
         rows = {str(tokens): dict(row) for tokens, row in self.rows.items()}
         return json.dumps({**tag, **rows}, indent=4) + "\n"
 
-    def to_entries(self, created_at: float) -> list[Entry]:
+    def to_entries(
+        self, target: str, file_name: str, triton: str | None, created_at: float
+    ) -> list[Entry]:
+        """The rows as imported entries, with no H and no top-k."""
         name = self.name
         known = find_device(name.device)
         device = known.name if known else name.device.replace("_", " ").strip() or UNNAMED_DEVICE
-        source = {"file": name.format(self.engine), "tokens": list(self.rows), _TAG: self.triton}
-        version = ".".join(map(str, folder_version(self.folder) or ()))
-        triton = (self.triton or version).partition("+")[0] or None
-        key = Key(
-            device, name.experts, 1, None, name.ffn, None, name.key_dtype, target=self.engine,
-            op=DOWN_OP if name.down else "experts", variant=self.folder,
-        )  # fmt: skip
+        source = {"file": file_name, "tokens": list(self.rows), _TAG: self.triton}
+        toolchain = Toolchain(triton=(triton or "").partition("+")[0] or None)
+        key = Key(device, name.experts, 1, None, name.ffn, None, name.key_dtype, target=target)
+        key = key._replace(op=DOWN_OP if name.down else EXPERTS, variant=self.folder)
         return [
             Entry(
                 key._replace(tokens=tokens),
                 row,
                 Origin.IMPORTED,
-                toolchain=Toolchain(triton=triton),
+                toolchain=toolchain,
                 created_at=created_at,
                 source=source,
             )
@@ -88,20 +82,24 @@ class EngineTable:
         rows = {entry.key.tokens: entry.config for entry in entries}
         listed = source.get("tokens")
         order = [t for t in listed if type(t) is int and t in rows] if type(listed) is list else []
-        name = TableName.parse(str(source.get("file")))
-        if name is None or key.dtype not in (name.key_dtype, *DTYPES):
+        name = source_name(latest)
+        if name is None or key.dtype not in (name.key_dtype, *DTYPE_WORDS):
             raise InputError(
                 f"the stored {key.target} rows for E={key.experts}, F={key.ffn} on {key.device!r}"
                 " have neither a whole shape nor the name of the file that they came from"
             )
         tag = source.get(_TAG)
         return cls(
-            key.target,
             name,
             {tokens: rows[tokens] for tokens in order or sorted(rows)},
-            key.variant if folder_version(key.variant) else "",
+            key.variant,
             tag if isinstance(tag, str) else None,
         )
+
+
+def source_name(entry: Entry) -> TableName | None:
+    """The name of the file from which a row was imported."""
+    return TableName.parse(str((entry.source or {}).get("file")))
 
 
 def nearest_key(rows: Mapping[int, object], tokens: int) -> int:
@@ -164,7 +162,7 @@ def _parse_row(tokens: int, row: object) -> Config:
         if not (field.isascii() and field.isidentifier()) or len(field) > _MAX_FIELD_LENGTH:
             raise InputError(f"row {tokens}: {field[:40]!r} is not the name of a launch parameter")
         values[field] = _parse_value(tokens, field, value)
-    # vLLM's `_down` tables have rows that only switch TMA off.
+    # A row of a `_down` table may do no more than switch TMA off.
     if "BLOCK_SIZE_M" not in values and set(values) != {"USE_TMA"}:
         raise InputError(f"row {tokens} has no BLOCK_SIZE_M, so it is not for Triton's MoE kernel")
     return Config(values)

@@ -1,4 +1,4 @@
-"""Fills a table's untuned ranges with what the engine would have used without it.
+"""Filler rows give a table's untuned ranges what the engine would have used without it.
 
 Engines take the nearest row however far away it is, so a file with only tuned rows would also
 decide every batch size that was never measured.
@@ -9,12 +9,14 @@ from functools import cache
 from itertools import pairwise
 
 from moetune.spec import DEFAULT_TOKENS, MAX_TOKENS, Config
-from moetune.targets.engine.table_file import nearest_key
+from moetune.targets.engine.table import nearest_key
 
 Choice = Callable[[int], Config]
 
 
-def pinned_keys(tuned: Iterable[int], choices: Iterable[Choice], known: Iterable[int]) -> list[int]:
+def keys_with_fillers(
+    tuned: Iterable[int], choices: Iterable[Choice], known: Iterable[int]
+) -> list[int]:
     """The ascending keys of a table that leaves each of `choices` as it is away from `tuned`.
 
     `known` are the keys of the engine's own tables. With a row from each choice at every untuned
@@ -24,9 +26,11 @@ def pinned_keys(tuned: Iterable[int], choices: Iterable[Choice], known: Iterable
     tuned = set(tuned)
     keys = {*tuned, *DEFAULT_TOKENS, *known}
     for tokens in tuned:
+        # A row at three times its tokens takes over from twice its tokens on.
         if not any(tokens < key <= 3 * tokens for key in keys):
             keys.add(3 * tokens)
     probes = sorted({*keys, MAX_TOKENS})
+    # The batch sizes on either side of each point where a choice changes.
     edges = [
         (choice, edge)
         for choice in map(cache, choices)
@@ -34,7 +38,7 @@ def pinned_keys(tuned: Iterable[int], choices: Iterable[Choice], known: Iterable
         for step in _steps(choice, low, high)
         for edge in (step, step + 1)
     ]
-    while True:
+    while True:  # give a row of its own to each edge whose nearest filler row is not its choice
         ordered = dict.fromkeys(sorted(keys))
         nearest = ((choice, edge, nearest_key(ordered, edge)) for choice, edge in edges)
         wrong = {

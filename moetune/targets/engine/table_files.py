@@ -1,0 +1,176 @@
+"""What the engines' table files have in common. Each engine's subclass holds the rest."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from urllib.parse import unquote
+
+from moetune.errors import InputError
+from moetune.spec import EXPERTS, Device, Entry, Key, Shape, device_id
+from moetune.spec.devices import find_device
+from moetune.targets.engine.export import export_tables
+from moetune.targets.engine.export_report import EngineExport, ExportedFile
+from moetune.targets.engine.table import DOWN_OP, EngineTable, check_table_name, read_rows
+from moetune.targets.engine.table_name import DTYPE_WORDS, TableName
+from moetune.targets.engine.target import EngineTarget
+from moetune.targets.engine.tuned_table import Rows, TunedLayer
+from moetune.targets.engine.warning_line import table_named_in, unwrapped
+from moetune.targets.table_files import Claim, MissingTable, TableFiles
+from moetune.weights import weight_format
+
+
+class EngineTableFiles(TableFiles):
+    variable: str  # names a folder of tables
+    backend_flag: str  # selects the Triton kernel, the only one that reads them
+    success_log: str  # what the engine logs when it has read a table
+    block_separator: str  # between the two sides of `block_shape` in a name
+    takes_version_tag: bool  # whether its loader accepts a `triton_version` key
+    refined_blocks: tuple[tuple[int, int], ...] = ()  # into which it may split blocks of scales
+
+    def __init__(self, target: EngineTarget) -> None:
+        self.target = target
+
+    # Names
+
+    @abstractmethod
+    def spell_device(self, name: str) -> str:
+        """The device, given by its full name, as the engine writes it in a file name."""
+
+    def table_name(self, device: str, shape: Shape) -> TableName:
+        self.target.check_shape(shape)
+        block = self.target.sharding.scale_block(shape)
+        word = DTYPE_WORDS[shape.dtype]
+        return TableName(shape.experts, shape.ffn, self._device_word(device), word, block)
+
+    def spell(self, name: TableName) -> str:
+        return name.format(self.block_separator)
+
+    def file_name(self, device: str, shape: Shape) -> str:
+        return self.spell(self.table_name(device, shape))
+
+    def dtypes_called(self, word: str) -> tuple[str, ...]:
+        return tuple(dtype for dtype, its_word in DTYPE_WORDS.items() if its_word == word)
+
+    def serves(self, key: Key, field: str, value: int | str) -> bool:
+        if field == "device":
+            return device_id(key.device) == device_id(self._device_word(str(value)))
+        if field == "op":
+            return value == (EXPERTS if key.op == DOWN_OP else key.op)
+        if field == "dtype":
+            return key.dtype in self._file_dtypes(str(value))
+        # A name says nothing of the other fields, so its file serves all their values.
+        return field not in ("experts", "ffn", "target") or getattr(key, field) == value
+
+    def _device_word(self, device: str) -> str:
+        known = find_device(device)
+        return self.spell_device(known.name if known else device)
+
+    def _file_dtypes(self, dtype: str) -> list[str]:
+        """The `key_dtype` of each file that a layer of this dtype may read."""
+        if dtype not in DTYPE_WORDS:
+            return [dtype]
+        block = weight_format(dtype).scale_block
+        blocks = (block, *self.refined_blocks) if block else (None,)
+        return [TableName(1, 1, "", DTYPE_WORDS[dtype], each).key_dtype for each in blocks]
+
+    # Folders. Unless an engine overrides these, its tables lie side by side in one folder.
+
+    def path(self, table: EngineTable, root: Path) -> Path:
+        """Where the engine looks for this table when its variable names `root`."""
+        return root / self.spell(table.name)
+
+    def version_folder(self, triton: str | None) -> str:
+        """The folder for the tables of a Triton version."""
+        return ""
+
+    def triton_of_folder(self, folder: str) -> str | None:
+        """The inverse of `version_folder`; None for any other name."""
+        return None
+
+    def first_read(self, tables: Sequence[EngineTable], triton: str | None) -> EngineTable:
+        """The one that the engine would find first, of several tables with one name."""
+        return tables[0]
+
+    def searched_folders(self, root: Path, triton: str | None) -> list[Path]:
+        """The folders of the package's own tables, in the order of the engine's search."""
+        return [root]
+
+    def shipped_folder(self) -> Path | None:
+        """The folder of the installed engine's own tables, or None if it is not installed."""
+        return self.target.package.find(self.target.package.tables_folder)
+
+    def shipped_table(self, name: str, triton: str | None = None) -> Path | None:
+        """The file called `name` that the engine reads when no folder of the user's is set."""
+        root = self.shipped_folder()
+        folders = self.searched_folders(root, triton) if root else []
+        return next((folder / name for folder in folders if (folder / name).is_file()), None)
+
+    # Reading
+
+    def is_table(self, path: Path) -> bool:
+        return TableName.parse(saved_name(path)) is not None
+
+    def read(self, path: Path) -> list[Entry]:
+        name = checked_name(path)
+        rows, tag = read_rows(path)
+        folder = path.absolute().parent.name
+        version = self.triton_of_folder(folder)
+        table = EngineTable(name, rows, folder if version else "", tag)
+        return table.to_entries(self.target.name, self.spell(name), tag or version, time.time())
+
+    def claim_warning(self, line: str, name: TableName) -> Claim:
+        return Claim.POSSIBLE
+
+    def read_warning(self, text: str) -> MissingTable | None:
+        line = unwrapped(text)
+        name = table_named_in(line)
+        if name is None:
+            return None
+        dtypes = tuple(dtype for dtype in DTYPE_WORDS if self._asks_for(dtype, name))
+        claim = self.claim_warning(line, name)
+        layer = name.device, name.experts, name.ffn, dtypes or (name.key_dtype,)
+        return MissingTable(self.target.name, claim, *layer)
+
+    def _asks_for(self, dtype: str, name: TableName) -> bool:
+        """Whether a layer of this dtype, and of the name's width, would look for this file."""
+        own, *refined = self._file_dtypes(dtype)
+        block = weight_format(dtype).scale_block
+        is_refined = block is not None and name.ffn % block[0] != 0
+        return name.key_dtype == own or (is_refined and name.key_dtype in refined)
+
+    # Writing
+
+    @abstractmethod
+    def layer_tables(self, layer: TunedLayer) -> dict[TableName, Rows]:
+        """The files that a tuned layer needs, its main table first."""
+
+    def export_warnings(self, out: Path, written: Sequence[ExportedFile]) -> Iterator[str]:
+        """What could keep this engine from using the exported files as they are meant."""
+        return iter(())
+
+    def export(
+        self,
+        entries: Iterable[Entry],
+        out: Path,
+        *,
+        devices: Iterable[Device] = (),
+        triton: str | None = None,
+    ) -> EngineExport:
+        return export_tables(self, list(entries), out, devices, triton)
+
+
+def saved_name(path: Path) -> str:
+    """Browsers save a downloaded table under its percent-encoded name."""
+    return unquote(path.name)
+
+
+def checked_name(path: Path) -> TableName:
+    name = TableName.parse(saved_name(path))
+    if name is None:
+        raise InputError(f"{path}: not named like an engine's table (E=...,N=...,device_name=...)")
+    try:
+        check_table_name(name)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return name

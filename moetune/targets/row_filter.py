@@ -1,0 +1,22 @@
+"""Picks the stored rows of a layer, with the imported files that the layer would read."""
+
+from collections.abc import Iterable
+
+from moetune.spec import Entry, Key, device_id
+from moetune.targets import find_target
+
+
+def has_value(key: Key, field: str, value: int | str) -> bool:
+    if field == "device" and device_id(key.device) == device_id(str(value)):
+        return True
+    # An imported file names less than a whole layer, so only its owner can tell.
+    owner = find_target(key.target) if key.hidden is None else None
+    if owner and owner.table_files:
+        return owner.table_files.serves(key, field, value)
+    return bool(getattr(key, field) == value)
+
+
+def choose(entries: Iterable[Entry], **wanted: int | str | None) -> list[Entry]:
+    """The entries whose keys have every `wanted` value that is not None."""
+    given = [(field, value) for field, value in wanted.items() if value is not None]
+    return [entry for entry in entries if all(has_value(entry.key, *pair) for pair in given)]
