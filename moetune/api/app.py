@@ -51,7 +51,7 @@ def create_app(store: Store, token: str | None = None) -> ASGIApp:
     lookups = Lookups(app, live, metrics)
     app.include_router(download_routes(store, live))
     app.include_router(result_routes(store, live, metrics))
-    app.include_router(work_routes(queue))
+    app.include_router(work_routes(queue, live))
     app.include_router(dashboard_routes(store, live, queue))
     app.mount("/static", StaticFiles(directory=STATIC))
 

@@ -18,28 +18,49 @@ from moetune.files.text import MIB
 from moetune.formats import csv_table, json_table
 from moetune.spec import check_name, device_id
 from moetune.table import Table
+from moetune.table.verdicts import brief_layer
+from moetune.table.vocabulary import first_release_reads
 
 _KEPT_BYTES = 32 * MIB
 _KEPT_TABLES = 256
-_FORMATS = {
-    "json": ("application/json", json_table.to_lines),
-    "csv": ("text/csv", csv_table.to_lines),
-}
+_MEDIA_TYPES = {"json": "application/json", "csv": "text/csv"}
+_ROWS_HELP = "`all` from a caller that passes over the rows whose values it does not know"
+
+
+class _Form(NamedTuple):
+    format: str
+    whole: bool  # else only the rows that the first release reads
 
 
 class _Download(NamedTuple):
     etag: str
     compressed: bytes
+    withheld: int
 
 
-def _write(table: Table, form: str) -> _Download:
+def _write(table: Table, form: _Form) -> _Download:
+    rows = [row for layer in table.layers.values() for row in brief_layer(layer)]
+    sent = Table(rows if form.whole else filter(first_release_reads, rows), table.devices)
+    withheld = len(rows) - len(sent.entries)
+    if form.format == "csv":
+        lines = csv_table.to_lines(sent)
+    elif withheld:
+        note = f"{withheld} rows that the first release cannot read; ask with rows=all"
+        lines = json_table.to_lines(sent, withheld=note)
+    else:
+        lines = json_table.to_lines(sent)
+    return _Download(*_compress(lines), withheld)
+
+
+def _compress(lines: Iterator[str]) -> tuple[str, bytes]:
+    """The text's ETag, and the text as gzip."""
     digest, compressed = hashlib.sha256(), io.BytesIO()
     zipper = gzip.GzipFile(fileobj=compressed, mode="wb", compresslevel=3, mtime=0)
     with io.BufferedWriter(zipper, MIB) as file:
-        for line in _FORMATS[form][1](table):
+        for line in lines:
             digest.update(data := line.encode())
             file.write(data)
-    return _Download(f'"{digest.hexdigest()[:32]}"', compressed.getvalue())
+    return f'"{digest.hexdigest()[:32]}"', compressed.getvalue()
 
 
 def _unzip(compressed: bytes) -> Iterator[bytes]:
@@ -54,7 +75,7 @@ class _Downloads:
         self._kept: dict[tuple[object, ...], _Download] = {}
         self._writing = threading.Lock()
 
-    def get(self, device: str | None, form: str, pinned: int | None) -> tuple[int, _Download]:
+    def get(self, device: str | None, form: _Form, pinned: int | None) -> tuple[int, _Download]:
         if pinned is not None and pinned > self._live.current.number:
             self._live.refresh()  # another replica may have handed that number out just now
         now = self._live.current
@@ -72,7 +93,7 @@ class _Downloads:
         with self._writing:
             if (found := self._kept.get(name)) is None:
                 if number < changed:
-                    table = self._store.table(device, revision=number)
+                    table = self._store.table(device, number)
                 else:
                     table = now.table if device is None else now.table.for_device(device)
                 found = _write(table, form)
@@ -99,19 +120,29 @@ def download_routes(store: Store, live: LiveTable) -> APIRouter:
         device: Annotated[str | None, Query(description="Only this GPU model's rows")] = None,
         snapshot: Annotated[int | None, Query(ge=0, description="The table as it then was")] = None,
         form: Annotated[Literal["json", "csv"], Query(alias="format")] = "json",
+        rows: Annotated[Literal["all"] | None, Query(description=_ROWS_HELP)] = None,
     ) -> Response:
-        """What `moetune export` writes. The header `Moetune-Snapshot` gives its number."""
-        number, (etag, compressed) = downloads.get(device or None, form, snapshot)
+        """The best configs as a table file. The header `Moetune-Snapshot` gives its number.
+
+        Without `rows=all`, JSON leaves out what the first release's clients cannot read, and
+        counts that in the header `Moetune-Withheld` and in the field `withheld`.
+        """
+        # No client asks for CSV, and it has no place to say that rows are missing.
+        whole = rows == "all" or form == "csv"
+        number, (etag, compressed, withheld) = downloads.get(
+            device or None, _Form(form, whole), snapshot
+        )
         headers = {
             "ETag": etag,
             "Moetune-Snapshot": str(number),
+            "Moetune-Withheld": str(withheld),
             "Cache-Control": "no-cache",
             "Vary": "Accept-Encoding",
         }
         held = re.findall(r'"[^"]*"|\*', request.headers.get("if-none-match", ""))
         if etag in held or "*" in held:
             return Response(status_code=304, headers=headers)
-        media_type = _FORMATS[form][0]
+        media_type = _MEDIA_TYPES[form]
         if re.search(
             r"gzip(?!\s*;\s*q=0(?!\.\d*[1-9]))", request.headers.get("accept-encoding", "")
         ):

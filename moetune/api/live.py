@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 from moetune.db.misses import has_close
 from moetune.db.store import Store
-from moetune.spec import Key, device_id
+from moetune.spec import Entry, Key, device_id
 from moetune.table import Table
+from moetune.table.verdicts import why_unusable
 
 POLL_S = 0.2
 
@@ -18,11 +19,11 @@ _log = logging.getLogger("moetune.service")
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The best configs at one revision of the database."""
+    """The best configs at one state of the database."""
 
     number: int = 0
     table: Table = field(default_factory=Table)
-    # By device id, a revision since which that device's part has not changed.
+    # By device id, a snapshot number since which that device's part has not changed.
     unchanged_since: Mapping[str, int] = field(default_factory=dict)
     history: int = 0  # grows when the database goes back, after which numbers mean other tables
 
@@ -39,23 +40,40 @@ class LiveTable:
 
     def refresh(self) -> None:
         with self._lock:
-            old, revision = self.current, self._store.revision()
-            if revision == old.number:
+            old, number = self.current, self._store.snapshot_number()
+            if number == old.number:
                 return
-            if revision < old.number:  # restored from a backup
+            if number < old.number:  # restored from a backup
                 old = Snapshot(history=old.history + 1)
             changes = self._store.changes_since(old.number)
             names = {e.key.device for e in changes.entries} | {d.name for d in changes.devices}
             self.current = Snapshot(
-                changes.revision,
+                changes.snapshot,
                 old.table.updated(changes.entries, changes.devices),
-                {**old.unchanged_since, **{device_id(name): changes.revision for name in names}},
+                {**old.unchanged_since, **{device_id(name): changes.snapshot for name in names}},
                 old.history,
             )
 
     def is_tuned(self, key: Key) -> bool:
+        """Whether a row that can be used is stored at, or close to, this token count."""
+        return any(self._why_unusable(row) is None for row in self._close_rows(key))
+
+    def why_blocked(self, key: Key) -> str | None:
+        """Why the row that holds this key's place cannot be used, if there is such a row."""
+        for row in self._close_rows(key):
+            if row.key.tokens == key.tokens and (why := self._why_unusable(row)):
+                return f"the stored row stays, and is not usable: {why}"
+        return None
+
+    def _close_rows(self, key: Key) -> list[Entry]:
         rows = self.current.table.layers.get(key.layer, ())
-        return has_close(key.tokens, (entry.key.tokens for entry in rows))
+        return [row for row in rows if has_close(key.tokens, [row.key.tokens])]
+
+    def _why_unusable(self, row: Entry) -> str | None:
+        if not row.origin.is_known:
+            return f"its origin, {row.origin}, is unknown"
+        device = self.current.table.find_device(row.key.device)
+        return why_unusable(row.config, device, row.key) if device else None
 
     @contextmanager
     def following(self) -> Iterator[None]:

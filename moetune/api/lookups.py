@@ -11,7 +11,7 @@ from moetune.api.live import LiveTable
 from moetune.api.responses import error_response, json_response
 from moetune.api.telemetry import Metrics
 from moetune.errors import InputError, MoetuneError
-from moetune.spec import ACTIVATIONS, TARGETS, Toolchain
+from moetune.spec import ACTIVATIONS, Toolchain
 from moetune.table.query import Query
 from moetune.weights import dtype_name
 
@@ -25,9 +25,9 @@ _PARAMETERS: dict[str, tuple[str, dict[str, Any]]] = {
     "H": ("The experts' input width", _SIZE | {"examples": [2048]}),
     "F": ("The experts' width on this rank", _SIZE | {"examples": [1024]}),
     "top_k": ("Experts per token", _SIZE),
-    "dtype": ("bf16, fp16, fp8_block, or an imported table's", _TEXT),
+    "dtype": ("A weight format, such as bf16, or an imported table's dtype", _TEXT),
     "activation": ("The experts' activation", _TEXT | {"enum": list(ACTIVATIONS)}),
-    "target": ("Whose kernel the config is for", _TEXT | {"enum": list(TARGETS)}),
+    "target": ("Whose kernel the config is for: any installed target", _TEXT),
     "op": ("experts; grouped_mm, with G as E, K as H and N as F; or an imported table's", _TEXT),
     "routing": ("The routing profile", _TEXT),
     "variant": ("For grouped_mm, GNK or GKN; unordered; or an imported table's folder", _TEXT),
@@ -40,7 +40,7 @@ _unquote = lru_cache(maxsize=1024)(unquote_plus)
 
 
 class Lookups:
-    """Adds the route to an application, and stands before that application to answer it.
+    """ASGI middleware that answers the route itself. The application gets it for its schema.
 
     FastAPI's middleware, routing and parameter parsing cost several times what a lookup does.
     """

@@ -5,10 +5,11 @@ import time
 from collections.abc import Mapping
 
 from moetune.errors import InputError, UnknownDeviceError
-from moetune.ops import get_op, shape_of
-from moetune.spec import GROUPED_MM, Device, Entry, Key, Origin, Run, Status, Trial, device_id
+from moetune.ops import find_shape, get_op, shape_of
+from moetune.spec import Device, Entry, Key, Origin, Run, Status, Trial, device_id
 from moetune.spec.devices import find_device
 from moetune.spec.floor import FLOOR_MARGIN
+from moetune.table.vocabulary import is_engine_key, is_known
 from moetune.targets import get_target
 
 MIN_LATENCY_US = 1.0  # less than one launch
@@ -21,19 +22,18 @@ def check_entry(entry: Entry, devices: Mapping[str, Device]) -> None:
     key = entry.key
     if entry.created_at > time.time() + MAX_CLOCK_SKEW_S:
         raise InputError("created_at is in the future")
-    if key.op == GROUPED_MM:
-        shape = shape_of(key)
-        get_target(key.target).check_op(key.op)
-    elif entry.origin is Origin.IMPORTED and key.hidden is None and entry.latency_us is None:
-        return  # an engine's own row: it claims no time, and lookups check it against each layer
-    elif key.shape is not None and key.op == "experts":
-        shape = key.shape
-    else:
-        raise InputError(f"a config for op {key.op} in {key.dtype} cannot be checked")
+    if not is_known(key, entry.origin):  # it is kept for the releases that can judge it
+        if entry.latency_us is not None:
+            _check_range(entry.latency_us)
+        return
+    if entry.origin is Origin.IMPORTED and is_engine_key(key) and entry.latency_us is None:
+        return  # it claims no time, and lookups check its config against each caller's layer
+    target, shape = get_target(key.target), shape_of(key)
+    target.check_shape(shape)
     device = find_device(key.device) or devices.get(device_id(key.device))
     if device is None:
         raise UnknownDeviceError(f"unknown device {key.device!r}: send its limits in `devices`")
-    get_target(key.target).check_config(entry.config, device, shape)
+    target.check_config(entry.config, device, shape)
     if entry.latency_us is not None or entry.origin is not Origin.IMPORTED:
         _check_latency(entry.latency_us, key, device)
 
@@ -56,18 +56,24 @@ def _check_latency(latency_us: float | None, key: Key, device: Device) -> None:
             f"{latency_us:g} us is below the physical floor of this layer on {device.name} "
             f"({least_us:.1f} us at T={key.tokens})"
         )
+    _check_range(latency_us)
+
+
+def _check_range(latency_us: float) -> None:
+    if latency_us < MIN_LATENCY_US:
+        raise InputError(f"{latency_us:g} us is less than one launch takes")
     if latency_us > MAX_LATENCY_US:
         raise InputError(f"{latency_us:g} us is more than a minute: not a layer's time")
 
 
 def _least_us(key: Key, device: Device) -> float:
     """The floor for the fewest experts that the routing could have used."""
-    shape = key.shape
+    shape = find_shape(key)
     if shape is None:
         return 0.0
     op = get_op(shape.op)
     active = float(shape.top_k)
-    if key.routing == "uniform":
+    if key.routing == "uniform":  # five standard deviations below the expected count
         mean = op.active_experts(shape, key.tokens)
         active = max(active, mean - 5 * math.sqrt(mean * (1 - mean / shape.experts)))
     return FLOOR_MARGIN * (op.floor_us(shape, key.tokens, device, active) or 0.0)

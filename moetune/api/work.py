@@ -1,18 +1,26 @@
 """The miss queue and its leases over HTTP."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from fastapi import APIRouter, Query
 from pydantic import AfterValidator, AliasChoices, BaseModel, Field, model_validator
 
+from moetune.api.live import LiveTable
 from moetune.api.writes import Body, check_rows, describe_body
 from moetune.db.misses import MAX_MISSES, MissQueue
 from moetune.errors import InputError
-from moetune.ops import shape_of
-from moetune.spec import GROUPED_MM, LAYOUTS, MAX_TOKENS, TARGETS, Key, check_choice, check_name
+from moetune.formats.record_fields import Experts, OptionalWord, Tokens, Width, Word
+from moetune.ops import OPS, shape_of
+from moetune.spec import Key, check_name, check_top_k
+from moetune.table.vocabulary import FIRST_RELEASE, Vocabulary, is_known
 from moetune.targets import get_target
 
 MAX_REPORTED_MISSES = 1000
+
+_DEFAULT = Key._field_defaults
+# Workers of the first release name no variants, and its earliest ones tune an unordered miss as the
+# ordered layer. The service cannot tell those from the rest.
+_UNSTATED_VARIANTS = {"experts": [""], "grouped_mm": ["gnk", "gkn"]}
 
 
 def _label(text: str) -> str:
@@ -32,41 +40,41 @@ Filter = Annotated[str | None, AfterValidator(lambda text: _label(text) if text 
 Ttl = Annotated[float, Field(ge=1, le=3600, description="Seconds until the lease expires")]
 
 
-def _size(*names: str, **limits: Any) -> Any:
-    return Field(validation_alias=AliasChoices(*names), strict=True, ge=1, **limits)
+def _also_named(name: str, symbol: str, example: int) -> Any:
+    return Field(validation_alias=AliasChoices(name, symbol), examples=[example])
 
 
 class MissReport(BaseModel):
     """A layer and a token count. E, T, H and F are accepted as names too."""
 
     device: Label = Field(examples=["NVIDIA H100 80GB HBM3"])
-    experts: int = _size("experts", "E", examples=[128])
-    tokens: int = _size("tokens", "T", le=MAX_TOKENS, examples=[512])
-    hidden: int = _size("hidden", "H", examples=[2048])
-    ffn: int = _size("ffn", "F", examples=[1024])
-    top_k: int = _size("top_k", examples=[8])
-    dtype: str = "bf16"
-    activation: str = "silu"
-    target: str = "native"
-    op: Literal["experts", "grouped_mm"] = "experts"  # those that a worker tunes
-    variant: str | None = Field(None, description="For grouped_mm, GNK or GKN; or unordered")
+    experts: Experts = _also_named("experts", "E", 128)
+    tokens: Tokens = _also_named("tokens", "T", 512)
+    hidden: Width = _also_named("hidden", "H", 2048)
+    ffn: Width = _also_named("ffn", "F", 1024)
+    top_k: Experts = Field(examples=[8])
+    dtype: Word = _DEFAULT["dtype"]
+    activation: Word = _DEFAULT["activation"]
+    target: Word = _DEFAULT["target"]
+    op: Word = _DEFAULT["op"]
+    variant: OptionalWord = Field(None, description="By default, the op's first")
     # Not any text: a worker would take that for the name of a file of recorded routing.
     routing: str = Field("uniform", pattern=r"^(uniform|zipf:[0-9]{1,2}(\.[0-9]{1,6})?)$")
     count: int = Field(1, ge=1, le=2**31, description="Requests since the last report")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        check_choice("target", self.key().target, TARGETS)
+        # With a value that is unknown here, the miss waits for a worker that knows it.
+        if is_known(key := self.key()):
+            get_target(key.target).check_op(key.op, shape_of(key).variant)
+        check_top_k(self.top_k, self.experts)
         return self
 
     def key(self) -> Key:
-        variant = (self.variant or (LAYOUTS[0] if self.op == GROUPED_MM else "")).lower()
+        variant = self.variant or (OPS[self.op].variants[0] if self.op in OPS else "")
         sizes = self.experts, self.tokens, self.hidden, self.ffn, self.top_k
         kind = self.dtype, self.activation, self.target, self.op, self.routing, variant
-        key = Key(self.device, *sizes, *kind)
-        shape = shape_of(key)
-        get_target(self.target).check_op(shape.op, shape.variant)
-        return key
+        return Key(self.device, *sizes, *kind)
 
 
 class MissReports(BaseModel):
@@ -74,14 +82,25 @@ class MissReports(BaseModel):
 
 
 class LeaseRequest(BaseModel):
+    """What a worker can tune. The defaults are safe for every worker of the first release."""
+
     device: Label
     worker: Label = "unnamed"
     ttl_s: Ttl = 60
-    targets: list[str] = Field(["native"], description="The kernels that the worker can tune")
-    ops: list[str] = Field(["experts"], description="The ops that it can tune")
+    targets: list[str] = Field(
+        [_DEFAULT["target"]], description="The kernels that the worker can tune"
+    )
+    ops: list[str] = Field([_DEFAULT["op"]], description="The ops that it can tune")
+    variants: dict[str, list[str]] = Field(_UNSTATED_VARIANTS, description="Of each op")
+    dtypes: list[str] = list(FIRST_RELEASE.dtypes)
+    activations: list[str] = list(FIRST_RELEASE.activations)
     only: list[MissReport] | None = Field(
         None, max_length=MAX_REPORTED_MISSES, description="If given, the only keys it can tune"
     )
+
+    def vocabulary(self) -> Vocabulary:
+        variants = {op: set(self.variants.get(op, ())) for op in set(self.ops)}
+        return Vocabulary(set(self.targets), variants, set(self.dtypes), set(self.activations))
 
 
 class Renewal(BaseModel):
@@ -92,11 +111,7 @@ class Release(BaseModel):
     error: Annotated[str, AfterValidator(_printable)] | None = None
 
 
-def _takes(model: type[BaseModel]) -> dict[str, Any]:
-    return describe_body(model.model_json_schema())
-
-
-def work_routes(queue: MissQueue) -> APIRouter:
+def work_routes(queue: MissQueue, live: LiveTable) -> APIRouter:
     router = APIRouter(tags=["work"])
 
     @router.get("/v1/misses")
@@ -111,36 +126,39 @@ def work_routes(queue: MissQueue) -> APIRouter:
             misses.append({**rest.pop("key")._asdict(), "count": rest.pop("requests"), **rest})
         return {"misses": misses, "total": len(pending)}
 
-    @router.post("/v1/misses", openapi_extra=_takes(MissReports))
+    @router.post("/v1/misses", openapi_extra=describe_body(MissReports))
     def report_misses(body: Body) -> dict[str, int]:
         """Count requests for untuned shapes. `queued` leaves out those that are tuned by now."""
         check_rows(body, "misses", MAX_REPORTED_MISSES)
         reports = MissReports.model_validate(body).misses
         return {"queued": queue.add((report.key(), report.count) for report in reports)}
 
-    @router.post("/v1/leases", openapi_extra=_takes(LeaseRequest))
+    @router.post("/v1/leases", openapi_extra=describe_body(LeaseRequest))
     def take_lease(body: Body) -> dict[str, Any]:
         """Lease the misses of the device's most requested layer. `id` is null if there are none."""
         asked = LeaseRequest.model_validate(body)
-        targets, ops = set(asked.targets), set(asked.ops)
+        vocabulary = asked.vocabulary()
         only = {miss.key().identity for miss in asked.only or ()}
 
         def can_tune(key: Key) -> bool:
-            is_known = key.target in targets and key.op in ops
-            return is_known and (asked.only is None or key.identity in only)
+            return vocabulary.knows(key) and (asked.only is None or key.identity in only)
 
         lease = queue.lease(asked.device, asked.worker, asked.ttl_s, can_tune)
         lease_id, keys = lease or (None, [])
         return {"id": lease_id, "misses": [key._asdict() for key in keys]}
 
-    @router.post("/v1/leases/{lease_id}/renew", openapi_extra=_takes(Renewal), status_code=204)
+    @router.post(
+        "/v1/leases/{lease_id}/renew", openapi_extra=describe_body(Renewal), status_code=204
+    )
     def renew_lease(lease_id: str, body: Body) -> None:
         """Keep a lease for `ttl_s` more. 404 if it has passed to another worker."""
         queue.renew(_label(lease_id), Renewal.model_validate(body).ttl_s)
 
-    @router.post("/v1/leases/{lease_id}/release", openapi_extra=_takes(Release), status_code=204)
+    @router.post(
+        "/v1/leases/{lease_id}/release", openapi_extra=describe_body(Release), status_code=204
+    )
     def release_lease(lease_id: str, body: Body) -> None:
         """End a lease. With an `error`, its untuned misses wait before they are leased again."""
-        queue.release(_label(lease_id), Release.model_validate(body).error)
+        queue.release(_label(lease_id), Release.model_validate(body).error, live.why_blocked)
 
     return router

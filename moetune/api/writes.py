@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
@@ -19,7 +20,7 @@ _bearer = HTTPBearer(auto_error=False, description="The service's MOETUNE_TOKEN.
 
 
 def _digest(secret: bytes) -> bytes:
-    # Digests are of one length, so the time to compare them does not tell the token's.
+    # Digests have one length, so the time that a comparison takes does not reveal the token's.
     return hashlib.sha256(secret).digest()
 
 
@@ -44,7 +45,11 @@ async def _authorized_json(
                 raise too_large
     except ClientDisconnect:
         raise InputError("the body was cut short") from None
-    return await run_in_threadpool(parse_json, bytes(body), "the body")
+    try:
+        text = body.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError("the body is not UTF-8") from None
+    return await run_in_threadpool(parse_json, text, "the body")
 
 
 # FastAPI reads a declared body whole before it runs any check, so routes take this instead.
@@ -57,8 +62,9 @@ def check_rows(body: object, name: str, limit: int) -> None:
         raise TooLargeError(f"{len(rows):,} {name} are more than the limit of {limit:,} a request")
 
 
-def describe_body(schema: dict[str, Any]) -> dict[str, Any]:
+def describe_body(model: type[BaseModel]) -> dict[str, Any]:
     """The `openapi_extra` of a route that takes `Body`."""
+    schema = model.model_json_schema()
 
     def inline(node: Any) -> Any:
         if isinstance(node, list):

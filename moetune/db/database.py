@@ -41,7 +41,7 @@ class Database:
     def __init__(self, location: str | os.PathLike[str] | None = None, create: bool = True) -> None:
         url = parse_location(settings.database_location(location))
         self.path = Path(url.database or "") if url.drivername == "sqlite" else None
-        # Safe to print: a URL's text hides the password in its other place too.
+        # Safe to print: str() masks a password before the host, and one in the query is dropped.
         self.name = str(self.path or url.difference_update_query(["password"]))
         self.exists = True
         self._engine = sqlite_engine(self.path) if self.path else postgres_engine(url)
@@ -62,7 +62,7 @@ class Database:
         self._engine.dispose()
 
     def read(self) -> AbstractContextManager[Connection]:
-        """A transaction that sees one snapshot, and neither waits for writers nor holds them up."""
+        """A transaction that sees one state, and neither waits for writers nor holds them up."""
         if self._engine.name == "sqlite":
             return self._transaction("BEGIN")
         return self._transaction("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")

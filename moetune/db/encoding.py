@@ -12,14 +12,11 @@ from moetune.db import schema
 from moetune.db.errors import UNREADABLE, DamagedRowError, decoding
 from moetune.formats.record_fields import MAX_NOTE_LENGTH
 from moetune.formats.records import TIME_FIELDS, device_from_record, toolchain_from_record
+from moetune.ops import find_shape
 from moetune.spec import (
-    ACTIVATIONS,
-    TARGETS,
-    UNORDERED,
     Config,
     Device,
     Entry,
-    GemmShape,
     Key,
     Origin,
     Run,
@@ -27,21 +24,27 @@ from moetune.spec import (
     Status,
     Toolchain,
     Trial,
-    UnorderedShape,
-    check_choice,
+    check_name,
     device_id,
 )
 from moetune.spec.bulk import once_per_config
+from moetune.spec.evidence import UnknownShape
 
 Row = dict[str, Any]
 ENTRY_COLUMNS = [
     schema.results.c[name] for name in (*Key._fields, *(f.name for f in fields(Entry)[1:]))
 ]
-_ORIGINS = {origin.value: origin for origin in Origin}
-# A GEMM's run says so among its settings. A column for it would need a migration, which neither a
-# read-only database nor the earlier releases that share one could follow.
-_LAYOUT_SETTING = "grouped_mm_layout"
-_SHAPE_SETTINGS = (_LAYOUT_SETTING, UNORDERED)
+# The runs table has no columns for an op and a variant, so a run keeps them among its settings.
+# Columns would need a migration, which neither a read-only database nor the earlier releases that
+# share one could follow. The pairs that the first release knows keep its spelling.
+_FIRST_SPELLINGS: dict[tuple[str, str], dict[str, Any]] = {
+    ("experts", ""): {},
+    ("experts", "unordered"): {"unordered": True},
+    ("grouped_mm", "gnk"): {"grouped_mm_layout": "gnk"},
+    ("grouped_mm", "gkn"): {"grouped_mm_layout": "gkn"},
+}
+_OP_AND_VARIANT = "op_and_variant"  # the setting for every other pair
+_SHAPE_SETTINGS = {_OP_AND_VARIANT}.union(*_FIRST_SPELLINGS.values())
 
 
 def _hash(text: str) -> str:
@@ -65,22 +68,23 @@ def entry_row(entry: Entry) -> Row:
         "source": None if entry.source is None else json.dumps(dict(entry.source)),
         **{name: _float(getattr(entry, name)) for name in (*TIME_FIELDS, "created_at")},
     }
-    same_everywhere = evidence | {
+    # The digest must not depend on the order of a config's fields.
+    canonical = evidence | {
         "config": _canonical(entry.config),
         "incumbent": entry.incumbent and _canonical(entry.incumbent),
     }
-    digest = _hash(json.dumps([row["key_id"], *same_everywhere.values()]))
+    digest = _hash(json.dumps([row["key_id"], *canonical.values()]))
     return row | evidence | {"digest": digest}
 
 
 def read_entry(row: Sequence[Any]) -> Entry:
     """From a row that begins with ENTRY_COLUMNS."""
     values = row[:24]  # a plain tuple, which is quicker to index
-    try:  # not `decoding`, which would cost every row a generator
+    try:  # as `decoding` does, but a context manager for each row would slow a large load
         return Entry(
             Key._make((intern(values[0]), *values[1:6], *_qualifiers(values[6:12]))),
             _config(values[12]),
-            _ORIGINS[values[13]],
+            Origin.named(values[13]),
             values[14],
             values[15] and _config(values[15]),
             values[16],
@@ -97,16 +101,14 @@ def read_entry(row: Sequence[Any]) -> Entry:
 
 
 def shape_row(shape: Shape) -> Row:
-    """The columns that a layer and a GEMM both have."""
+    """The columns that every op's shape has."""
     return {field.name: getattr(shape, field.name) for field in fields(Shape)}
 
 
 def run_row(run: Run) -> Row:
     settings = {name: value for name, value in run.settings.items() if name not in _SHAPE_SETTINGS}
-    if isinstance(run.shape, GemmShape):
-        settings[_LAYOUT_SETTING] = run.shape.variant
-    if isinstance(run.shape, UnorderedShape):
-        settings[UNORDERED] = True
+    pair = run.shape.op, run.shape.variant
+    settings |= _FIRST_SPELLINGS.get(pair, {_OP_AND_VARIANT: pair})
     return shape_row(run.shape) | {
         "id": run.id,
         "device_id": device_id(run.device.name),
@@ -124,21 +126,30 @@ def run_row(run: Run) -> Row:
 @decoding()
 def read_run(row: Any) -> Run:
     settings = dict(json.loads(row.settings))
-    values = row.experts, row.top_k, row.hidden, row.ffn, row.dtype, row.activation
-    layout = settings.pop(_LAYOUT_SETTING, None)
-    layer = UnorderedShape if settings.pop(UNORDERED, False) else Shape
+    op, variant = _pop_op_and_variant(settings)
+    sizes = row.experts, 1, row.hidden, row.ffn, row.top_k
+    key = Key("", *sizes, row.dtype, row.activation, op=op, variant=variant)
     return Run(
         row.id,
         read_device(row.device),
-        layer(*values) if layout is None else GemmShape(*values, layout),
+        find_shape(key) or UnknownShape.of(key),
         row.target,
         row.routing,
-        _ORIGINS[row.origin],
+        Origin.named(row.origin),
         _toolchain(row.toolchain),
         row.started_at,
         settings,
         row.finished_at,
     )
+
+
+def _pop_op_and_variant(settings: dict[str, Any]) -> tuple[str, str]:
+    spelling = {name: settings.pop(name) for name in _SHAPE_SETTINGS & settings.keys()}
+    for pair, first_spelling in _FIRST_SPELLINGS.items():
+        if spelling == first_spelling:
+            return pair
+    op, variant = spelling[_OP_AND_VARIANT]
+    return op, variant
 
 
 def trial_row(trial: Trial) -> Row:
@@ -152,7 +163,7 @@ def trial_row(trial: Trial) -> Row:
 @decoding()
 def read_trial(row: Sequence[Any]) -> Trial:
     run_id, number, tokens, config, status, *rest = row
-    return Trial(intern(run_id), number, tokens, _config(config), Status(status), *rest)
+    return Trial(intern(run_id), number, tokens, _config(config), Status.named(status), *rest)
 
 
 def device_text(device: Device) -> str:
@@ -195,9 +206,8 @@ def _toolchain(text: str) -> Toolchain:
 
 @lru_cache(maxsize=1024)
 def _qualifiers(texts: tuple[str, ...]) -> tuple[str, ...]:
-    _, activation, target, *_ = texts
-    check_choice("activation", activation, ACTIVATIONS)
-    check_choice("target", target, TARGETS)
+    for name, text in zip(Key._fields[6:], texts, strict=True):
+        check_name(name, text)
     return texts
 
 

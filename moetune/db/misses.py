@@ -146,16 +146,25 @@ class MissQueue:
             if not connection.execute(change.values(available_at=self._clock() + ttl_s)).rowcount:
                 raise UnknownLeaseError("this lease has ended, or has passed to another worker")
 
-    def release(self, lease_id: str, error: str | None = None) -> None:
-        """End a lease. After an error, what is left of it waits, longer with each attempt."""
+    def release(
+        self,
+        lease_id: str,
+        error: str | None = None,
+        why_blocked: Callable[[Key], str | None] = lambda key: None,
+    ) -> None:
+        """End a lease. After an error, what is left of it waits, longer with each attempt.
+
+        So does a key that tuning did not help, as `why_blocked` tells: it would be taken for ever.
+        """
         with self._database.write() as connection:
             now = self._clock()
             for row in connection.execute(select(misses).filter_by(lease_id=lease_id)).all():
+                why = error or why_blocked(_read_key(row))
                 pause_s = min(_FIRST_RETRY_S * 4 ** min(row.attempts - 1, 10), _LAST_RETRY_S)
                 connection.execute(
                     update(misses)
                     .filter_by(key_id=row.key_id)
-                    .values(lease_id=None, error=error, available_at=now + pause_s if error else 0)
+                    .values(lease_id=None, error=why, available_at=now + pause_s if why else 0)
                 )
 
     def _is_over(self, row: Any, key: Key, now: float) -> bool:

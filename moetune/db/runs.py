@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from sqlalchemy import Connection, insert, select, update
 
-from moetune.db import encoding as rows
+from moetune.db import encoding
 from moetune.db.results import batches, put_devices
 from moetune.db.schema import runs, trials
 from moetune.errors import InputError
@@ -17,8 +17,8 @@ def put_run(connection: Connection, run: Run) -> bool:
     if known is None:
         # A real card knows its limits better than a recording or the catalogue does.
         put_devices(connection, [run.device], overwrite=run.origin is Origin.MEASURED)
-        connection.execute(insert(runs), rows.run_row(run))
-    elif rows.read_run(known).key(1).identity != run.key(1).identity:
+        connection.execute(insert(runs), encoding.run_row(run))
+    elif encoding.read_run(known).key(1).identity != run.key(1).identity:
         raise InputError(f"run {run.id} is already stored, for another layer")
     elif known.finished_at is None and run.finished_at is not None:
         connection.execute(update(runs).filter_by(id=run.id).values(finished_at=run.finished_at))
@@ -40,6 +40,8 @@ def put_trials(connection: Connection, offered: Iterable[Trial]) -> int:
         for run_id, number in connection.execute(query):
             new.pop((run_id, number), None)
         if new:
-            connection.execute(insert(trials), [rows.trial_row(new[id_]) for id_ in sorted(new)])
+            connection.execute(
+                insert(trials), [encoding.trial_row(new[id_]) for id_ in sorted(new)]
+            )
         added += len(new)
     return added

@@ -28,7 +28,7 @@ devices = Table(
     "devices",
     metadata,
     Column("id", Text, primary_key=True),  # spec.device_id of the name
-    Column("revision", BigInteger, primary_key=True),  # the latest one holds
+    Column("revision", BigInteger, primary_key=True),  # a snapshot number; the latest holds
     Column("record", Text, nullable=False),  # JSON
 )
 
@@ -67,8 +67,8 @@ trials = Table(
     Column("detail", Text, nullable=False),
 )
 
-# Every winner there has been. A row is its key's best config from `revision` to before `until`,
-# so the table can be read as it stood at any revision. Rows are never deleted.
+# Every winner there has been. A row is its key's best config from the snapshot number in `revision`
+# to before that in `until`, so the table of any snapshot can be read. Rows are never deleted.
 results = Table(
     "results",
     metadata,

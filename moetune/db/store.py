@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Select, select, update
 
-from moetune.db import encoding as rows
-from moetune.db import results, schema
+from moetune.db import encoding, results, schema
 from moetune.db.database import Database
 from moetune.db.results import Outcome, Rollback
 from moetune.db.runs import put_run, put_trials
@@ -20,16 +19,21 @@ from moetune.table.promotion import supersedes
 
 __all__ = ["Changes", "Outcome", "Store", "count_outcomes"]
 
-_ENTRIES = select(*rows.ENTRY_COLUMNS)
+_ENTRIES = select(*encoding.ENTRY_COLUMNS)
 _BEST = _ENTRIES.where(schema.results.c.until.is_(None))
 
 
 class Changes(NamedTuple):
-    """What to pass to `Table.updated`, and the revision that the result then stands at."""
+    """What to pass to `Table.updated`, and the snapshot number of the result."""
 
-    revision: int
+    snapshot: int
     entries: list[Entry]
     devices: list[Device]
+
+    @property
+    def snapshot_number(self) -> int:
+        """The first release's name for `snapshot`."""
+        return self.snapshot
 
 
 class Store(Database):
@@ -56,7 +60,7 @@ class Store(Database):
     def run(self, run_id: str) -> Run | None:
         with self.read() as connection:
             row = connection.execute(select(schema.runs).filter_by(id=run_id)).first()
-            return None if row is None else rows.read_run(row)
+            return None if row is None else encoding.read_run(row)
 
     def runs(
         self,
@@ -70,7 +74,7 @@ class Store(Database):
         columns = schema.runs.c
         query = _matching_runs(shape, device, target, routing)
         query = query.order_by(columns.started_at.desc(), columns.id.desc())
-        if shape is None:  # else the limit counts only the rows that `_runs` keeps
+        if shape is None:  # with a shape, `_runs` drops more rows, so the limit comes after it
             query = query.limit(limit)
         with self.read() as connection:
             return list(islice(_runs(connection, query, shape), limit))[::-1]
@@ -79,7 +83,7 @@ class Store(Database):
         """One run's trials, in order."""
         query = select(schema.trials).filter_by(run_id=run_id).order_by(schema.trials.c.number)
         with self.read() as connection:
-            return [rows.read_trial(row) for row in connection.execute(query)]
+            return [encoding.read_trial(row) for row in connection.execute(query)]
 
     def trials_for(
         self,
@@ -98,11 +102,11 @@ class Store(Database):
         with self.read() as connection:
             runs = {run.id: run for run in _runs(connection, matching, shape)}
             found = (row for row in connection.execute(query) if row.run_id in runs)
-            return [(runs[row.run_id], rows.read_trial(row)) for row in found]
+            return [(runs[row.run_id], encoding.read_trial(row)) for row in found]
 
     def best(self, key: Key) -> Entry | None:
         with self.read() as connection:
-            found = list(_entries(connection, _BEST.filter_by(key_id=rows.key_id(key))))
+            found = list(_entries(connection, _BEST.filter_by(key_id=encoding.key_id(key))))
         return found[0] if found else None
 
     def history(self, key: Key) -> list[Entry]:
@@ -150,7 +154,7 @@ class Store(Database):
         experts: int | None = None,
         ffn: int | None = None,
     ) -> Table:
-        """The best configs that match the filters, now or as they stood at a revision."""
+        """The best configs that match the filters, now or at the snapshot number `revision`."""
         query, columns = _BEST, schema.results.c
         if revision is not None:
             standing = columns.until.is_(None) | (columns.until > revision)
@@ -182,19 +186,21 @@ class Store(Database):
             names = (select(columns.device).filter_by(device_id=id_).limit(1) for id_ in ids)
             return sorted(connection.execute(query).scalar_one() for query in names)
 
-    def revision(self) -> int:
+    def snapshot_number(self) -> int:
         """A number that grows whenever a best config or a device changes. Cheap to poll."""
         with self.read() as connection:
-            return results.revision(connection)
+            return results.snapshot_number(connection)
+
+    revision = snapshot_number  # the first release's name
 
     @collector_paused()
     def changes_since(self, revision: int) -> Changes:
-        """The best configs and devices that changed after `revision`; 0 gives them all."""
+        """The best configs and devices that changed after a snapshot number; 0 gives all."""
         query = _BEST.where(schema.results.c.revision > revision)
         with self.read() as connection:
             entries = list(_entries(connection, query))
             devices = _devices(connection, revision)
-            return Changes(results.revision(connection), entries, devices)
+            return Changes(results.snapshot_number(connection), entries, devices)
 
 
 def count_outcomes(outcomes: list[Outcome]) -> dict[str, int]:
@@ -209,20 +215,20 @@ def _matching_runs(
     shape: Shape | None, device: str | None, target: str | None, routing: str | None
 ) -> Select[*tuple[Any, ...]]:
     filters = _given(device_id=device and device_id(device), target=target, routing=routing)
-    return select(schema.runs).filter_by(**filters, **(rows.shape_row(shape) if shape else {}))
+    return select(schema.runs).filter_by(**filters, **(encoding.shape_row(shape) if shape else {}))
 
 
 def _runs(
     connection: Connection, query: Select[*tuple[Any, ...]], shape: Shape | None
 ) -> Iterator[Run]:
-    """Columns tell neither a GEMM's layouts apart, nor a GEMM from a layer of its sizes."""
-    found = map(rows.read_run, connection.execute(query).all())
+    """The query's runs that are of this shape. SQL cannot tell: no column holds op or variant."""
+    found = map(encoding.read_run, connection.execute(query).all())
     return (run for run in found if shape in (None, run.shape))
 
 
 def _entries(connection: Connection, query: Select[*tuple[Any, ...]]) -> Iterator[Entry]:
     for batch in connection.execute(query.execution_options(yield_per=2000)).partitions():
-        yield from map(rows.read_entry, batch)
+        yield from map(encoding.read_entry, batch)
 
 
 def _devices(connection: Connection, after: int, upto: int | None = None) -> list[Device]:
@@ -230,5 +236,5 @@ def _devices(connection: Connection, after: int, upto: int | None = None) -> lis
     query = select(schema.devices).where(columns.revision > after).order_by(columns.revision)
     if upto is not None:
         query = query.where(columns.revision <= upto)
-    latest = {row.id: rows.read_device(row.record) for row in connection.execute(query)}
+    latest = {row.id: encoding.read_device(row.record) for row in connection.execute(query)}
     return list(latest.values())

@@ -17,10 +17,13 @@ from moetune.errors import InputError, MoetuneError
 from moetune.fleet.push import upload_run
 from moetune.fleet.service import RefusedError, Service
 from moetune.formats.sweep import read_sweep
-from moetune.spec import OPS, Key
+from moetune.ops import OPS, find_shape, shape_of
+from moetune.spec import ACTIVATIONS, Key
 from moetune.spec.devices import local_device
+from moetune.targets import get_target
 from moetune.tuner.request import TuneRequest
 from moetune.tuner.tune import TuneReport, tune
+from moetune.weights import dtypes
 
 MAX_BACKOFF_S = 60.0
 
@@ -82,7 +85,8 @@ class Worker:
 
     def _step(self) -> bool:
         if self._unpushed:
-            with contextlib.suppress(RefusedError):  # its misses come back, and fail in the open
+            # If it is refused, its misses are leased again, and that lease reports the refusal.
+            with contextlib.suppress(RefusedError):
                 self._push(self._unpushed)
             self._unpushed = None
         for ability in self.abilities:
@@ -97,6 +101,9 @@ class Worker:
             "worker": f"{socket.gethostname()}:{os.getpid()}",
             "targets": list(ability.targets),
             "ops": list(OPS),
+            "variants": {name: op.variants for name, op in OPS.items()},
+            "dtypes": dtypes(),
+            "activations": ACTIVATIONS,
             "ttl_s": self.lease_s,
             "only": None if ability.only is None else [key._asdict() for key in ability.only],
         }
@@ -109,9 +116,8 @@ class Worker:
 
     def _serve(self, ability: Ability, lease: str, keys: Sequence[Key]) -> None:
         key, tokens = keys[0], tuple(key.tokens for key in keys)
-        what = f"E={key.experts} top-k={key.top_k} H={key.hidden} F={key.ffn} {key.dtype}"
-        if key.variant and key.shape:
-            what = key.shape.describe()
+        shape = find_shape(key)
+        what = shape.describe() if shape else "a problem that is unknown here"
         self.say(
             f"{'replaying' if ability.sweep else 'tuning'} {key.target} on {key.device}: "
             f"{what}, T={','.join(map(str, tokens))}"
@@ -120,9 +126,15 @@ class Worker:
         with self._holding(lease, record):
             try:
                 request = TuneRequest(
-                    key.shape, tokens, key.target, self.budget_s, self.trials,
-                    routing=key.routing, gpus=(ability.gpu,), replay=ability.sweep,
-                )  # fmt: skip
+                    shape_of(key),
+                    tokens,
+                    get_target(key.target).name,  # a service's text must never name a module
+                    self.budget_s,
+                    self.trials,
+                    routing=key.routing,
+                    gpus=(ability.gpu,),
+                    replay=ability.sweep,
+                )
                 report = tune(request, self.store)
             except MoetuneError as error:  # one layer that cannot be tuned must not stop the rest
                 record["error"] = str(error)

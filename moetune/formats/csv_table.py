@@ -15,6 +15,7 @@ from moetune.formats.json_table import FORMAT_VERSION, check_version
 from moetune.spec import Device, Entry, Key, device_id
 from moetune.spec.bulk import once_per_config
 from moetune.table import Table
+from moetune.targets import NATIVE
 from moetune.targets.engine.launch import SPELLINGS
 
 COLUMNS = (
@@ -60,7 +61,8 @@ def from_text(text: str, name: str) -> Table:
     for line, cells in file.rows:
         try:
             check_version(whole_number(cells["format_version"], "format_version"))
-            is_native = cells["target"].lower() in ("", "native")
+            # moetune's own kernels have only lower-case fields, however the file spells them.
+            is_native = cells["target"].lower() in ("", NATIVE)
             record = {
                 column: _read_cell(column, cell, file.delimiter, is_native)
                 for column, cell in cells.items()
@@ -94,7 +96,7 @@ def _write_pairs(values: Mapping[str, Any]) -> str:
 
 @lru_cache(maxsize=16384)
 def _read_pairs(cell: str, lower_case: bool) -> dict[str, Any]:
-    """With `lower_case`, all of the cell is known to be so; else only known names are respelled."""
+    """Read `name=value` pairs. Without `lower_case`, only the engines' names are respelled."""
     pairs = [pair.partition("=") for pair in (cell.lower() if lower_case else cell).split()]
     try:
         return {

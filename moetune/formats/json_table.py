@@ -17,9 +17,14 @@ def to_document(table: Table) -> dict[str, Any]:
     return _head(table) | {"entries": [records.entry_to_record(e) for e in table.entries]}
 
 
-def to_lines(table: Table) -> Iterator[str]:
-    """The document's text, one entry a line, without holding all of it in memory."""
-    yield json.dumps(_head(table)).removesuffix("}") + ', "entries": ['
+def to_lines(table: Table, **notes: object) -> Iterator[str]:
+    """The document's text, one entry a line, without holding all of it in memory.
+
+    `notes` are further fields, which readers of the table ignore.
+    """
+    head = (_head(table) | notes).items()
+    yield "{" + "".join(f"{json.dumps(name)}: {json.dumps(value)}, " for name, value in head)
+    yield '"entries": ['
     for index, entry in enumerate(table.entries):
         yield (",\n" if index else "\n") + json.dumps(records.entry_to_record(entry))
     yield "\n]}\n"

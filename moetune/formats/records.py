@@ -1,62 +1,212 @@
 """Entries, runs, trials and devices as plain JSON values, and back again with every field checked.
 
-Fields that a reader does not know are ignored, so that a format can gain some without a new
-version.
+A word that this release does not know, such as a later one's target, is read like any other.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import asdict, fields
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import Field, StrictBool, StrictInt, StrictStr, field_validator, model_validator
 
 from moetune.errors import InputError
 from moetune.formats.record_fields import (
+    MAX_INT,
     MAX_NOTE_LENGTH,
-    read_member,
-    read_name,
-    read_note,
-    read_number,
-    read_object,
-    read_size,
-    read_word,
+    ConfigFields,
+    Experts,
+    Name,
+    Note,
+    Number,
+    OptionalName,
+    OptionalWord,
+    Positive,
+    Record,
+    Tokens,
+    Width,
+    Word,
+    validate,
 )
-from moetune.ops import shape_of
-from moetune.spec import (
-    ACTIVATIONS,
-    MAX_EXPERTS,
-    MAX_TOKENS,
-    MAX_WIDTH,
-    TARGETS,
-    Config,
-    Device,
-    Entry,
-    Key,
-    Origin,
-    Run,
-    Shape,
-    Status,
-    Toolchain,
-    Trial,
-    check_choice,
-    check_name,
-    check_top_k,
-)
+from moetune.ops import find_shape, shape_of
+from moetune.spec import Device, Entry, Key, Origin, Run, Shape, Status, Toolchain, Trial
 from moetune.spec.bulk import once_per_config
+from moetune.spec.checks import check_top_k
+from moetune.spec.evidence import UnknownShape
+from moetune.table.vocabulary import is_known
 from moetune.targets import get_target
 
-Record = dict[str, Any]
-MAX_CONFIG_FIELDS = 128
 TIME_FIELDS = ("latency_us", "incumbent_us", "default_us", "floor_us", "noise_us")
 TOOLCHAIN_FIELDS = tuple(field.name for field in fields(Toolchain))
-_MAX_INT = 2**31 - 1
 
 _T = TypeVar("_T")
+_DEFAULT = Key._field_defaults
+_NO_TOOLCHAIN = Toolchain()
 _fields = once_per_config(lambda config: dict(config.items()))
 _shared_toolchain = lru_cache(maxsize=1024)(Toolchain)
 
 
-def entry_to_record(entry: Entry) -> Record:
+class ToolchainRecord(Record):
+    triton: OptionalName = None
+    torch: OptionalName = None
+    driver: OptionalName = None
+    kernel_revision: OptionalName = None
+
+    def read(self) -> Toolchain:
+        return _shared_toolchain(self.triton, self.torch, self.driver, self.kernel_revision)
+
+
+class DeviceRecord(Record):
+    name: Name
+    arch: Name
+    sm_count: Annotated[StrictInt, Field(ge=1, le=MAX_INT)]
+    smem_bytes: Annotated[StrictInt, Field(ge=1, le=MAX_INT)]
+    l2_bytes: Annotated[StrictInt, Field(ge=1, le=2**40)]
+    tflops: Positive | None = None
+    bandwidth_gbs: Positive | None = None
+
+    @field_validator("arch")
+    @classmethod
+    def _check_arch(cls, arch: str) -> str:
+        if not re.fullmatch(r"sm_[0-9]{2,4}|(?!sm_)\w+", arch):
+            raise InputError(f"it must be like sm_90 or gfx942, not {arch!r}")
+        return arch
+
+    def read(self) -> Device:
+        return Device(**dict(self))
+
+
+class EntryRecord(Record):
+    device: OptionalName = None  # some of the engines' files name none
+    experts: Experts
+    tokens: Tokens
+    hidden: Width | None = None
+    ffn: Width
+    top_k: Experts | None = None
+    dtype: OptionalWord = None
+    activation: OptionalWord = None
+    target: OptionalWord = None
+    op: OptionalWord = None
+    routing: OptionalWord = None
+    variant: OptionalWord = None
+    config: ConfigFields
+    origin: Word
+    latency_us: Positive | None = None
+    incumbent: ConfigFields | None = None
+    incumbent_us: Number | None = None
+    default_us: Number | None = None
+    floor_us: Number | None = None
+    noise_us: Number | None = None
+    toolchain: ToolchainRecord | None = None
+    created_at: Number | None = None
+    run_id: Name | None = None
+    source: Note | None = None
+
+    @model_validator(mode="after")
+    def _check_key(self) -> Self:
+        if self.hidden and not self.device:
+            raise InputError("device is missing")
+        if not (self.hidden and self.top_k) and self.origin in (Origin.MEASURED, Origin.REPLAYED):
+            raise InputError("hidden and top_k may be missing only where origin is imported")
+        check_top_k(self.top_k, self.experts)
+        return self
+
+    def read(self) -> Entry:
+        key = Key(
+            self.device or "",
+            self.experts,
+            self.tokens,
+            self.hidden,
+            self.ffn,
+            self.top_k,
+            self.dtype or _DEFAULT["dtype"],
+            self.activation or _DEFAULT["activation"],
+            self.target or _DEFAULT["target"],
+            self.op or _DEFAULT["op"],
+            self.routing or _DEFAULT["routing"],
+            self.variant or _DEFAULT["variant"],
+        )
+        return Entry(
+            key,
+            self.config,
+            Origin.named(self.origin),
+            self.latency_us,
+            self.incumbent,
+            self.incumbent_us,
+            self.default_us,
+            self.floor_us,
+            self.noise_us,
+            self.toolchain.read() if self.toolchain else _NO_TOOLCHAIN,
+            self.created_at or 0.0,
+            self.run_id,
+            self.source,
+        )
+
+
+class ShapeRecord(Record):
+    experts: Experts
+    top_k: Experts
+    hidden: Width
+    ffn: Width
+    dtype: Word = _DEFAULT["dtype"]
+    activation: Word = _DEFAULT["activation"]
+    op: OptionalWord = None
+    variant: OptionalWord = None
+
+    def read(self, target: str) -> Shape:
+        given = self.model_dump(exclude_none=True)
+        key = Key(device="", tokens=1, target=target, **given)
+        if not is_known(key):
+            return find_shape(key) or UnknownShape.of(key)
+        get_target(target).check_op(key.op, key.variant)
+        return shape_of(key)
+
+
+class RunRecord(Record):
+    id: Name
+    device: DeviceRecord
+    shape: ShapeRecord
+    target: Word
+    routing: OptionalWord = None
+    origin: Word
+    toolchain: ToolchainRecord | None = None
+    started_at: Number | None = None
+    settings: Note | None = None
+    finished_at: Number | None = None
+
+    def read(self) -> Run:
+        return Run(
+            self.id,
+            self.device.read(),
+            self.shape.read(self.target),
+            self.target,
+            self.routing or _DEFAULT["routing"],
+            Origin.named(self.origin),
+            self.toolchain.read() if self.toolchain else _NO_TOOLCHAIN,
+            self.started_at or 0.0,
+            self.settings or {},
+            self.finished_at,
+        )
+
+
+class TrialRecord(Record):
+    run_id: Name
+    number: Annotated[StrictInt, Field(ge=0, le=MAX_INT)]
+    tokens: Tokens
+    config: ConfigFields
+    status: Word
+    latency_us: Number | None = None
+    noise_us: Number | None = None
+    final: StrictBool = False
+    detail: StrictStr = ""
+
+    def read(self) -> Trial:
+        changed = {"status": Status.named(self.status), "detail": self.detail[:MAX_NOTE_LENGTH]}
+        return Trial(**dict(self) | changed)
+
+
+def entry_to_record(entry: Entry) -> dict[str, Any]:
     return {
         **entry.key._asdict(),
         "config": _fields(entry.config).copy(),
@@ -70,120 +220,37 @@ def entry_to_record(entry: Entry) -> Record:
     }
 
 
-def entry_from_record(value: object) -> Entry:
-    record = read_object(value, "an entry")
-    get = record.get
-    key, origin = _key(record), read_member(Origin, "origin", read_word(record, "origin"))
-    if (key.hidden is None or key.top_k is None) and origin is not Origin.IMPORTED:
-        raise InputError("hidden and top_k may be missing only where origin is imported")
-    check_top_k(key.top_k, key.experts)
-    return Entry(
-        key,
-        config_from_record(get("config")),
-        origin,
-        read_number(record, "latency_us", positive=True),
-        None if get("incumbent") is None else config_from_record(get("incumbent")),
-        read_number(record, "incumbent_us"),
-        read_number(record, "default_us"),
-        read_number(record, "floor_us"),
-        read_number(record, "noise_us"),
-        toolchain_from_record(get("toolchain")),
-        read_number(record, "created_at") or 0.0,
-        None if get("run_id") is None else read_name(record, "run_id"),
-        None if get("source") is None else read_note(record, "source"),
-    )
-
-
-def run_to_record(run: Run) -> Record:
+def run_to_record(run: Run) -> dict[str, Any]:
     return asdict(run) | {"origin": run.origin.value, "settings": dict(run.settings)}
 
 
-def run_from_record(value: object) -> Run:
-    record = read_object(value, "a run")
-    shape = read_object(record.get("shape"), "shape")
-    sizes: list[Any] = [shape.get(name) for name in ("experts", "top_k", "hidden", "ffn")]
-    check_choice("target", record.get("target"), TARGETS)
-    experts, top_k, hidden, ffn = sizes
-    dtype, activation = (shape.get(f.name, f.default) for f in fields(Shape)[4:])
-    op, variant = read_word(shape, "op", "experts"), read_word(shape, "variant", "")
-    key = Key("", experts, 1, hidden, ffn, top_k, dtype, activation, op=op, variant=variant)
-    get_target(record["target"]).check_op(op, variant)
-    return Run(
-        read_name(record, "id"),
-        device_from_record(record.get("device")),
-        shape_of(key),
-        record["target"],
-        read_word(record, "routing", "uniform"),
-        read_member(Origin, "origin", record.get("origin")),
-        toolchain_from_record(record.get("toolchain")),
-        read_number(record, "started_at") or 0.0,
-        {} if record.get("settings") is None else read_note(record, "settings"),
-        read_number(record, "finished_at"),
-    )
-
-
-def trial_to_record(trial: Trial) -> Record:
+def trial_to_record(trial: Trial) -> dict[str, Any]:
     record = {field.name: getattr(trial, field.name) for field in fields(Trial)}
     return record | {"config": _fields(trial.config).copy(), "status": trial.status.value}
 
 
-def trial_from_record(value: object) -> Trial:
-    record = read_object(value, "a trial")
-    number, final = record.get("number"), record.get("final", False)
-    detail = record.get("detail", "")
-    if type(number) is not int or not 0 <= number <= _MAX_INT:
-        raise InputError(f"number must be a whole number from 0, not {number!r:.80}")
-    if not isinstance(final, bool) or not isinstance(detail, str):
-        raise InputError("final must be true or false, and detail must be text")
-    return Trial(
-        read_name(record, "run_id"),
-        number,
-        read_size(record, "tokens", MAX_TOKENS),
-        config_from_record(record.get("config")),
-        read_member(Status, "status", record.get("status")),
-        read_number(record, "latency_us"),
-        read_number(record, "noise_us"),
-        final,
-        detail[:MAX_NOTE_LENGTH],
-    )
-
-
-def device_to_record(device: Device) -> Record:
+def device_to_record(device: Device) -> dict[str, Any]:
     return asdict(device)
 
 
+def entry_from_record(value: object) -> Entry:
+    return validate(EntryRecord, value).read()
+
+
 def device_from_record(value: object) -> Device:
-    record = read_object(value, "a device")
-    arch = read_name(record, "arch")
-    if not re.fullmatch(r"sm_[0-9]{2,4}|(?!sm_)\w+", arch):
-        raise InputError(f"arch must be like sm_90 or gfx942, not {arch!r}")
-    return Device(
-        read_name(record, "name"),
-        arch,
-        read_size(record, "sm_count", _MAX_INT),
-        read_size(record, "smem_bytes", _MAX_INT),
-        read_size(record, "l2_bytes", 2**40),
-        read_number(record, "tflops", positive=True),
-        read_number(record, "bandwidth_gbs", positive=True),
-    )
-
-
-def config_from_record(value: object) -> Config:
-    record = read_object(value, "config")
-    try:
-        # The values go one by one so that the cache tells true from 1.
-        return _shared_config(tuple(record), *record.values())
-    except TypeError:
-        raise InputError("config fields must be whole numbers or text") from None
+    return validate(DeviceRecord, value).read()
 
 
 def toolchain_from_record(value: object) -> Toolchain:
-    record = {} if value is None else read_object(value, "toolchain")
-    return _shared_toolchain(*(read_name(record, name, "") or None for name in TOOLCHAIN_FIELDS))
+    return validate(ToolchainRecord, value).read()
 
 
-def read_all(values: object, name: str, read: Callable[[object], _T]) -> list[_T]:
-    """Read a list of records; an error says which one is at fault."""
+def run_from_record(value: object) -> Run:
+    return validate(RunRecord, value).read()
+
+
+def read_all(values: object, name: str, read: Callable[[Any], _T]) -> list[_T]:
+    """Read a list one record at a time, so that the first bad one ends it and is named."""
     if not isinstance(values, list):
         raise InputError(f"{name} must be a list")
     done: list[_T] = []
@@ -193,44 +260,3 @@ def read_all(values: object, name: str, read: Callable[[object], _T]) -> list[_T
     except InputError as error:
         raise InputError(f"{name}[{len(done)}]: {error}") from None
     return done
-
-
-@lru_cache(maxsize=16384, typed=True)
-def _shared_config(names: tuple[str, ...], *values: Any) -> Config:
-    if not 0 < len(names) <= MAX_CONFIG_FIELDS:
-        raise InputError(f"a config must have from 1 to {MAX_CONFIG_FIELDS} fields")
-    config = Config(dict(zip(names, values, strict=True)))
-    for name, value in config.items():
-        if not (name.isascii() and name.isidentifier() and len(name) <= 64):
-            raise InputError(f"{name!r:.80} is not the name of a config field")
-        if isinstance(value, str):
-            check_name(name, value)
-        elif abs(value) > _MAX_INT:
-            raise InputError(f"config field {name} is out of range")
-    return config
-
-
-def _key(record: Mapping[str, Any]) -> Key:
-    get = record.get
-    activation, target = (
-        read_word(record, "activation", "silu"),
-        read_word(record, "target", "native"),
-    )
-    check_choice("activation", activation, ACTIVATIONS)
-    check_choice("target", target, TARGETS)
-    hidden = None if get("hidden") is None else read_size(record, "hidden", MAX_WIDTH)
-    return Key(
-        # Some of the engines' files name no device.
-        read_name(record, "device", "" if hidden is None else None),
-        read_size(record, "experts", MAX_EXPERTS),
-        read_size(record, "tokens", MAX_TOKENS),
-        hidden,
-        read_size(record, "ffn", MAX_WIDTH),
-        None if get("top_k") is None else read_size(record, "top_k", MAX_EXPERTS),
-        read_word(record, "dtype", "bf16"),
-        activation,
-        target,
-        read_word(record, "op", "experts"),
-        read_word(record, "routing", "uniform"),
-        read_word(record, "variant", ""),
-    )

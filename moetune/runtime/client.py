@@ -11,6 +11,7 @@ import re
 import threading
 import time
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,11 @@ from typing import Any
 import httpx
 
 from moetune.errors import InputError, MoetuneError, UnknownDeviceError
-from moetune.files.text import MIB, read_text, write_atomic
-from moetune.formats.json_table import from_document
-from moetune.spec import DTYPES, OPS, Device, Key, device_id, settings
+from moetune.files.text import MIB, write_atomic
+from moetune.formats.json_table import from_document, to_lines
+from moetune.spec import Device, Key, device_id, settings
 from moetune.table import Table
+from moetune.table.vocabulary import is_known
 
 MAX_TABLE_BYTES = 128 * MIB
 MAX_PENDING_MISSES = 1000
@@ -81,10 +83,12 @@ class Client:
         self._refresh_s = refresh_s
         self._etag = ""
         self._settled = False  # the pinned snapshot is in hand, so there is nothing more to fetch
-        name = hashlib.sha256(f"{self.url} {device_id(device.name)} {self.pinned}".encode())
+        # The first release's copy has another name, since it could not read all of this one.
+        name = hashlib.sha256(f"{self.url} {device_id(device.name)} {self.pinned} all".encode())
         self._path = (cache_dir or settings.cache_dir()) / f"snapshot-{name.hexdigest()[:16]}.json"
-        with contextlib.suppress(ValueError, RecursionError):  # a damaged copy is as good as none
-            self._adopt(_parse(read_text(self._path, MAX_TABLE_BYTES)))
+        with contextlib.suppress(OSError, ValueError, RecursionError):  # damaged is as good as none
+            copy = _parse(self._path.read_bytes())
+            self._adopt(from_document(copy), str(copy.get("etag")), copy.get("snapshot"))
         self._start()
         _open_clients.add(self)
         if not self._attempted.wait(start_timeout_s):
@@ -93,8 +97,7 @@ class Client:
     def report_miss(self, key: Key) -> None:
         """Count a lookup that had no exact answer. Never blocks."""
         misses = self._misses
-        is_tunable = key.op in OPS and key.dtype in DTYPES
-        if is_tunable and (key in misses or len(misses) < MAX_PENDING_MISSES):
+        if key in misses or (len(misses) < MAX_PENDING_MISSES and is_known(key)):
             misses[key] = misses.get(key, 0) + 1
 
     def close(self) -> None:
@@ -138,61 +141,72 @@ class Client:
         with http.stream(
             "GET",
             f"{self.url}/v1/table",
-            params={"device": self.device.name} | pin,
+            params={"device": self.device.name, "rows": "all"} | pin,
             headers={"If-None-Match": self._etag} if self._etag else {},
         ) as response:
-            text = _read(response)
+            body = _read(response)
         number = response.headers.get("Moetune-Snapshot", "")
         snapshot = int(number) if re.fullmatch("[0-9]{1,18}", number) else None
-        if response.status_code == httpx.codes.NOT_FOUND and UnknownDeviceError.__name__ in text:
+        not_found = response.status_code == httpx.codes.NOT_FOUND
+        if not_found and UnknownDeviceError.__name__.encode() in body:
             return  # nothing has been tuned on this GPU yet, and our misses will say so
-        _check(response, text)
+        _check(response, body)
         if pin and snapshot != self.pinned:
             raise MoetuneError(f"asked for snapshot {self.pinned} and got {snapshot}")
         if response.status_code != httpx.codes.NOT_MODIFIED:
-            # With these two fields in front, the copy on disk is still a table file.
-            head = json.dumps({"etag": response.headers.get("ETag", ""), "snapshot": snapshot})
-            text = f"{head[:-1]}, {text.lstrip().removeprefix('{')}"
             try:
-                self._adopt(_parse(text))
+                table = from_document(_parse(body))
             except (ValueError, RecursionError) as error:
                 raise MoetuneError(f"the answer is not a usable table ({error})") from None
-            try:
-                write_atomic(self._path, text)
-            except MoetuneError as error:
-                _log.warning("moetune: the service's table is not kept on disk: %s", error)
+            self._adopt(table, response.headers.get("ETag", ""), snapshot)
             if self._on_change:
                 self._on_change()
+            self._keep_copy()
         self.snapshot, self._settled = snapshot, bool(pin)
 
-    def _adopt(self, document: Any) -> None:
+    def _adopt(self, table: Table, etag: str, snapshot: int | None) -> None:
         # Lookups check each config against the table's device, so that must be the real one.
-        self.table = from_document(document).for_device(self.device.name).updated((), [self.device])
-        etag = str(document.get("etag"))
+        self.table = table.for_device(self.device.name).updated((), [self.device])
         self._etag = etag if etag.isascii() and etag.isprintable() else ""
-        self.snapshot = document.get("snapshot")
+        self.snapshot = snapshot
+
+    def _keep_copy(self) -> None:
+        try:
+            write_atomic(self._path, to_lines(self.table, etag=self._etag, snapshot=self.snapshot))
+        except MoetuneError as error:
+            _log.warning("moetune: the service's table is not kept on disk: %s", error)
 
     def _send_misses(self, http: httpx.Client) -> None:
-        # One request for each op, since a service that does not know one refuses it whole.
-        for op in OPS:
-            self._send(http, {key: n for key, n in self._misses.copy().items() if key.op == op})
+        # One request for each kind of problem: an older service refuses a whole report for one
+        # value that it does not know.
+        by_kind = defaultdict[tuple[str, ...], dict[Key, int]](dict)
+        for key, count in self._misses.copy().items():
+            by_kind[key.target, key.op, key.variant, key.dtype, key.activation][key] = count
+        refusals = []
+        for pending in by_kind.values():
+            try:
+                self._send(http, pending)
+            except MoetuneError as error:
+                refusals.append(error)
+        if refusals:
+            raise refusals[0]
 
     def _send(self, http: httpx.Client, pending: dict[Key, int]) -> None:
-        if not (self._token and pending):
+        if not self._token:
             return
-        body = {"misses": [key._asdict() | {"count": count} for key, count in pending.items()]}
+        report = {"misses": [key._asdict() | {"count": count} for key, count in pending.items()]}
         headers = authorization(self._token)
-        with http.stream("POST", f"{self.url}/v1/misses", json=body, headers=headers) as response:
-            text = _read(response)
+        with http.stream("POST", f"{self.url}/v1/misses", json=report, headers=headers) as response:
+            body = _read(response)
         # A report that is malformed would be refused again.
         if response.is_success or response.status_code == httpx.codes.UNPROCESSABLE_ENTITY:
             for key, count in pending.items():
                 if later := self._misses.pop(key) - count:
                     self._misses[key] = later
-        _check(response, text)
+        _check(response, body)
 
 
-def _read(response: httpx.Response) -> str:
+def _read(response: httpx.Response) -> bytes:
     """The body, unless it is endless or comes drop by drop."""
     deadline, body = time.monotonic() + EXCHANGE_TIMEOUT_S, bytearray()
     for chunk in response.iter_bytes():
@@ -201,18 +215,19 @@ def _read(response: httpx.Response) -> str:
             raise MoetuneError(f"the answer is larger than {MAX_TABLE_BYTES // MIB} MiB")
         if time.monotonic() > deadline:
             raise MoetuneError(f"the answer took more than {EXCHANGE_TIMEOUT_S:g} s")
-    return body.decode(errors="replace")
+    return bytes(body)
 
 
-def _check(response: httpx.Response, text: str) -> None:
+def _check(response: httpx.Response, body: bytes) -> None:
     if not response.is_success and response.status_code != httpx.codes.NOT_MODIFIED:
-        raise MoetuneError(f"{response.url.path} answered {response.status_code}: {text[:300]!r}")
+        text = body[:300].decode(errors="replace")
+        raise MoetuneError(f"{response.url.path} answered {response.status_code}: {text!r}")
 
 
-def _parse(text: str) -> Any:
+def _parse(body: bytes) -> Any:
     # The hook runs Python code, where the parser lets go of the interpreter lock. Without it a
     # large table would hold up the forward pass for as long as parsing takes.
-    return json.loads(text, object_hook=lambda record: record)
+    return json.loads(body.decode(), object_hook=lambda record: record)
 
 
 def _restart_after_fork() -> None:

@@ -48,7 +48,7 @@ def is_service(location: str) -> bool:
 
 
 def is_table_file(location: str) -> bool:
-    """By its content. A damaged database is known by its name, and gets a database's message."""
+    """Whether it is not a database. One too damaged to show that is known by its suffix."""
     if "://" in location:
         return False
     path = Path(location).expanduser()

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from functools import lru_cache
+from typing import Any, Self
 
 from moetune.spec.config import Config
 from moetune.spec.devices import Device
@@ -30,7 +31,29 @@ class Toolchain:
         return [f"{name} {a} is now {b}" for name, (a, b) in pairs.items() if a and b and a != b]
 
 
-class Origin(StrEnum):
+class OpenEnum(StrEnum):
+    """Words to which a later release may add. Its words are carried, and equal no member."""
+
+    @classmethod
+    @lru_cache(maxsize=256)
+    def named(cls, word: str) -> Self:
+        """The member with this value, or a stand-in that holds the word."""
+        try:
+            return cls(word)
+        except ValueError:
+            stand_in = str.__new__(cls, word)
+            stand_in._name_ = stand_in._value_ = word
+            return stand_in
+
+    @property
+    def is_known(self) -> bool:
+        return self._value_ in self._value2member_map_
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return type(self).named, (self._value_,)
+
+
+class Origin(OpenEnum):
     MEASURED = "measured"
     IMPORTED = "imported"
     REPLAYED = "replayed"
@@ -56,7 +79,7 @@ class Entry:
     source: Mapping[str, Any] | None = field(default=None, hash=False)
 
 
-class Status(StrEnum):
+class Status(OpenEnum):
     OK = "ok"
     COMPILE_ERROR = "compile_error"
     OUT_OF_RESOURCES = "out_of_resources"
@@ -65,6 +88,23 @@ class Status(StrEnum):
     OUT_OF_MEMORY = "out_of_memory"
     TIMEOUT = "timeout"
     CRASH = "crash"
+
+
+@dataclass(frozen=True, slots=True)
+class UnknownShape(Shape):
+    """The problem of a later release's run. It is stored and listed, and names nothing to run."""
+
+    op: str = Key._field_defaults["op"]
+    variant: str = ""
+
+    def __post_init__(self) -> None:
+        """Its words cannot be checked here."""
+
+    @classmethod
+    def of(cls, key: Key) -> Self:
+        assert key.top_k is not None and key.hidden is not None
+        sizes = key.experts, key.top_k, key.hidden, key.ffn
+        return cls(*sizes, key.dtype, key.activation, key.op, key.variant)
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,5 +3,6 @@
 from moetune.table.lookup import Table, unknown_device
 from moetune.table.query import Answer, Query
 from moetune.table.series import MAX_TOKEN_RATIO
+from moetune.table.verdicts import why_stale
 
-__all__ = ["MAX_TOKEN_RATIO", "Answer", "Query", "Table", "unknown_device"]
+__all__ = ["MAX_TOKEN_RATIO", "Answer", "Query", "Table", "unknown_device", "why_stale"]

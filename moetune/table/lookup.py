@@ -7,31 +7,23 @@ from difflib import get_close_matches
 from functools import cached_property, lru_cache
 
 from moetune.errors import InputError, UnknownDeviceError
-from moetune.ops import get_op, shape_of
-from moetune.spec import (
-    GROUPED_MM,
-    LAYOUTS,
-    UNORDERED,
-    Config,
-    Device,
-    Entry,
-    Key,
-    Origin,
-    Shape,
-    Toolchain,
-    device_id,
-)
+from moetune.ops import OPS
+from moetune.spec import MAX_EXPERTS, Device, Entry, Key, Origin, Toolchain, device_id
 from moetune.spec.bulk import collector_paused
 from moetune.spec.devices import CATALOGUE, cautious_device, find_device
 from moetune.spec.versions import installed_triton
 from moetune.table.query import Answer, Match, Query
-from moetune.table.series import MAX_TOKEN_RATIO, Series, choose_imported, choose_tuned
+from moetune.table.series import MAX_TOKEN_RATIO, QUALIFIERS, Series, choose_imported, choose_tuned
+from moetune.table.verdicts import assumed_shape, why_unusable
+from moetune.table.vocabulary import FIRST_RELEASE, is_engine_key
 from moetune.targets import get_target
 from moetune.weights import dtypes
 
-_QUALIFIERS = ("top_k", "dtype", "activation", "target", "op", "routing")
-# A bare GEMM's sizes mean something else, so its rows answer only those who name its op.
-_Layer = tuple[str, int, int | None, int, bool]  # device id, E, H, F, and whether it is one
+__all__ = ["Table", "unknown_device", "why_unusable"]
+
+_DEFAULT = Key._field_defaults
+# Each op gives the sizes a meaning of its own, so its rows answer only the queries for that op.
+_Layer = tuple[str, int, int | None, int, str]  # device id, E, H, F and op
 
 
 class Table:
@@ -52,7 +44,7 @@ class Table:
             grouped[device_id(key.device), key.experts, key[3:]].append(entry)
         for rows in grouped.values():
             key = rows[0].key
-            layer = (device_id(key.device), key.experts, key.hidden, key.ffn, key.op == GROUPED_MM)
+            layer = (device_id(key.device), key.experts, key.hidden, key.ffn, key.op)
             self._names.setdefault(layer[0], key.device)
             others = []
             for series in self._layers.get(layer, ()):
@@ -123,22 +115,21 @@ class Table:
         spelling = device.name if device else self._names[name]
         why = "nothing is stored for this layer"
 
-        is_gemm = query.op == GROUPED_MM
-        stored = self._layers.get((name, query.experts, query.hidden, query.ffn, is_gemm), ())
+        op = query.op or _DEFAULT["op"]
+        stored = self._layers.get((name, query.experts, query.hidden, query.ffn, op), ())
         if tuned := choose_tuned(stored, query):
             key = Key(spelling, query.experts, query.tokens, *tuned.key[3:])
             found = _from_series(tuned, key, toolchain, device)
             if isinstance(found, Answer):
                 return found
             # The layer's own rows have settled the qualifiers for the other sources too.
-            settled = {name: getattr(key, name) for name in _QUALIFIERS}
-            if is_gemm:
-                settled["variant"] = key.variant
+            settled = {name: getattr(key, name) for name in QUALIFIERS}
+            settled["variant"] = key.variant or query.variant  # leaves an engine's folder open
             why, query = found, replace(query, **settled)
         elif stored:
-            why = "this layer is stored only with other qualifiers"
+            why = "this layer is stored only with other qualifiers, or with unknown values"
 
-        if stored := self._layers.get((name, query.experts, None, query.ffn, is_gemm), ()):
+        if stored := self._layers.get((name, query.experts, None, query.ffn, op), ()):
             triton = toolchain.triton if toolchain else installed_triton()
             if imported := choose_imported(stored, query, triton):
                 known = imported.key
@@ -167,15 +158,29 @@ def _order(key: Key) -> tuple[object, ...]:
     return device_id(key.device), key.experts, key.hidden or 0, key.ffn, key.top_k or 0, key[6:]
 
 
-def _filled(query: Query, device: str, dtype: str = "bf16") -> Key:
+def _filled(query: Query, device: str, dtype: str = _DEFAULT["dtype"]) -> Key:
+    """The query's key, with defaults for the qualifiers that it leaves open."""
     key = Key(
-        device, query.experts, query.tokens, query.hidden, query.ffn, query.top_k,
-        query.dtype or dtype, query.activation or "silu", query.target or "native",
-        query.op or "experts", query.routing or "uniform",
-    )  # fmt: skip
-    if key.op == GROUPED_MM:
-        return key._replace(top_k=query.top_k or 1, variant=query.variant or LAYOUTS[0])
-    return key._replace(variant=UNORDERED) if query.variant == UNORDERED else key
+        device,
+        query.experts,
+        query.tokens,
+        query.hidden,
+        query.ffn,
+        query.top_k,
+        query.dtype or dtype,
+        query.activation or _DEFAULT["activation"],
+        query.target or _DEFAULT["target"],
+        query.op or _DEFAULT["op"],
+        query.routing or _DEFAULT["routing"],
+    )
+    if (op := OPS.get(key.op)) is None:  # an op of an engine's own tables
+        return key
+    # Where the op's ordinary form has no variant, another word may be an engine's folder.
+    is_folder = not op.variants[0] and query.variant not in op.variants
+    variant = "" if is_folder else query.variant or op.variants[0]
+    # An op that routes nothing has a top-k of 1 at any size, which is then no assumption.
+    top_k = key.top_k or (1 if op.assumed_top_k(MAX_EXPERTS) == 1 else None)
+    return key._replace(top_k=top_k, variant=variant)
 
 
 def _from_series(
@@ -186,11 +191,16 @@ def _from_series(
     for index in series.near(key.tokens):
         entry = series.entries[index]
         tuned_at = entry.key.tokens
+        if not entry.origin.is_known:
+            unusable = unusable or f"the row at T={tuned_at} has an unknown origin ({entry.origin})"
+            continue
         if device and series.checked_on[index] is not device:
-            if why := why_unusable(entry.config, device, key):
+            from_engine = is_engine_key(entry.key)  # then `variant` is only its file's folder
+            problem = key._replace(variant="") if from_engine else key
+            if why := why_unusable(entry.config, device, problem):
                 unusable = unusable or f"the config stored at T={tuned_at} is not usable ({why})"
                 continue
-            if entry.key.hidden is not None:  # else the verdict depends on the caller's layer
+            if not from_engine:  # else the verdict depends on the caller's layer
                 series.checked_on[index] = device
         match: Match = "exact" if tuned_at == key.tokens else "nearest"
         reasons = [_provenance(entry)]
@@ -198,9 +208,8 @@ def _from_series(
             reasons.append(f"the closest usable row to T={key.tokens}")
         if unusable:
             reasons.append(unusable)
-        changes = get_target(key.target).why_stale(entry, toolchain)
-        if changes:
-            reasons.append(f"stale: {', '.join(changes)}")
+        if changes := series.why_stale(index, toolchain):
+            reasons.append(f"stale: {changes}")
         return Answer(match, entry.config, bool(changes), "; ".join(reasons), entry, key)
     return unusable or f"no stored token count is within {MAX_TOKEN_RATIO}x of T={key.tokens}"
 
@@ -215,27 +224,6 @@ def _provenance(entry: Entry) -> str:
     return f"imported at T={key.tokens} from a {key.target} table{lacks}"
 
 
-def _layer(key: Key) -> Shape:
-    op = get_op(key.op)
-    # An engine's rows keep their file's folder in `variant`.
-    variant = key.variant if key.variant in op.variants or key.op == GROUPED_MM else ""
-    return op.shape(key._replace(top_k=key.top_k or op.assumed_top_k(key.experts), variant=variant))
-
-
-def why_unusable(config: Config, device: Device, key: Key) -> str | None:
-    """Why the device cannot run a config. The rules know only the tuned ops and dtypes."""
-    if key.op == GROUPED_MM:
-        try:
-            shape = shape_of(key)
-        except InputError as error:
-            return str(error)
-    elif key.op == "experts" and key.dtype in dtypes():
-        shape = _layer(key)
-    else:
-        return None
-    return get_target(key.target).why_illegal(config, device, shape)
-
-
 @lru_cache(maxsize=4096)
 def _from_rule(key: Key, device: Device | None, why: str) -> Answer:
     target = get_target(key.target)
@@ -243,7 +231,13 @@ def _from_rule(key: Key, device: Device | None, why: str) -> Answer:
     if key.dtype not in dtypes():
         known = ", ".join(dtypes())
         raise InputError(f"{why}; for a default, dtype must be one of {known}, not {key.dtype!r}")
-    shape = _layer(key)
+    shape, caveat = assumed_shape(key), ""
+    try:
+        target.check_shape(shape)
+    except InputError as error:
+        if not FIRST_RELEASE.knows(key):  # that release gave these a default, and callers expect it
+            raise InputError(f"{why}, and there is no default: {error}") from None
+        caveat = f"; but {error}"
     limits = device or cautious_device(key.device)
     config = target.default_config(limits, shape, key.tokens)
     reason = f"{why}; the default rule of the {key.target} kernel, not measured"
@@ -251,4 +245,4 @@ def _from_rule(key: Key, device: Device | None, why: str) -> Answer:
         reason += f", assuming top-k {shape.top_k}"
     if device is None:
         reason += ", for the smallest supported GPU since this one's limits are unknown"
-    return Answer("default", config, False, reason, None, key)
+    return Answer("default", config, False, reason + caveat, None, key)

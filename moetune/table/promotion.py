@@ -4,8 +4,10 @@ from dataclasses import replace
 
 from moetune.spec import Entry, Origin
 from moetune.spec.versions import release
+from moetune.table.verdicts import brief_entry
 
-_TRUST = {Origin.IMPORTED: 0, Origin.REPLAYED: 1, Origin.MEASURED: 2}
+# A row of any other origin is never used, so it must not displace one that is.
+_TRUST = {Origin.IMPORTED: 1, Origin.REPLAYED: 2, Origin.MEASURED: 3}
 
 
 def wins(challenger_us: float, incumbent_us: float, noise_us: float | None) -> bool:
@@ -15,8 +17,10 @@ def wins(challenger_us: float, incumbent_us: float, noise_us: float | None) -> b
 
 def supersedes(challenger: Entry, incumbent: Entry) -> bool:
     """The promotion rule for a result from elsewhere: a push, a merge or an import."""
-    if challenger.origin != incumbent.origin:
-        return _TRUST[challenger.origin] > _TRUST[incumbent.origin]
+    new_trust, old_trust = _TRUST.get(challenger.origin, 0), _TRUST.get(incumbent.origin, 0)
+    if new_trust != old_trust:
+        return new_trust > old_trust
+    challenger, incumbent = brief_entry(challenger), brief_entry(incumbent)
     later = challenger.created_at >= incumbent.created_at
     if challenger.latency_us is None:
         return incumbent.latency_us is None and later

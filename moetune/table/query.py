@@ -18,6 +18,7 @@ from moetune.spec import (
     check_size,
     check_top_k,
 )
+from moetune.table.verdicts import brief_config
 from moetune.targets import get_target
 
 Match = Literal["exact", "nearest", "default"]
@@ -92,9 +93,10 @@ class Answer:
         entry = self.entry
         # A neighbour's time is not a measurement of this token count.
         timed = entry if self.match == "exact" else None
+        config = brief_config(entry.key, self.config) if entry else self.config
         return {
             "match": self.match,
-            "config": dict(self.config.items()),
+            "config": dict(config.items()),
             "stale": self.stale,
             "reason": self.reason,
             **self.key._asdict(),

@@ -4,29 +4,25 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 
 from moetune.errors import AmbiguousKeyError
-from moetune.spec import LAYOUTS, UNORDERED, Device, Entry, Key
+from moetune.ops import OPS
+from moetune.spec import Device, Entry, Key, Toolchain
 from moetune.spec.versions import release
 from moetune.table.query import Query
+from moetune.table.verdicts import why_stale
+from moetune.table.vocabulary import is_known
+from moetune.weights import BF16, FP16
 
 # A config tuned at T serves token counts from T / 2 to 2 T. Further off, the best tile differs.
 MAX_TOKEN_RATIO = 2
 
-# In the order in which omitted qualifiers are settled. Top-k has no default.
-_DEFAULTS = {
-    "op": ("experts",),
-    "target": ("native",),
-    "dtype": ("bf16",),
-    "activation": ("silu",),
-    "routing": ("uniform",),
-    "variant": ("", LAYOUTS[0]),  # of a layer, and of a GEMM
-    "top_k": (None,),
-}
+# In the order in which omitted qualifiers are settled. An omitted op is always the default one.
+QUALIFIERS = ("target", "dtype", "activation", "routing", "variant", "top_k")
 
 
 class Series:
     """The rows of one device, layer and set of qualifiers, by ascending token count."""
 
-    __slots__ = ("checked_on", "entries", "key", "tokens")
+    __slots__ = ("_known", "_staleness", "checked_on", "entries", "key", "tokens")
 
     def __init__(self, entries: Iterable[Entry]) -> None:
         by_tokens = {entry.key.tokens: entry for entry in entries}
@@ -35,6 +31,23 @@ class Series:
         self.key = self.entries[0].key
         # For each row, the last device found able to run it, to spare the lookup that check.
         self.checked_on: list[Device | None] = [None] * len(self.tokens)
+        # For each row, the last toolchain that it was held against, and what had changed.
+        self._staleness: list[tuple[Toolchain | None, str] | None] = [None] * len(self.tokens)
+        self._known = False
+
+    def is_known(self) -> bool:
+        """Whether any row can be used here. A no is not kept, since registries may yet grow."""
+        if not self._known:
+            self._known = is_known(self.key) and any(row.origin.is_known for row in self.entries)
+        return self._known
+
+    def why_stale(self, index: int, toolchain: Toolchain | None) -> str:
+        """What has changed since a row was measured; empty if nothing has."""
+        last = self._staleness[index]
+        if last is None or last[0] != toolchain:
+            last = toolchain, ", ".join(why_stale(self.entries[index], toolchain))
+            self._staleness[index] = last
+        return last[1]
 
     def near(self, tokens: int) -> Iterable[int]:
         """Indices of the rows within the ratio, closest first; of two equally close, the larger."""
@@ -54,21 +67,22 @@ class Series:
 
 
 def choose_tuned(stored: Sequence[Series], query: Query) -> Series | None:
-    """The series meant by a query, among those of its own device, E, H and F."""
-    if query.variant is None:  # such rows are given only to those who ask for them
-        stored = [series for series in stored if series.key.variant != UNORDERED]
-    for name in _DEFAULTS:
+    """The series meant by a query, among those of its own device, op, E, H and F."""
+    stored = [series for series in stored if series.is_known()]
+    if stored and query.variant is None and (op := OPS[stored[0].key.op]).variants_change_results:
+        stored = [series for series in stored if series.key.variant == op.variants[0]]
+    for name in QUALIFIERS:
         if (value := getattr(query, name)) is not None:
             stored = [series for series in stored if getattr(series.key, name) == value]
     if len(stored) > 1:
-        stored = _prefer_defaults(stored, _DEFAULTS)
-        _refuse_several(stored, _DEFAULTS)
+        stored = _prefer_defaults(stored, QUALIFIERS)
+        _refuse_several(stored, QUALIFIERS)
     return stored[0] if stored else None
 
 
 def choose_imported(stored: Sequence[Series], query: Query, triton: str | None) -> Series | None:
     """The engine's table meant by a query. Such tables name no H, top-k, activation or routing."""
-    stored = [series for series in stored if _serves(series.key, query)]
+    stored = [series for series in stored if _serves(series.key, query) and series.is_known()]
     if len(stored) > 1:
         stored = _prefer_defaults(stored, ("target", "dtype"))
         _refuse_several(stored, ("target", "dtype"))
@@ -83,10 +97,9 @@ def choose_imported(stored: Sequence[Series], query: Query, triton: str | None) 
 
 def _serves(key: Key, query: Query) -> bool:
     # The engines keep one file for both 16-bit types.
-    dtype = "bf16" if query.dtype == "fp16" else query.dtype
+    dtype = BF16.name if query.dtype == FP16.name else query.dtype
     return (
         query.target in (None, key.target)
-        and key.op == (query.op or "experts")
         and query.variant in (None, key.variant)
         and (dtype is None or key.dtype in (dtype, query.dtype))
     )
@@ -94,8 +107,13 @@ def _serves(key: Key, query: Query) -> bool:
 
 def _prefer_defaults(stored: Sequence[Series], names: Iterable[str]) -> Sequence[Series]:
     for name in names:
-        stored = [s for s in stored if getattr(s.key, name) in _DEFAULTS[name]] or stored
+        stored = [s for s in stored if getattr(s.key, name) == _default(s.key, name)] or stored
     return stored
+
+
+def _default(key: Key, name: str) -> str | None:
+    """Top-k has none."""
+    return OPS[key.op].variants[0] if name == "variant" else Key._field_defaults.get(name)
 
 
 def _refuse_several(stored: Sequence[Series], names: Iterable[str]) -> None:

@@ -22,6 +22,7 @@ from tests.api.services import (
     report,
 )
 
+pytestmark = pytest.mark.slow
 expect.set_options(timeout=30_000)
 
 
@@ -58,7 +59,7 @@ def test_it_shows_coverage_plots_history_stale_rows_misses_and_downloads(page, h
     run = tune(TuneRequest(replay=SWEEP, trials=8), store).run
     store.save_best(entry(64, 5000.0, 16, H200.name, triton="3.8.0"))
     store.save_best(entry(64, 4000.0, 32, H200.name, triton="3.8.0"))
-    eventually(lambda: http.get("/healthz").json()["snapshot"] == store.revision())
+    eventually(lambda: http.get("/healthz").json()["snapshot"] == store.snapshot_number())
     http.post("/v1/misses", json=report(key(7), count=1234))
     page.goto("/")
 

@@ -108,7 +108,7 @@ def test_reports_are_checked(http):
         ({"top_k": 9}, "above the expert count"),
         ({"T": -1}, "misses.0.T"),
         ({"device": " "}, "empty"),
-        ({"target": "other"}, "target must be"),
+        ({"target": "vllm", "variant": "unordered"}, "has no unordered variant"),
         ({"routing": "ids.npy"}, "routing"),
     ]:
         response = http.post("/v1/misses", json={"misses": [miss | changes]})

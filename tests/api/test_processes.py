@@ -70,6 +70,7 @@ def test_a_full_disk_is_named_and_the_database_stays_whole(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error_and_the_log_is_json_without_the_token(
     location, tmp_path
 ):

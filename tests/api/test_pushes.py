@@ -10,19 +10,14 @@ import pytest
 from moetune.api.app import create_app
 from moetune.api.results import MAX_ROWS
 from moetune.api.writes import MAX_BODY_BYTES
-from moetune.db.store import Store
-from moetune.errors import InputError
-from moetune.fleet.push import check_push, push_run
 from moetune.formats.records import run_to_record, trial_to_record
 from moetune.ops import get_op
 from moetune.spec import DEFAULT_TOKENS, Entry, Origin, Run, Status, Toolchain, Trial
 from moetune.targets import get_target
-from moetune.tuner.tune import TuneRequest, tune
 from tests.api.services import (
     AUTH,
     H100,
     SHAPE,
-    SWEEP,
     TOKEN,
     config,
     document,
@@ -49,7 +44,7 @@ def test_every_write_needs_the_token(url, start, store):
                 assert http.post(url + path, json=body, headers=headers).status_code == 401
             refused = http.post(closed + path, json=body, headers=AUTH)
             assert (refused.status_code, "MOETUNE_TOKEN" in refused.text) == (403, True)
-    assert store.revision() == 0
+    assert store.snapshot_number() == 0
 
 
 def test_pushes_follow_the_promotion_rule_and_repeat_harmlessly(http, store):
@@ -73,7 +68,7 @@ def test_one_bad_row_stores_nothing(http, store):
         (replace(entry(), config=config(256, BLOCK_SIZE_K=256, num_stages=5)), "shared memory"),
         (replace(entry(), config=config(17), origin=Origin.IMPORTED), "BLOCK_SIZE_M"),
         (replace(entry(), key=key()._replace(target="native")), "config"),
-        (replace(entry(), key=key()._replace(dtype="fp7")), "cannot be checked"),
+        (replace(entry(latency_us=0.1), key=key()._replace(dtype="fp7")), "one launch"),
         (entry(4096, latency_us=300.0), "physical floor"),  # its FLOPs alone take 417 us
         (entry(latency_us=1e9), "more than a minute"),
         (entry(latency_us=None), "latency_us is missing"),
@@ -89,7 +84,7 @@ def test_one_bad_row_stores_nothing(http, store):
     for trial in (replace(TRIAL, latency_us=0.5), replace(TRIAL, run_id="another")):
         body = document(good) | {"run": run_to_record(RUN), "trials": [trial_to_record(trial)]}
         assert "trials[0]" in http.post("/v1/results", json=body).json()["detail"]
-    assert (store.revision(), store.runs()) == (0, [])
+    assert (store.snapshot_number(), store.runs()) == (0, [])
 
 
 def test_the_native_default_at_the_floor_is_plausible(http):
@@ -151,32 +146,3 @@ def test_limits_are_met_with_413(http, url):
             f"Content-Length: {MAX_BODY_BYTES + 1}\r\n\r\n".encode()
         )
         assert connection.recv(12) == b"HTTP/1.1 413"
-
-
-def test_a_pushed_run_arrives_whole(url, store, tmp_path):
-    with Store(tmp_path / "local.db") as local:
-        run = tune(TuneRequest(replay=SWEEP, trials=6), local).run
-        assert push_run(url, TOKEN, local, run.id)["added"] == 5
-        assert push_run(url, TOKEN, local, run.id)["unchanged"] == 5
-        assert store.table().entries == local.table().entries
-        assert (store.runs(), store.trials(run.id)) == (local.runs(), local.trials(run.id))
-
-
-def test_a_push_that_cannot_work_is_known_beforehand(url, store):
-    check_push(url, TOKEN)
-    for address, token, words in [
-        (url, "wrong", "401"),
-        (url, None, "MOETUNE_TOKEN"),
-        (url, "two\nlines", "one line"),
-        (f"{url}/elsewhere", TOKEN, "404"),
-        ("no-scheme:8000", TOKEN, "must be like http"),
-    ]:
-        with pytest.raises(InputError, match=words):
-            check_push(address, token)
-    assert store.revision() == 0
-
-
-def test_tune_pushes(url, store, cli, monkeypatch):
-    monkeypatch.setenv("MOETUNE_TOKEN", TOKEN)
-    tuned = cli.json("tune", "--replay", SWEEP, "--tokens", 16, "--trials", 4, "--push", url)
-    assert store.best(key(16)).config == tuned["results"][0]["config"]

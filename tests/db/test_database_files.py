@@ -133,7 +133,7 @@ finally:
         "results SET latency_us = 9e999",
         "results SET toolchain = '{\"triton\": 3}'",
         "results SET source = '[1]'",
-        "results SET target = 'other'",
+        "results SET target = 'a' || char(7)",
     ],
 )
 def test_every_command_refuses_a_damaged_row(cli, path, tmp_path, edit):

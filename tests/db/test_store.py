@@ -38,16 +38,13 @@ def test_runs_and_trials_come_back_as_stored(store):
     for each in (run(), other, run()):
         store.start_run(each)
     for each in (failed, trial(0), trial(0, latency_us=5.0), trial(0, "run-2", detail="a\0\ud800")):
-        store.add_trial(each)
+        store.add_trials([each])
     assert store.runs() == [run(), other]
     assert store.runs(limit=1) == [other]
     assert store.trials("run-1") == [trial(0), failed]
     assert store.trials("run-2")[0].detail == "a ?"
-    assert store.trials_for(SHAPE, H100.name.lower(), "vllm") == [
-        (run(), trial(0)),
-        (run(), failed),
-    ]
-    assert store.trials_for(target="native") == []
+    assert store.runs(SHAPE, H100.name.lower(), "vllm") == [run()]
+    assert store.runs(target="native") == []
     store.finish_run("run-1")
     assert store.run("run-1").finished_at > 1e9
 
@@ -146,7 +143,7 @@ sys.stdin.read()
 with Store(location) as store:
     store.start_run(run(name))
     for number in range(15):
-        store.add_trial(trial(number, name))
+        store.add_trials([trial(number, name)])
         store.offer([entry(us=1000.0 - 10 * number - 2 * int(name))])
 """
 
@@ -162,7 +159,7 @@ def test_processes_that_open_a_new_database_at_once_lose_nothing(location, pytes
         writer.stdin.close()
     assert [writer.wait() for writer in writers] == [0, 0, 0]
     with Store(location) as store:
-        assert len(store.trials_for()) == 45
+        assert sum(len(store.trials(each.id)) for each in store.runs()) == 45
         times = [e.latency_us for e in (store.best(KEY), *store.history(KEY))]
         assert times == sorted(times)
         assert times[0] == 1000.0 - 140 - 4

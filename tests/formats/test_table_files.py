@@ -61,9 +61,8 @@ def test_runs_and_trials_round_trip():
     as_sent = json.loads(
         json.dumps([records.run_to_record(run()), records.trial_to_record(trial())])
     )
-    assert (records.run_from_record(as_sent[0]), records.trial_from_record(as_sent[1])) == (
-        run(), trial(),
-    )  # fmt: skip
+    assert records.run_from_record(as_sent[0]) == run()
+    assert records.TrialRecord.model_validate(as_sent[1]).read() == trial()
 
 
 @pytest.mark.parametrize(

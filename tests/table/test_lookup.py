@@ -9,7 +9,7 @@ from moetune.spec import Origin, Toolchain
 from moetune.table import Query, Table
 from moetune.targets import get_target
 from moetune.targets.native.revision import native_revision
-from tests.samples import H100, SHAPE, TOOLS, entry, imported, tile
+from tests.samples import H100, SHAPE, TOOLS, entry, gemm, imported, tile
 
 
 def ask(table, tokens=512, toolchain=TOOLS, limits=None, **changes):
@@ -151,3 +151,12 @@ def test_updating_leaves_the_old_table_as_it_was():
 def test_bad_queries_are_refused(bad):
     with pytest.raises(InputError):
         ask(Table([entry()]), **bad)
+
+
+@pytest.mark.parametrize("others", [[], [entry()], [imported()]])
+def test_a_lookup_that_names_no_op_never_sees_a_gemm(others):
+    five = (H100.name, 128, 512, 2048, 1024)
+    for query in (Query(*five), Query(*five, top_k=1), Query(*five, op="experts")):
+        assert Table([*others, gemm(), gemm(layout="GKN")]).lookup(query) == Table(others).lookup(
+            query
+        )

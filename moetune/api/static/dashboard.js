@@ -159,7 +159,7 @@ async function loadLayer() {
 
 async function loadAll() {
   const device = $("device").value;
-  for (const format of ["json", "csv"]) $(`download-${format}`).href = `v1/table?${query({ device, format })}`;
+  for (const format of ["json", "csv"]) $(`download-${format}`).href = `v1/table?${query({ device, format, rows: "all" })}`;
   await Promise.all([
     load("dashboard/overview", { device, search: $("search").value, triton: $("triton").value }, drawOverview)
       .then(loadLayer),

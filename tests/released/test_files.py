@@ -1,4 +1,4 @@
-"""What earlier releases wrote must open for ever. Never regenerate the files in released/."""
+"""What earlier releases wrote must open for ever. Never regenerate the files in files/."""
 
 import sqlite3
 from contextlib import closing
@@ -12,7 +12,7 @@ from moetune.spec import Config
 from moetune.table import Query
 from tests.samples import H100, entry, imported, run, tile, trial
 
-RELEASED = Path(__file__).with_name("released")
+RELEASED = Path(__file__).with_name("files")
 GEMM = {"block_m": 64, "block_n": 128, "block_k": 64, "stages": 3, "warps": 4}
 NATIVE = Config(
     {"sched_block": 128, "sched_threads": 256}
@@ -37,7 +37,7 @@ def test_a_database_of_schema_0001(tmp_path):
         connection.executescript((RELEASED / "database-0001.sql").read_text())
     with Store(tmp_path / "old.db") as store:
         assert store.table().entries == BEST
-        assert store.trials_for() == [(run(), trial())]
+        assert (store.runs(), store.trials("run-1")) == ([run()], [trial()])
         # These go by the stored hashes, which therefore must not change either.
         assert store.history(entry().key) == [entry()]
         assert store.offer(BEST) == ["unchanged"] * 3

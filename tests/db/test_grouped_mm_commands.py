@@ -1,4 +1,4 @@
-"""Rows of grouped_mm in the lookup, the files and the commands, beside the layer's."""
+"""Rows of grouped_mm in the commands that use the store, beside the layer's."""
 
 import shlex
 from dataclasses import replace
@@ -8,26 +8,19 @@ import pytest
 from moetune.db.store import Store
 from moetune.formats.tables import write_table
 from moetune.spec import GemmShape
-from moetune.table import Query, Table
+from moetune.table import Table
 from moetune.targets.native.config import fields_in_use
 from moetune.targets.native.grouped_mm_rules import flat_gemm
 from moetune.targets.native.layer_rules import default_gemm
 from tests.samples import FLAGS, H100, entry, gemm, gemm_config, imported, run, trial
 
 OP = ("--op", "grouped_mm")
-FIVE = (H100.name, 128, 512, 2048, 1024)
 GKN = gemm(stages=4, layout="GKN")
 
 
 def keep(*entries, db=None):
     with Store(db) as store:
         store.offer(entries, devices=[H100], force=True)
-
-
-@pytest.mark.parametrize("others", [[], [entry()], [imported()]])
-def test_a_lookup_that_names_no_op_never_sees_a_gemm(others):
-    for query in (Query(*FIVE), Query(*FIVE, top_k=1), Query(*FIVE, op="experts")):
-        assert Table([*others, gemm(), GKN]).lookup(query) == Table(others).lookup(query)
 
 
 def test_lookup_settles_the_layout_and_falls_back_to_the_rule(cli):
@@ -64,7 +57,7 @@ def test_export_and_import(cli, tmp_path, name):
 
 
 def test_import_leaves_out_what_cannot_run(cli, tmp_path):
-    bad = [gemm(1, config=entry().config), gemm(variant="NK"), gemm(target="vllm"), gemm(top_k=8)]
+    bad = [gemm(1, config=entry().config), gemm(variant=""), gemm(target="vllm"), gemm(top_k=8)]
     write_table(Table([GKN, *bad], [H100]), tmp_path / "t.json")
     assert "left out 4 illegal rows" in cli("import", tmp_path / "t.json").err
     assert [row["variant"] for row in cli.json("list")["entries"]] == ["gkn"]
@@ -102,7 +95,8 @@ def test_merge_keeps_a_gemms_runs(cli, tmp_path, location):
         store.offer([GKN], runs=[tuned], trials=[trial()])
     cli.json("merge", tmp_path / "other.db", "--db", location)
     with Store(location) as store:
-        assert (store.table().entries, store.trials_for()) == ((GKN,), [(tuned, trial())])
+        assert (store.table().entries, store.runs()) == ((GKN,), [tuned])
+        assert store.trials(tuned.id) == [trial()]
     [listed] = cli.json("list", "--runs", *OP, "--db", location)["runs"]
     assert (listed["shape"]["variant"], listed["settings"]) == ("gkn", {"seed": 1})
 

@@ -14,6 +14,7 @@ from moetune.formats.tables import read_table
 from moetune.runtime import client as client_module
 from moetune.runtime.client import Client
 from moetune.table import Query
+from tests.api.conftest import http, start, store, url
 from tests.api.services import (
     H100,
     H200,
@@ -26,6 +27,9 @@ from tests.api.services import (
     key,
     report,
 )
+from tests.samples import gemm
+
+__all__ = ["http", "start", "store", "url"]  # the service's fixtures
 
 
 @pytest.fixture
@@ -169,6 +173,8 @@ def test_a_forked_child_goes_on_and_a_short_job_reports_as_it_exits(url, http):
     script = """
 import os, sys
 from moetune.runtime.client import Client
+from tests.api.conftest import http, start, store, url
+from tests.samples import gemm
 from tests.api.services import H100, eventually, key
 client = Client(sys.argv[1], H100, refresh_s=0.05, start_timeout_s=30)
 if os.fork() == 0:
@@ -195,3 +201,13 @@ sys.exit(code)
 def test_a_malformed_url_is_refused(bad):
     with pytest.raises(InputError, match="must be like"):
         Client(bad, H100)
+
+
+def test_a_refused_gemm_does_not_cost_the_layers_misses(url, http):
+    client = Client(url, H100, token=TOKEN, refresh_s=0.1, start_timeout_s=30)
+    try:
+        client._misses = {gemm(top_k=8).key: 1, key(): 1}
+        [miss] = eventually(lambda: http.get("/v1/misses").json()["misses"])
+    finally:
+        client.close()
+    assert miss["op"] == "experts"

@@ -11,6 +11,7 @@ from moetune.fleet import worker
 from moetune.fleet.service import Service
 from moetune.formats.sweep import read_sweep
 from moetune.runtime.client import Client
+from moetune.spec import GemmShape
 from moetune.table import Query
 from moetune.weights import weight_format
 from tests.api.services import (
@@ -124,7 +125,7 @@ def test_a_result_is_pushed_when_the_service_is_back(url, http, store, cli, monk
     def flaky_post(self, path, body, retry=True):
         if path == "/v1/results" and outages:
             raise outages.pop()
-        if store.revision() and path == "/v1/leases":
+        if store.snapshot_number() and path == "/v1/leases":
             raise KeyboardInterrupt
         return post(self, path, body, retry)
 
@@ -141,3 +142,42 @@ def test_a_worker_refuses_bad_input(url, cli, monkeypatch):
     assert "401" in cli.refused("worker", url, "--replay", SWEEP)
     assert "--lease" in cli.refused("worker", url, "--lease", "0s")
     assert "GPU" in cli.refused("worker", url, "--gpu", 99)
+
+
+@pytest.mark.slow
+def test_a_grouped_mm_miss_is_tuned_by_a_worker_and_comes_back(url, http, cli, monkeypatch):
+    import torch
+
+    import moetune
+    from moetune.kernels.checks import INTERPRETER
+    from moetune.runtime import active
+    from moetune.tuner.workers.processes import Zygote
+
+    if torch.cuda.is_available():
+        pytest.skip("the worker here runs in Triton's interpreter")
+    host = "moetune.targets.native.binding", "tests.tuner.host_card"
+    monkeypatch.setenv("MOETUNE_TOKEN", TOKEN)
+    monkeypatch.setattr("moetune.runtime.client.Client", partial(Client, refresh_s=0.1))
+    monkeypatch.setattr("moetune.tuner.tune.start_zygote", lambda _: Zygote(*host))
+    monkeypatch.setattr(
+        worker, "gpu_ability", lambda *_: worker.Ability(INTERPRETER.name, ["native"])
+    )
+    a, b = torch.randn(2, 5, 32).half(), torch.randn(2, 32, 48).half()
+    shape = GemmShape.of(2, 48, 32, "fp16", "GKN")
+    try:
+        moetune.configure(url)
+        moetune.grouped_mm(a[:, :0], b)
+        moetune.grouped_mm(a.float(), b.float())
+        moetune.grouped_mm(a, b)
+        [miss] = eventually(lambda: http.get("/v1/misses").json()["misses"])
+        assert (miss["tokens"], miss["count"]) == (10, 1)
+        [lease] = cli.json("worker", url, "--trials", 2, "--once")["leases"]
+        assert (lease["pushed"]["added"], lease["error"]) == (1, None)
+        eventually(
+            lambda: active.current().resolver.resolve(INTERPRETER, shape, 10).match == "exact"
+        )
+        out = moetune.grouped_mm(a, b)
+    finally:
+        active.replace(None)
+    torch.testing.assert_close(out.double(), a.double() @ b.double(), atol=2e-2, rtol=1e-2)
+    assert http.get("/v1/misses").json()["total"] == 0

@@ -1,0 +1,3 @@
+from tests.api.conftest import http, start, store, url
+
+__all__ = ["http", "start", "store", "url"]
