@@ -4,14 +4,12 @@ A stage's time is what it adds to a graph of the stages before it. Timed alone, 
 its input out of the cache, and could not overlap the end of the kernel before it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from statistics import median
-from types import ModuleType
-from typing import Any, NamedTuple
-from unittest.mock import patch
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -20,17 +18,29 @@ from moetune.bench.layer import VLLM, case_of, match_of
 from moetune.bench.report import Report, Row
 from moetune.errors import InputError
 from moetune.kernels import grouped_mm, layer
+from moetune.kernels.plan import Step
 from moetune.ops import LayerInputs, reference
-from moetune.runtime import ops
+from moetune.runtime import active, ops
 from moetune.runtime.resolver import Resolver
 from moetune.spec import Config, Shape
+from moetune.targets.native.grouped_mm_rules import parse_gemm_config
 from moetune.tuner.routing import Routing
 from moetune.tuner.workers.cuda import Card
 from moetune.tuner.workers.workload import Workloads
 
 STAGES = ("FusedTopK", "Permute", "Sched", "GEMM up", "SiluAndMul", "GEMM down", "Unpermute")
+_FUSED_STAGES = ("FusedTopK", "Sched", "GEMM up", "GEMM down", "Unpermute")
 STAGED = f"{OURS}-staged"
 PEERS = {"vllm": VLLM}
+_STAGE_OF = {
+    Step.SORT: "Sched",
+    Step.UP: "GEMM up",
+    Step.UP_DIRECT: "GEMM up",
+    Step.DOWN: "GEMM down",
+    Step.DOWN_DIRECT: "GEMM down",
+    Step.DOWN_SCATTER: "GEMM down",
+    Step.COMBINE: "Unpermute",
+}
 
 Mark = Callable[[str], None]  # called when a stage has been launched
 
@@ -53,7 +63,7 @@ def run(
     wanted: Sequence[str] | None,
 ) -> None:
     card, device = report.card, report.card.device
-    if any(shape.dtype == "fp8_block" or shape.activation != "silu" for shape in shapes):
+    if any(shape.weights.scaled or shape.activation != "silu" for shape in shapes):
         raise InputError("the staged layer has only bf16 and fp16 experts with the silu activation")
     resolver = Resolver.read_once(location, device)
     peers = report.import_peers(PEERS, wanted)
@@ -67,7 +77,10 @@ def run(
             calls = [Routed(shape, call, _gating(shape, call), found.config) for call in work.calls]
             error_of = partial(reference.output_error, expected=work.expected)
             outcome = compete(card, contenders, calls, error_of, shape.weights.tolerance)
-            stages = {name: _stages(card, pipeline, calls) for name, pipeline in pipelines.items()}
+            stages = {
+                OURS: _stages(card, _fused, _FUSED_STAGES, calls),
+                STAGED: _stages(card, _staged, STAGES, calls),
+            }
             shown, details = {"match": match_of(found)}, {"stages": stages}
             report.add(Row(case_of(shape, count), work.floor_us, outcome, shown, details))
         del workloads, work, calls
@@ -93,35 +106,18 @@ def _bind(pipeline: Pipeline, routed: Routed) -> Call:
     return partial(pipeline, routed, lambda stage: None)
 
 
-@contextmanager
-def _marking_gemms(
-    module: ModuleType, launchers: Sequence[str], mark: Mark, *marks: tuple[str | None, str]
-) -> Iterator[None]:
-    """Mark before and after each GEMM that the module launches, which no op shows from outside."""
-    left = iter(marks)
-
-    def marked(launch: Callable[..., Any], *args: Any) -> Any:
-        before, after = next(left)
-        if before:
-            mark(before)
-        result = launch(*args)
-        mark(after)
-        return result
-
-    wrapped: dict[str, Any] = {name: partial(marked, getattr(module, name)) for name in launchers}
-    with patch.multiple(module, **wrapped):
-        yield
-
-
 def _fused(routed: Routed, mark: Mark) -> Tensor:
     shape, inputs, gating, config = routed
     routing = ops.fused_topk(gating, shape.top_k, renormalize=True)
     mark("FusedTopK")
-    launchers = ("launch_gemm", "launch_whole", "launch_up", "launch_down")
-    with _marking_gemms(layer, launchers, mark, ("Sched", "GEMM up"), (None, "GEMM down")):
-        out = ops.fused_experts(inputs.hidden, inputs.w_up, inputs.w_down, *routing, config=config)
-    mark("Unpermute")
-    return out
+    return layer.fused_experts(
+        inputs.hidden,
+        inputs.w_up,
+        inputs.w_down,
+        *routing,
+        config,
+        after_step=lambda step: mark(_STAGE_OF[step]),
+    )
 
 
 def _staged(routed: Routed, mark: Mark) -> Tensor:
@@ -130,14 +126,20 @@ def _staged(routed: Routed, mark: Mark) -> Tensor:
     mark("FusedTopK")
     rows, _, _, offsets, position = ops.permute(inputs.hidden, ids, shape.experts)
     mark("Permute")
-    marks = ("Sched", "GEMM up"), ("Sched", "GEMM down")
-    with _marking_gemms(grouped_mm, ["launch_whole"], mark, *marks):
-        rows = ops.silu_and_mul(ops.grouped_mm(rows, inputs.w_up.mT, offsets[1:]))
-        mark("SiluAndMul")
-        rows = ops.grouped_mm(rows, inputs.w_down.mT, offsets[1:])
+    rows = _grouped_mm(rows, inputs.w_up.mT, offsets[1:], mark)
+    mark("GEMM up")
+    rows = ops.silu_and_mul(rows)
+    mark("SiluAndMul")
+    rows = _grouped_mm(rows, inputs.w_down.mT, offsets[1:], mark)
+    mark("GEMM down")
     out = ops.unpermute(rows, position, weights)
     mark("Unpermute")
     return out
+
+
+def _grouped_mm(a: Tensor, b: Tensor, ends: Tensor, mark: Mark) -> Tensor:
+    config = parse_gemm_config(active.current().gemm_config_for(b, len(a)))
+    return grouped_mm.grouped_mm(a, b, ends, config, partial(mark, "Sched"))
 
 
 def _vllm(routed: Routed, mark: Mark) -> Tensor:
@@ -160,7 +162,9 @@ def _run_prefix(pipeline: Pipeline, routed: Routed, length: int) -> None:
         pipeline(routed, mark)
 
 
-def _stages(card: Card, pipeline: Pipeline, calls: Sequence[Routed]) -> dict[str, dict[str, float]]:
+def _stages(
+    card: Card, pipeline: Pipeline, stages: Sequence[str], calls: Sequence[Routed]
+) -> dict[str, dict[str, float]]:
     marks: list[str] = []
     pipeline(calls[-1], marks.append)
     graphs = [
@@ -168,7 +172,7 @@ def _stages(card: Card, pipeline: Pipeline, calls: Sequence[Routed]) -> dict[str
         for length in range(1, len(marks) + 1)
     ]
     samples_us = time_in_turns(card, graphs)
-    times_us = dict.fromkeys(marks, 0.0)
+    times_us = dict.fromkeys(stages, 0.0)  # a stage that the plan does without takes no time
     earlier = [[0.0] * len(samples_us[0]), *samples_us]
     for stage, without, with_it in zip(marks, earlier, samples_us, strict=False):
         added_us = median(b - a for a, b in zip(without, with_it, strict=True))

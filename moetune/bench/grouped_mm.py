@@ -19,7 +19,7 @@ from moetune.bench.contest import (
 )
 from moetune.bench.layer import match_of
 from moetune.bench.report import Report, Row, roofline_us
-from moetune.kernels.gemm import runnable
+from moetune.kernels.grouped_mm import config_as_run
 from moetune.ops import reference
 from moetune.runtime import ops
 from moetune.runtime.resolver import Resolver
@@ -84,7 +84,7 @@ def _ours(config: Config, operands: Operands) -> Call:
 
 def _as_run(config: Config, operands: Operands) -> Config:
     """The config, or the one that stands in where its kernel cannot serve these tensors."""
-    return flat_gemm(runnable(parse_gemm_config(config), operands.a, operands.b.mT, False, False))
+    return flat_gemm(config_as_run(parse_gemm_config(config), operands.a, operands.b.mT))
 
 
 def _inductor(operands: Operands) -> Call:

@@ -79,15 +79,23 @@ def _activation_name(experts: Any) -> str:
     return type(act_fn).__name__ if isinstance(act_fn, torch.nn.Module) else str(act_fn.__name__)
 
 
+def _has_own_gate(experts: Any) -> bool:
+    if "_apply_gate" in experts.__dict__:
+        return True
+    gate = type(experts)._apply_gate
+    # The FP8 class has one gate function for all models, which its attributes steer.
+    if _is_quantized(experts):
+        return not gate.__module__.startswith("transformers.integrations.")
+    return bool(gate.__name__ != "_default_apply_gate")
+
+
 def _unsupported_features(experts: Any) -> list[str]:
     found = [
         _LAYOUTS.get(flag, f"{flag}={not usual}")
         for flag, usual in _USUAL_FLAGS.items()
         if getattr(experts, flag, usual) != usual
     ]
-    # The FP8 class has one gate function for all models, which its attributes steer.
-    own_gate = type(experts)._apply_gate.__name__ != "_default_apply_gate"
-    if own_gate and not _is_quantized(experts):
+    if _has_own_gate(experts):
         found.append("a gate function of its own")
     elif _activation_name(experts) not in _ACTIVATIONS:
         found.append(f"the activation {_activation_name(experts)}")

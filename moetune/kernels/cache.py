@@ -11,7 +11,7 @@ from moetune.kernels.triton_api import INTERPRETED
 from moetune.spec import Device
 
 _SET_ASIDE = 3 / 16  # the share of the cache that the driver gives to held lines, by default
-_PASS_GAIN = 4  # the bytes of a row that a pass must write for each that it reads again
+_PASS_GAIN = 4  # a further pass pays if it keeps this many bytes cached for each byte re-read
 
 
 class Pinned(NamedTuple):
@@ -29,7 +29,7 @@ def _room_bytes(device: Device) -> int:
 
 
 def pinned_tokens(hidden: Tensor, wanted: bool, device: Device) -> Pinned:
-    """Unwanted, it is the tensor with no lines, so that both choices run the same binaries."""
+    """The lines to hold. If none are wanted the tensor is still named, which saves a compile."""
     if not (room := _room_bytes(device)):
         return NOTHING
     wanted &= hidden.is_contiguous()

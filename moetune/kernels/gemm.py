@@ -1,6 +1,5 @@
 """Launches one grouped GEMM, on the kernel and the load path that its config and tensors allow."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -11,14 +10,18 @@ from moetune.kernels import checks
 from moetune.kernels.jit.gemm import grouped_gemm
 from moetune.kernels.jit.rows import finish_splits
 from moetune.kernels.launcher import launch
+from moetune.kernels.quantize import FP8
 from moetune.kernels.schedule import Routes, max_tiles
 from moetune.kernels.triton_api import INTERPRETED, can_build_hopper, hopper_kernel
-from moetune.spec import FP8_BLOCK, Device
+from moetune.spec import Device
 from moetune.spec.sizes import cdiv
 from moetune.targets.native.config import GemmConfig
-from moetune.targets.native.resources import portable, programs_per_sm
+from moetune.targets.native.resources import programs_per_sm
+from moetune.weights import WeightFormat
 
 _FINISH_BLOCK = 512
+_HOPPER_STEP = 64  # along K, in 16-bit values
+_HOPPER_OUTPUTS = (torch.bfloat16, torch.float16)
 
 
 class Gemm(NamedTuple):
@@ -28,6 +31,7 @@ class Gemm(NamedTuple):
     b: Tensor  # [E, N, K], or [E, 2N, K] if gated; any strides
     c: Tensor  # [rows, N], contiguous; for a split GEMM, from `new_parts`
     tiles: Tensor | Routes  # a tile table, or the routes from which each tile finds its rows
+    weights: WeightFormat  # of b
     top_k: int = 0  # if not 0, rows of `a` are tokens and are gathered
     order: Tensor | None = None  # with a table and top_k: each row's route
     position: Tensor | None = None  # with no table: receives each route's row
@@ -37,8 +41,8 @@ class Gemm(NamedTuple):
     b_scale: Tensor | None = None
     c_scale: Tensor | None = None  # c is FP8, and this receives its scales
     eviction: str = ""  # the L2 cache's policy for c
-    targets: Tensor | None = None  # each row's token and weight: c is the layer's zeroed output
-    span: int | None = None  # with targets: column tiles to finish for all experts at a time
+    destinations: Tensor | None = None  # each row's token and weight; c is then the zeroed output
+    span: int | None = None  # in a scatter: column tiles to finish for all experts at a time
     zeroes: bool = False  # whether to zero the rows of c that no tile has
 
 
@@ -53,7 +57,7 @@ def _describe_weights(gemm: Gemm, config: GemmConfig) -> TensorDescriptor | None
     b = gemm.b
     if b.stride(2) == 1:
         block = [1, config.width(gemm.gated), config.block_k]
-    elif gemm.gated or b.element_size() == 1:
+    elif gemm.gated or b.dtype == FP8:
         # The up half may start off TMA's 16-byte grid, and tensor cores take FP8 only along K.
         return None
     else:
@@ -65,33 +69,38 @@ def _as_stored(b: Tensor) -> Tensor:
     return b if b.stride(2) == 1 else b.transpose(1, 2)
 
 
-def runnable(
-    config: GemmConfig, a: Tensor, b: Tensor, gathers: bool, inline: bool, gated: bool = False
-) -> GemmConfig:
-    """The config, or its portable form where the specialized kernel cannot serve these tensors."""
-    itemsize = b.element_size()
-    if not config.specialized:
-        # In block FP8, the weights of one matrix instruction must have one scale.
-        too_wide = itemsize == 1 and config.width(gated and config.splits == 1) > FP8_BLOCK
-        return replace(config, block_n=FP8_BLOCK) if too_wide else config
+def _hopper_reads(b: Tensor, output_dtype: torch.dtype, gathers: bool) -> bool:
+    """What the Hopper kernel asks of any GEMM's weights and output."""
     stored = _as_stored(b)
-    whole_steps = b.shape[2] % config.block_k == 0
-    if (
-        can_build_hopper()
-        and not inline
-        and itemsize <= 2
+    return (
+        output_dtype in _HOPPER_OUTPUTS
         and _describable(stored)
         and stored.stride(0) % stored.stride(1) == 0
         # Stored along N, a step past the end would read the next expert's weights.
-        and (stored is b or (whole_steps and itemsize == 2 and not gathers))
-        # FP8 rows are a dense copy. Otherwise Triton learns the alignment of gathered rows only
-        # from a stride that 16 divides.
-        and (itemsize == 1 or _describable(a))
-        and (itemsize == 1 or not gathers or (a.stride(0) % 16 == 0 and whole_steps))
-        and not (config.scatter and b.shape[1] % 8)  # it adds eight columns at a time
-    ):
-        return config
-    return portable(config, checks.FORMATS[b.dtype])
+        and (stored is b or (b.dtype != FP8 and b.shape[2] % _HOPPER_STEP == 0 and not gathers))
+        and can_build_hopper()
+    )
+
+
+def hopper_serves(a: Tensor, b: Tensor) -> bool:
+    """Whether the Hopper kernel can run a bare GEMM on these tensors."""
+    return _describable(a) and _hopper_reads(b, a.dtype, gathers=False)
+
+
+def hopper_serves_up(hidden: Tensor, w_up: Tensor) -> bool:
+    # FP8 rows are a dense copy. Triton learns the alignment of others only from a stride that 16
+    # divides, and their steps have no mask.
+    gatherable = w_up.dtype == FP8 or (
+        _describable(hidden) and hidden.stride(0) % 16 == 0 and hidden.shape[1] % _HOPPER_STEP == 0
+    )
+    return gatherable and _hopper_reads(w_up, hidden.dtype, gathers=True)
+
+
+def hopper_serves_down(hidden: Tensor, w_down: Tensor, scatters: bool) -> bool:
+    _, width, ffn = w_down.shape
+    # It loads rows, and a scatter adds to them, in pieces of 16 bytes.
+    aligned = ffn % 8 == 0 and not (scatters and width % 8)
+    return aligned and _hopper_reads(w_down, hidden.dtype, gathers=False)
 
 
 def _launch_specialized(gemm: Gemm, config: GemmConfig, device: Device, programs: int) -> None:
@@ -109,7 +118,7 @@ def _launch_specialized(gemm: Gemm, config: GemmConfig, device: Device, programs
         a = describe(a, a.shape, a.stride(), [unit, k])
     launch(
         kernel, programs,
-        a, weights, gemm.c, gemm.a_scale, gemm.b_scale, gemm.c_scale, gemm.targets, gemm.span,
+        a, weights, gemm.c, gemm.a_scale, gemm.b_scale, gemm.c_scale, gemm.destinations, gemm.span,
         gemm.tiles, gemm.order, len(gemm.c), gemm.a.stride(0), expert_rows,
         N=gemm.c.shape[1], K=gemm.b.shape[2], TOP_K=gemm.top_k,
         ACTIVATION=gemm.activation, GATED=gemm.gated, EVICTION=gemm.eviction,
@@ -126,16 +135,14 @@ def _launch_specialized(gemm: Gemm, config: GemmConfig, device: Device, programs
 def launch_gemm(gemm: Gemm, config: GemmConfig, device: Device) -> None:
     """The config must be `runnable`. Strides that TMA cannot serve are loaded through pointers."""
     a, b, c, tiles = gemm[:4]
-    rows, width = len(c if gemm.targets is None else a), c.shape[1] // config.splits
+    rows, width = len(c if gemm.destinations is None else a), c.shape[1] // config.splits
     experts, _, depth = b.shape
     inline = isinstance(tiles, Routes)
     tiles_m = rows if inline else max_tiles(rows, experts, config.block_m)
     programs = tiles_m * cdiv(width, config.width(gemm.gated)) * config.splits
     persistent = bool(config.persistent) and not inline
     if persistent:
-        programs = min(
-            programs, device.sm_count * programs_per_sm(config, device, checks.FORMATS[b.dtype])
-        )
+        programs = min(programs, device.sm_count * programs_per_sm(config, device, gemm.weights))
     if config.specialized:
         _launch_specialized(gemm, config, device, programs)
         return
@@ -153,7 +160,7 @@ def launch_gemm(gemm: Gemm, config: GemmConfig, device: Device) -> None:
     launch(
         grouped_gemm, programs,
         a_described or a, b_described or b, c, gemm.a_scale, gemm.b_scale, gemm.c_scale,
-        gemm.targets, gemm.span, *schedule, rows, gemm.position, a.stride(0), *b.stride(),
+        gemm.destinations, gemm.span, *schedule, rows, gemm.position, a.stride(0), *b.stride(),
         E=experts, N=width, K=depth, TOP_K=gemm.top_k, ACTIVATION=gemm.activation, GATED=gemm.gated,
         BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_K=config.block_k,
         A_TMA=a_described is not None, B_TMA=b_described is not None, B_K_MAJOR=b.stride(2) == 1,

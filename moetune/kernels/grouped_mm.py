@@ -1,13 +1,16 @@
 """The bare grouped GEMM, with the calling convention of torch._grouped_mm."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from moetune.errors import InputError
 from moetune.kernels import checks
-from moetune.kernels.gemm import Gemm, launch_whole, runnable
+from moetune.kernels.gemm import Gemm, hopper_serves, launch_whole
 from moetune.kernels.jit.schedule import tile_groups
 from moetune.kernels.launcher import launch
-from moetune.kernels.schedule import bins, new_tile_table
+from moetune.kernels.plan import runnable
+from moetune.kernels.schedule import bins, new_tiling
 from moetune.spec import MAX_EXPERTS, check_size
 from moetune.spec.sizes import cdiv
 from moetune.targets.native.config import GemmConfig
@@ -18,13 +21,27 @@ _TILES_PER_GROUP = 8
 _TILES_PER_PROGRAM = 128
 
 
-def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None, config: GemmConfig) -> Tensor:
+def config_as_run(config: GemmConfig, a: Tensor, b: Tensor) -> GemmConfig:
+    """The config, or its portable stand-in. `b` is [G, N, K], in either memory order."""
+    return runnable(
+        config, checks.FORMATS[b.dtype], bool(config.specialized) and hopper_serves(a, b)
+    )
+
+
+def grouped_mm(
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None,
+    config: GemmConfig,
+    after_schedule: Callable[[], None] | None = None,
+) -> Tensor:
     """Multiply each group of rows by its own matrix, accumulating in fp32.
 
     Args:
         a: [S, K] with `offs`, or [G, M, K] without.
         b: [G, K, N], in either memory order.
         offs: [G], each group's end row. Rows past the last end come out as zero.
+        after_schedule: called between the scheduler's launch and the GEMM's.
 
     Returns:
         [S, N] or [G, M, N].
@@ -41,7 +58,8 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None, config: GemmConfig) ->
         raise InputError("a 2-D a needs offs, the end row of each group")
     else:
         checks.check_tensor("a", a, (groups, None, depth), (b.dtype,), b)
-    check_gemm(config, device, checks.FORMATS[b.dtype])
+    weights = checks.FORMATS[b.dtype]
+    check_gemm(config, device, weights)
     shape = (*a.shape[:-1], width)
     if a.numel() == 0 or width == 0:
         return a.new_zeros(shape)
@@ -49,17 +67,20 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None, config: GemmConfig) ->
     a, b = checks.with_dense_rows(a.reshape(-1, depth)), b.transpose(1, 2)
     rows = len(a)
     checks.check_rows("rows", rows)
-    config = runnable(config, a, b, False, False)
+    config = config_as_run(config, a, b)
     out = a.new_empty(shape)
-    tiles = new_tile_table(rows, groups, config, a)
+    tiling = new_tiling(rows, groups, config, weights, a)
     row_tiles = cdiv(rows, config.block_m)
     # Few programs, since each keeps the GEMM off a multiprocessor.
     programs = cdiv(row_tiles, min(_TILES_PER_GROUP * groups, _TILES_PER_PROGRAM))
     with checks.on_device_of(a):
         launch(
             tile_groups, min(programs, device.sm_count),
-            offs, rows, tiles, config.block_m, config.granule(checks.FORMATS[b.dtype]),
+            offs, rows, *tiling,
             G=groups, BINS=bins(groups), **checks.dependent_launch(device),
         )  # fmt: skip
-        launch_whole(Gemm(a, b, out.view(rows, width), tiles, zeroes=True), config, device)
+        if after_schedule is not None:
+            after_schedule()
+        gemm = Gemm(a, b, out.view(rows, width), tiling.table, weights, zeroes=True)
+        launch_whole(gemm, config, device)
     return out

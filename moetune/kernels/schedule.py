@@ -12,7 +12,7 @@ from moetune.kernels.launcher import launch
 from moetune.spec import MAX_EXPERTS, Device, check_size
 from moetune.spec.sizes import cdiv, power_of_two
 from moetune.targets.native.config import GemmConfig, SchedConfig
-from moetune.weights import BF16, WeightFormat
+from moetune.weights import WeightFormat
 
 # Up to here each program counts all routes itself, which is quicker than a second launch.
 _UNCOUNTED_ROUTES = 2048
@@ -46,14 +46,34 @@ class Routes(NamedTuple):
         return self.ids, self.expert_map, 0 if self.expert_map is None else self.expert_map.numel()
 
 
+class Tiling(NamedTuple):
+    """Room for one GEMM's tile table, and how the scheduler is to cut the rows."""
+
+    table: Tensor
+    block_m: int
+    granule: int
+
+
+class Tilings(NamedTuple):
+    """What the scheduler writes for a layer's GEMMs."""
+
+    order: Tensor  # each row's route
+    up: Tiling
+    down: Tiling
+
+
 def max_tiles(rows: int, experts: int, block_m: int) -> int:
     """The most tiles that any routing of these rows can need."""
     return min(rows, rows // block_m + experts)
 
 
-def new_tile_table(rows: int, experts: int, config: GemmConfig, like: Tensor) -> Tensor:
+def new_tiling(
+    rows: int, experts: int, config: GemmConfig, weights: WeightFormat, like: Tensor
+) -> Tiling:
+    """A table serves one launch only: the Hopper kernel uses up the counter in it."""
     size = (1 + max_tiles(rows, experts, config.block_m)) * TILE_FIELDS.value
-    return torch.empty(size, dtype=torch.int32, device=like.device)
+    table = torch.empty(size, dtype=torch.int32, device=like.device)
+    return Tiling(table, config.block_m, config.granule(weights))
 
 
 def bins(experts: int) -> int:
@@ -66,17 +86,16 @@ def sort_routes(
     config: SchedConfig,
     device: Device,
     *,
-    form: WeightFormat = BF16,
-    tiles: tuple[Tensor, Tensor, GemmConfig, Tensor, GemmConfig] | None = None,
+    tilings: Tilings | None = None,
     totals: tuple[Tensor, Tensor, Tensor] | None = None,
     pinned: cache.Pinned = cache.NOTHING,
-    targets: tuple[Tensor, Tensor] | None = None,
+    destinations: tuple[Tensor, Tensor] | None = None,
     quantized: tuple[Tensor, Tensor, Tensor] | None = None,
 ) -> None:
-    """Fill `position`, and either `tiles` (the order, then each GEMM's table) or `totals`.
+    """Fill `position`, and either `tilings` or `totals` (each expert's start, size and offset).
 
     Args:
-        targets: the routing weights, and room for each row's token and weight.
+        destinations: the routing weights, and room for each row's token and weight.
         quantized: the tokens, and room for their FP8 values and scales.
     """
     count = routes.ids.numel()
@@ -91,18 +110,9 @@ def sort_routes(
             jit.count_routes, chunks, *routes.arguments, counts, count, chunk, num_warps=8, **shared
         )
     tables: tuple[object, ...] = (None, None, 0, 0, None, 0, 0)
-    if tiles is not None:
-        order, up_tiles, up, down_tiles, down = tiles
-        tables = (
-            order,
-            up_tiles,
-            up.block_m,
-            up.granule(form),
-            down_tiles,
-            down.block_m,
-            down.granule(form),
-        )
-    weights, into = targets or (None, None)
+    if tilings is not None:
+        tables = (tilings.order, *tilings.up, *tilings.down)
+    weights, into = destinations or (None, None)
     programs, per_row, groups = cdiv(count, config.block), 0, 0
     tokens: tuple[object, ...] = (None, 0, 0, None, None)
     if quantized is not None:

@@ -50,7 +50,10 @@ def fused_topk(
         choice = members.masked_fill(rank[..., None] >= top_groups, -math.inf).flatten(1)
     ids = choice.argsort(descending=True, stable=True)[:, :top_k]
     weights = scores.gather(1, ids)
-    return weights / weights.sum(-1, keepdim=True) if renormalize else weights, ids.int()
+    if renormalize:
+        total = weights.sum(-1, keepdim=True)
+        weights = torch.where(total == 0, 0.0, weights / total)  # every score may underflow
+    return weights, ids.int()
 
 
 def _local_ids(topk_ids: Tensor, experts: int, expert_map: Tensor | None) -> Tensor:

@@ -26,7 +26,7 @@ from moetune.spec import (
 )
 from moetune.targets.native import grouped_mm_rules, limits
 from moetune.targets.native import layer_rules as rules
-from moetune.targets.native.config import flatten
+from moetune.targets.native.config import fields_in_use, flatten
 from moetune.weights import FP32
 
 _MEMO_LIMIT = 2**16
@@ -140,7 +140,7 @@ def _for_fp32(found: Resolution, device: Device, shape: Shape, tokens: int) -> R
         return found
     gemm = partial(rules.default_gemm, device, shape.experts, tokens * shape.top_k, weights=FP32)
     up, down = gemm(shape.up_width, shape.hidden), gemm(shape.hidden, shape.ffn)
-    config = found.config | flatten("up", up) | flatten("down", down)
+    config = fields_in_use(found.config | flatten("up", up) | flatten("down", down))
     return Resolution(config, "default", DEFAULT_RULE, False, "fp16's tiles do not fit fp32", None)
 
 

@@ -12,7 +12,8 @@ from moetune.errors import InputError, MoetuneError
 Args = ParamSpec("Args")
 Result = TypeVar("Result")
 
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+# Any other type may be a tensor subclass that holds no memory of its own, such as DTensor.
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, str})
 
 
 class NoGradientError(MoetuneError, NotImplementedError):
@@ -100,10 +101,9 @@ def _has_tangent(value: object) -> bool:
 
 def _is_watched(args: tuple[Any, ...]) -> bool:
     """Whether autograd, a tracer or a tensor subclass has to see this call."""
-    first = args[0]
     return bool(
-        type(first) not in _PLAIN_TENSORS
-        or first.is_meta
+        not _PLAIN_TYPES.issuperset(map(type, args))
+        or args[0].is_meta
         or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args))
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()

@@ -151,6 +151,18 @@ def test_unsupported_layouts_are_refused_by_name():
             experts(x.hidden, x.ids.long(), x.weights)
 
 
+def test_a_gate_function_that_replaces_the_usual_one_is_refused():
+    model = build(CONFIGS["qwen3"](num_hidden_layers=1))
+    model.set_experts_implementation("moetune")
+    plain, quantized, subclassed = model.model.layers[0].mlp.experts, fp8_experts(), fp8_experts()
+    plain._apply_gate = quantized._apply_gate = lambda gate_up: gate_up.chunk(2, -1)[1]
+    type(subclassed)._apply_gate = lambda self, gate_up: gate_up.chunk(2, -1)[1]
+    x = Layer.random()
+    for experts in (plain, quantized, subclassed):
+        with pytest.raises(InputError, match="a gate function of its own"):
+            experts(x.hidden, x.ids.long(), x.weights)
+
+
 def test_a_layout_flag_of_a_later_release_is_refused(monkeypatch):
     model = build(CONFIGS["qwen3"](num_hidden_layers=1))
     monkeypatch.setattr(transformers_experts, "_USUAL_FLAGS", {})
@@ -161,6 +173,7 @@ def test_a_layout_flag_of_a_later_release_is_refused(monkeypatch):
         model(token_ids(3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["moetune, {moe}", "{moe}, moetune"])
 def test_importing_moetune_registers_it_in_either_order(order):
     moe = "transformers.integrations.moe as moe"

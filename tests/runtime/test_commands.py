@@ -22,7 +22,6 @@ from moetune.spec import (
 )
 from moetune.table import Table
 from moetune.targets import get_target
-from moetune.targets.native import layer_rules as rules
 
 CARD = devices.find_device("NVIDIA L40S")
 LAYER = shipped.LAYERS["qwen3-30b-tp1"]
@@ -30,7 +29,7 @@ FLAGS = "--experts 128 --top-k 8 --hidden 2048 --ffn 768 --dtype bf16 --activati
 
 
 def row(tokens, shape=LAYER, **changes):
-    config = rules.default_config(CARD, shape, tokens)
+    config = get_target("native").default_config(CARD, shape, tokens)
     entry = Entry(Key.of(CARD.name, shape, tokens), config, Origin.MEASURED, 900.0)
     return replace(entry, **{"toolchain": get_target("native").toolchain()} | changes)
 
@@ -162,4 +161,4 @@ def test_shipped_rows_were_measured_and_fit_their_device(path):
     assert shipped.shipped_table(device.name).entries == table.entries
     for entry in table.entries:
         assert (entry.origin, entry.latency_us > 0) == (Origin.MEASURED, True)
-        rules.check_config(entry.config, device, entry.key.shape)
+        get_target("native").check_config(entry.config, device, entry.key.shape)

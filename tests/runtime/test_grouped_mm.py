@@ -12,6 +12,7 @@ from moetune.spec import GemmShape
 from moetune.table import Table
 from moetune.targets.native.config import GemmConfig
 from moetune.targets.native.layer_rules import default_gemm
+from moetune.weights import FP16, FP32
 from tests.runtime.layers import PLACE
 from tests.samples import gemm, gemm_config
 
@@ -27,8 +28,8 @@ def stored(stages):
     return GemmConfig(**gemm_config(stages))
 
 
-def default(rows, itemsize=2):
-    return default_gemm(checks.current_device(), G, rows, N, K, itemsize)
+def default(rows, weights=FP16):
+    return default_gemm(checks.current_device(), G, rows, N, K, weights)
 
 
 @pytest.fixture
@@ -73,7 +74,7 @@ def test_each_layout_takes_its_own_row(source, multiply):
     assert multiply([8] * G, "GKN", batched=True) == stored(4)
     assert multiply([1, 0, 17, 2]) == stored(2)
     assert multiply([1, 0, 0, 2], "GKN") == default(3)
-    assert multiply([8] * G, dtype=torch.float32) == default(32, 4)
+    assert multiply([8] * G, dtype=torch.float32) == default(32, FP32)
 
 
 def test_the_snapshot_and_then_the_shipped_table_stand_in(source, multiply, monkeypatch):

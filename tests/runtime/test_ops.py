@@ -6,12 +6,13 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.two_tensor import TwoTensor
 
 import moetune
 from moetune.errors import IllegalConfigError, InputError
 from moetune.ops import reference
 from moetune.spec import Shape
-from moetune.weights import weight_format
+from moetune.weights import BLOCK_FP8, weight_format
 from tests.runtime.layers import PLACE, Layer, config
 
 GEMM = {"block_m": 16, "block_n": 32, "block_k": 32, "stages": 2, "warps": 4}
@@ -190,6 +191,28 @@ def test_no_gradient_is_silently_zero(name):
         op(forward_ad.make_dual(first, torch.ones_like(first)), *rest)
     with pytest.raises(NotImplementedError, match=f"{name} is forward-only"):
         torch.func.grad(lambda x: as_tuple(op(x, *rest))[0].sum())(first)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_a_tensor_subclass_in_any_place_gets_its_own_dispatch(name):
+    op, args = getattr(moetune, name), calls()[name]
+    expected = as_tuple(op(*args))[0]
+    for index, value in enumerate(args):
+        if isinstance(value, torch.Tensor):
+            wrapped = TwoTensor(value, value.clone())  # holds no memory of its own
+            got = as_tuple(op(*args[:index], wrapped, *args[index + 1 :]))[0]
+            assert torch.equal(got.a, expected)
+            assert torch.equal(got.b, expected)
+
+
+def test_a_bad_scale_is_named_as_the_caller_spells_it():
+    x = Layer.random(shape=Shape(2, 2, 128, 128, "fp16"))
+    (w_up, up_scale), (w_down, down_scale) = map(BLOCK_FP8.quantize, (x.w_up, x.w_down))
+    scales = {"w_gate_up_scale": up_scale, "w_down_scale": down_scale}
+    for name in scales:
+        for bad in (None, scales[name][:1]):
+            with pytest.raises(InputError, match=name):
+                moetune.fused_experts(x.hidden, w_up, w_down, *x.args[3:], **scales | {name: bad})
 
 
 def test_tracers_and_meta_tensors_see_the_operator():

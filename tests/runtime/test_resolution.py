@@ -11,7 +11,7 @@ from moetune.kernels import checks
 from moetune.runtime import active, shipped, sources
 from moetune.spec import Toolchain
 from moetune.table import Table
-from moetune.targets.native import layer_rules as rules
+from moetune.targets import get_target
 from tests.runtime.layers import SHAPE, Layer, config, entry, write
 
 
@@ -29,7 +29,7 @@ def test_default_rule_needs_nothing_and_creates_nothing(tmp_path, monkeypatch, l
     monkeypatch.setenv("MOETUNE_CACHE_DIR", str(tmp_path / "cache"))
     x = Layer.random()
     x.assert_right(moetune.fused_experts(*x.args))
-    assert launched == [rules.default_config(checks.current_device(), SHAPE, 8)]
+    assert launched == [get_target("native").default_config(checks.current_device(), SHAPE, 8)]
     assert (x.explain().match, x.explain().source) == ("default", "default rule")
     assert not list(tmp_path.iterdir())
 
@@ -142,7 +142,7 @@ def test_capture_neither_reads_the_source_nor_takes_a_new_config(tmp_path, monke
         monkeypatch.setattr(active, "_capturing", lambda tensor: capturing)
         return active.current().config_for(w_down, (8, 2), "silu")
 
-    assert resolve(capturing=True) == rules.default_config(device, SHAPE, 8)
+    assert resolve(capturing=True) == get_target("native").default_config(device, SHAPE, 8)
     assert "moetune.warmup" in caplog.text
     assert resolve(capturing=False) == config()
     active.current().resolver.open(device).table = Table([entry(8, config(3))])

@@ -30,7 +30,7 @@ def test_each_caller_gets_its_own_row(tmp_path, launched, name):
 def test_a_deterministic_caller_never_scatters(tmp_path, shape):
     moetune.configure(write(tmp_path / "t.json", entry(8, SCATTER, shape)))
     found = Layer.random(shape=ORDERED).explain()
-    assert (found.match, found.config["down_scatter"]) == ("default", 0)
+    assert (found.match, "down_scatter" in found.config) == ("default", False)
 
 
 def test_with_no_row_of_its_own_prefill_scatters_and_decode_takes_the_ordered_row():

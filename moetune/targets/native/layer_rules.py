@@ -133,8 +133,10 @@ def default_config(device: Device, shape: Shape, tokens: int) -> Config:
 
 
 def _may_scatter(shape: Shape) -> bool:
-    """Two terms have the same sum in either order. With top-k equal to E a token may have more:
-    that key also serves a rank with fewer experts than top-k.
+    """Whether the order of a token's additions is free, or cannot change their sum.
+
+    Two terms have one sum in either order. But a key whose top-k equals E also serves a rank that
+    holds fewer experts than the model's top-k, where a token may have more than two routes.
     """
     return shape.variant == UNORDERED or shape.top_k <= min(2, shape.experts - 1)
 

@@ -1,0 +1,210 @@
+"""Launches the steps of a layer's plan, and holds the buffers that pass between them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moetune.kernels import cache
+from moetune.kernels.direct import launch_down, launch_up
+from moetune.kernels.gemm import Gemm, launch_gemm, launch_whole, new_parts
+from moetune.kernels.permute import cleared, combine
+from moetune.kernels.plan import LayerPlan, Step
+from moetune.kernels.quantize import new_quantized, quantize
+from moetune.kernels.schedule import Routes, Tilings, new_tiling, sort_routes
+from moetune.spec import Device, is_gated
+from moetune.spec.sizes import cdiv
+from moetune.weights import WeightFormat
+
+
+class LayerCall(NamedTuple):
+    """The checked arguments of one call."""
+
+    hidden: Tensor  # each row contiguous
+    w_up: Tensor
+    w_down: Tensor
+    w_up_scale: Tensor | None
+    w_down_scale: Tensor | None
+    weights: WeightFormat
+    topk_weights: Tensor  # contiguous
+    routes: Routes
+    activation: str
+    device: Device
+
+
+def run_plan(plan: LayerPlan, call: LayerCall, after_step: Callable[[Step], None] | None) -> Tensor:
+    """The layer's result. The call must have at least one route."""
+    run = _Run(plan, call)
+    for step in plan.steps:
+        _LAUNCHERS[step](run)
+        if after_step is not None:
+            after_step(step)
+    return run.rows
+
+
+class _Run:
+    """Each step replaces `rows` with its result. That frees the last step's for the next buffer."""
+
+    def __init__(self, plan: LayerPlan, call: LayerCall) -> None:
+        self.plan, self.call = plan, call
+        self.route_count = call.routes.ids.numel()
+        self.rows = call.hidden
+        self.scales: Tensor | None = None  # if `rows` is FP8
+        self.position: Tensor | None = None  # each route's row; two direct GEMMs need none
+        self.order: Tensor | None = None  # each row's route
+        self.up_tiles: Tensor | Routes = call.routes
+        self.down_tiles: Tensor | Routes = call.routes
+        self.destinations: Tensor | None = None  # for a scatter: each row's token and weight
+        self.pinned = cache.NOTHING
+        self.first_kept: int | None = None
+
+    def sort(self) -> None:
+        plan, call, count = self.plan, self.call, self.route_count
+        self.position = call.routes.ids.new_empty(count, dtype=torch.int32)
+        self.order = torch.empty_like(self.position)
+        up = new_tiling(count, call.routes.experts, plan.up, call.weights, self.position)
+        down = new_tiling(count, call.routes.experts, plan.down, call.weights, self.position)
+        self.up_tiles, self.down_tiles = up.table, down.table
+        if plan.may_pin:
+            self.pinned = cache.pinned_tokens(call.hidden, bool(plan.sched.pin), call.device)
+        destinations = quantized = None
+        if plan.down.scatter:
+            self.destinations = self.position.new_empty((count, 2))
+            destinations = call.topk_weights, self.destinations
+        if plan.sort_quantizes:
+            self.rows, self.scales = new_quantized(*call.hidden.shape, like=call.hidden)
+            quantized = call.hidden, self.rows, self.scales
+        sort_routes(
+            call.routes,
+            self.position,
+            plan.sched,
+            call.device,
+            tilings=Tilings(self.order, up, down),
+            pinned=self.pinned,
+            destinations=destinations,
+            quantized=quantized,
+        )
+
+    def quantize(self) -> None:
+        self.rows, self.scales = quantize(self.rows, self.call.device)
+
+    def up(self) -> None:
+        plan, call = self.plan, self.call
+        size, scales = (self.route_count, call.w_down.shape[2]), None
+        if plan.up_quantizes:
+            activated, scales = new_quantized(*size, like=call.hidden)
+        else:
+            activated = call.hidden.new_empty(size)
+        if plan.inline:  # the GEMM fills it
+            self.position = call.routes.ids.new_empty(self.route_count, dtype=torch.int32)
+        gemm = Gemm(
+            self.rows,
+            call.w_up,
+            activated,
+            self.up_tiles,
+            call.weights,
+            top_k=call.routes.ids.shape[1],
+            order=self.order,
+            position=self.position if plan.inline else None,
+            activation=call.activation.removesuffix("_no_mul"),
+            gated=is_gated(call.activation),
+            a_scale=self.scales,
+            b_scale=call.w_up_scale,
+            c_scale=scales,
+        )
+        launch_whole(gemm, plan.up, call.device)
+        self.rows, self.scales = activated, scales
+
+    def up_direct(self) -> None:
+        call = self.call
+        self.rows = call.hidden.new_empty((self.route_count, call.w_down.shape[2]))
+        launch_up(
+            call.hidden,
+            call.w_up,
+            call.w_up_scale,
+            self.rows,
+            call.routes,
+            self.position,
+            call.activation,
+            self.plan.up,
+            call.device,
+        )
+
+    def down(self) -> None:
+        plan, call = self.plan, self.call
+        if plan.down.splits > 1:
+            results = new_parts(self.route_count, call.w_down, plan.down)
+        else:
+            results = call.hidden.new_empty((self.route_count, call.hidden.shape[1]))
+        if plan.keeps_results:
+            self.first_kept = cache.first_kept_row(results, call.device)
+        self._launch_down(results, held=self.first_kept is not None)
+
+    def down_direct(self) -> None:
+        call = self.call
+        self.rows = launch_down(
+            self.rows,
+            call.w_down,
+            call.w_down_scale,
+            call.topk_weights,
+            call.routes,
+            self.position,
+            self.plan.down,
+            call.device,
+        )
+
+    def down_scatter(self) -> None:
+        config, device = self.plan.down, self.call.device
+        out = cleared(self.call.hidden, device, self.pinned)
+        passes = cache.scatter_passes(out, self.rows, device)
+        span = cdiv(cdiv(out.shape[1], config.block_n), passes or 1)
+        # The portable kernel's additions take no cache hint.
+        held = bool(passes and config.specialized)
+        self._launch_down(out, held, span)
+        if held:
+            cache.release(out, device)
+
+    def _launch_down(self, into: Tensor, held: bool, span: int | None = None) -> None:
+        call = self.call
+        gemm = Gemm(
+            self.rows,
+            call.w_down,
+            into,
+            self.down_tiles,
+            call.weights,
+            a_scale=self.scales,
+            b_scale=call.w_down_scale,
+            eviction="evict_last" if held else "",
+            destinations=self.destinations,
+            span=span,
+        )
+        launch_gemm(gemm, self.plan.down, call.device)
+        self.rows, self.scales = into, None
+
+    def combine(self) -> None:
+        call = self.call
+        assert self.position is not None
+        self.rows = combine(
+            self.rows,
+            self.position,
+            call.topk_weights,
+            1.0,
+            call.hidden.new_empty(call.hidden.shape),
+            call.device,
+            self.first_kept,
+            self.pinned,
+        )
+
+
+_LAUNCHERS = {
+    Step.SORT: _Run.sort,
+    Step.QUANTIZE_TOKENS: _Run.quantize,
+    Step.UP: _Run.up,
+    Step.UP_DIRECT: _Run.up_direct,
+    Step.QUANTIZE_ACTIVATED: _Run.quantize,
+    Step.DOWN: _Run.down,
+    Step.DOWN_DIRECT: _Run.down_direct,
+    Step.DOWN_SCATTER: _Run.down_scatter,
+    Step.COMBINE: _Run.combine,
+}

@@ -1,0 +1,122 @@
+"""The layer's plan: which kernels run, in which order, and what each does beside its main job.
+
+It is a pure function of the problem, the config and the device. `layer.py` carries it out.
+"""
+
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import lru_cache
+from typing import NamedTuple
+
+from moetune.spec import Config, Device
+from moetune.targets.native.config import GemmConfig, SchedConfig
+from moetune.targets.native.limits import INLINE_ROUTES, checked_layer_config
+from moetune.targets.native.resources import portable
+from moetune.weights import WeightFormat
+
+
+class Step(Enum):
+    """One kernel, with the small launches that serve only it."""
+
+    SORT = "sort"  # the routes by expert, and the tile tables
+    QUANTIZE_TOKENS = "quantize_tokens"
+    UP = "up"
+    UP_DIRECT = "up_direct"
+    QUANTIZE_ACTIVATED = "quantize_activated"
+    DOWN = "down"  # writes a row for each route, which COMBINE sums
+    DOWN_DIRECT = "down_direct"  # sums the routes itself
+    DOWN_SCATTER = "down_scatter"  # adds each row into the zeroed output
+    COMBINE = "combine"
+
+
+class LayerProblem(NamedTuple):
+    """What the plan depends on, of one call."""
+
+    routes: int  # T * top_k
+    gated: bool
+    weights: WeightFormat
+    # Whether the Hopper kernel can be built here, and can address that GEMM's tensors.
+    hopper_serves_up: bool
+    hopper_serves_down: bool
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    steps: tuple[Step, ...]
+    sched: SchedConfig
+    up: GemmConfig  # as it runs, which may be the portable stand-in of the config's
+    down: GemmConfig
+    inline: bool  # there is no SORT: each tile finds its own rows
+    sort_quantizes: bool  # SORT also quantises the tokens
+    up_quantizes: bool  # UP writes its result as FP8
+    may_pin: bool  # SORT may hold the tokens in the L2 cache
+    keeps_results: bool  # DOWN's last rows may wait in the L2 cache for COMBINE
+
+
+def runnable(
+    config: GemmConfig, weights: WeightFormat, hopper_serves: bool, gated: bool = False
+) -> GemmConfig:
+    """A legal config itself, or the nearest that can run on this call's tensors."""
+    if config.specialized:
+        if hopper_serves:
+            return config
+        config = portable(config, weights)
+    if weights.scale_block is not None:
+        # The weights of one matrix instruction must have one scale.
+        block_rows = weights.scale_block[0]
+        if config.width(gated and config.splits == 1) > block_rows:
+            return replace(config, block_n=block_rows)
+    return config
+
+
+@lru_cache(maxsize=16384)
+def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPlan:
+    """Raises IllegalConfigError if the device cannot run the config."""
+    weights = problem.weights
+    layer = checked_layer_config(config, device, weights)
+    inline = (
+        bool(layer.sched.inline)
+        and problem.routes <= INLINE_ROUTES
+        and not (layer.up.direct or layer.down.scatter)
+    )
+    # The Hopper kernel needs a tile table.
+    up = runnable(layer.up, weights, problem.hopper_serves_up and not inline, problem.gated)
+    down = runnable(layer.down, weights, problem.hopper_serves_down and not inline)
+
+    # The direct kernels widen the weights instead of quantising the activations.
+    group = weights.activation_group
+    up_reads_fp8 = group is not None and not up.direct
+    down_reads_fp8 = group is not None and not down.direct
+    sorts = not inline and not (up.direct and down.direct)
+    sort_quantizes = sorts and up_reads_fp8 and bool(layer.sched.quantize)
+    # A tile can find a group's scale only if it holds the whole group.
+    whole_groups = bool(up.specialized) or (up.width(problem.gated) == group and up.splits == 1)
+    up_quantizes = down_reads_fp8 and whole_groups and not up.direct
+
+    steps = [Step.SORT] if sorts else []
+    if up_reads_fp8 and not sort_quantizes:
+        steps.append(Step.QUANTIZE_TOKENS)
+    steps.append(Step.UP_DIRECT if up.direct else Step.UP)
+    if down_reads_fp8 and not up_quantizes:
+        steps.append(Step.QUANTIZE_ACTIVATED)
+    steps += _down_steps(down)
+    return LayerPlan(
+        tuple(steps),
+        layer.sched,
+        up,
+        down,
+        inline=inline,
+        sort_quantizes=sort_quantizes,
+        up_quantizes=up_quantizes,
+        # Only the combine or the scatter lets go of the tokens again.
+        may_pin=sorts and not down.direct and group is None,
+        keeps_results=not inline and Step.COMBINE in steps and down.splits == 1,
+    )
+
+
+def _down_steps(down: GemmConfig) -> list[Step]:
+    if down.direct:
+        return [Step.DOWN_DIRECT]
+    if down.scatter:
+        return [Step.DOWN_SCATTER]
+    return [Step.DOWN, Step.COMBINE]
