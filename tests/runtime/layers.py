@@ -13,7 +13,6 @@ from moetune.spec import Entry, Key, Origin, Shape
 from moetune.table import Table
 from moetune.targets import get_target
 from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig
-from moetune.weights import weight_format
 
 PLACE = "cuda" if torch.cuda.is_available() else "cpu"
 SHAPE = Shape(4, 2, 64, 32, "fp16")
@@ -70,8 +69,7 @@ class Layer:
         return moetune.explain(self.w_down, self.ids.shape[1], len(self.hidden))
 
     def assert_right(self, out, **options):
-        name = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}[out.dtype]
         with torch.no_grad():
             error = reference.output_error(out, reference.fused_experts(*self.args, **options))
         assert out.dtype == self.hidden.dtype
-        assert error < weight_format(name).tolerance
+        assert error < checks.FORMATS[out.dtype].tolerance
