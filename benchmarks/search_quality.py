@@ -7,13 +7,10 @@ Every method measures the engine's default first, and only distinct configs coun
 
 import argparse
 import math
-import random
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 from statistics import geometric_mean
-
-import optuna
 
 from moetune.cli.output import print_table
 from moetune.formats.sweep import Sweep, read_sweep
@@ -37,60 +34,35 @@ def candidates(sweep: Sweep, tokens: int) -> list[Config]:
 def default(sweep: Sweep, tokens: int) -> Config:
     """The target's default, or the first config of a sweep that lacks it."""
     device, recorded = cautious_device(sweep.device), sweep.measurements[tokens]
-    config = get_target(sweep.target).default_config(device, sweep.shape, tokens)
+    target = get_target(sweep.target)
+    whole = target.complete(sweep.shape, target.default_config(device, sweep.shape, tokens))
+    config = Config({name: whole[name] for name in sweep.columns if name in whole})
     return config if config in recorded else next(iter(recorded))
 
 
-def random_search(sweep: Sweep, trials: int, seed: int) -> Tried:
-    rng = random.Random(seed)
-    tried = {}
-    for tokens in sweep.tokens:
-        first = default(sweep, tokens)
-        rest = [config for config in candidates(sweep, tokens) if config != first]
-        tried[tokens] = [first, *rng.sample(rest, min(trials - 1, len(rest)))]
-    return tried
-
-
-def plain_tpe(sweep: Sweep, trials: int, seed: int) -> Tried:
-    return {tokens: _tpe_at(sweep, tokens, trials, seed) for tokens in sweep.tokens}
-
-
-def _tpe_at(sweep: Sweep, tokens: int, trials: int, seed: int) -> list[Config]:
-    legal, latencies_us = set(candidates(sweep, tokens)), sweep.latencies_us(tokens)
-    levels = {name: sorted({config[name] for config in legal}) for name in sweep.columns}
-    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
-    first = default(sweep, tokens)
-    study.enqueue_trial({name: levels[name].index(first[name]) for name in levels})
-    tried: dict[Config, None] = {}
-    while (
-        len(tried) < min(trials, len(legal)) and len(study.get_trials(deepcopy=False)) < 20 * trials
-    ):
-        trial = study.ask()
-        config = Config({n: v[trial.suggest_int(n, 0, len(v) - 1)] for n, v in levels.items()})
-        study.tell(trial, latencies_us.get(config, math.inf))
-        if config in legal:
-            tried[config] = None
-    return list(tried)
-
-
-def guided(prior_for: Callable[[Sweep], Prior], sweep: Sweep, trials: int, seed: int) -> Tried:
-    device = cautious_device(sweep.device)
+def search(
+    sampler: str, prior_for: Callable[[Sweep], Prior | None], sweep: Sweep, trials: int, seed: int
+) -> Tried:
+    """The token counts take turns, as in a run."""
+    problem = get_target(sweep.target), cautious_device(sweep.device), sweep.shape
     tried = {tokens: [default(sweep, tokens)] for tokens in sweep.tokens}
     latencies_us = {tokens: sweep.latencies_us(tokens) for tokens in sweep.tokens}
+    options = {"seed": seed, "prior": prior_for(sweep), "sampler": sampler}
     searches = [
-        Search(
-            sweep.target, device, sweep.shape, tokens, tried[tokens][0],
-            {"config": candidates(sweep, tokens)}, seed, prior=prior_for(sweep),
-        )
-        for tokens in sweep.tokens
-    ]  # fmt: skip
+        Search(*problem, tokens, configs[0], {"config": candidates(sweep, tokens)}, **options)
+        for tokens, configs in tried.items()
+    ]
     connect(searches)
     for step in range(trials):
-        for search in searches:
-            configs = tried[search.tokens]
-            configs += search.propose(1) if step else []
-            search.tell(configs[-1], latencies_us[search.tokens].get(configs[-1]))
+        for one in searches:
+            configs = tried[one.tokens]
+            configs += one.propose(1) if step else []
+            one.tell(configs[-1], latencies_us[one.tokens].get(configs[-1]))
     return tried
+
+
+guided = partial(search, "model")
+random_search = partial(search, "random", lambda _: None)
 
 
 def ratios(sweep: Sweep, tried: Tried) -> Iterator[float]:
@@ -108,7 +80,7 @@ def methods(sweeps: Sequence[Sweep]) -> dict[str, Method]:
     return {
         "default alone": lambda sweep, _, seed: random_search(sweep, 1, seed),
         "random search": random_search,
-        "plain TPE": plain_tpe,
+        "TPE": partial(search, "tpe", lambda _: None),
         "moetune, cost model unfitted": partial(guided, lambda _: Prior()),
         "moetune, sweep left out": partial(guided, lambda sweep: without(id(sweep))),
         "moetune, shape left out": partial(
@@ -124,7 +96,6 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=20)
     parser.add_argument("--seeds", type=int, default=10)
     args = parser.parse_args()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
     every = {file.name.split(".")[0]: read_sweep(file) for file in sweep_files(args.sweeps)}
     sweeps = {name: sweep for name, sweep in every.items() if sweep.target == args.target}
     rows = []

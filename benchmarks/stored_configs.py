@@ -27,6 +27,7 @@ def check(source: str, db: str, shape_text: str) -> bool:
     from moetune.kernels import checks
     from moetune.ops import reference
     from moetune.spec import Key
+    from moetune.targets import NATIVE, get_target
     from moetune.tuner.routing import Routing
     from moetune.tuner.workers.workload import Workloads
 
@@ -40,7 +41,7 @@ def check(source: str, db: str, shape_text: str) -> bool:
         print(f"{db} holds no native rows of this layer for {device.name}")
     place = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     workloads = Workloads(shape, Routing(), 1, device, place)
-    passed = bool(stored)
+    passed, native = bool(stored), get_target(NATIVE)
     for tokens, config in stored.items():
         x = workloads[tokens].calls[-1]
         found = moetune.explain(x.w_down, shape.top_k, tokens, activation=shape.activation)
@@ -49,7 +50,8 @@ def check(source: str, db: str, shape_text: str) -> bool:
             w_gate_up_scale=x.w_up_scale, w_down_scale=x.w_down_scale,
         )  # fmt: skip
         error = reference.output_error(out, workloads[tokens].expected)
-        right = (found.match, found.source, found.config) == ("exact", source, config)
+        right = (found.match, found.source) == ("exact", source)
+        right = right and native.brief(shape, found.config) == native.brief(shape, config)
         right = right and error <= shape.weights.tolerance
         verdict = "ok" if right else "FAILED"
         print(f"{verdict} T={tokens} {found.match} from {found.source}, error {error:.2g}")

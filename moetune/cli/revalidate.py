@@ -7,10 +7,18 @@ from typing import Annotated
 import typer
 
 from moetune.cli.filters import Selection, TokenFilter
-from moetune.cli.options import Db, Json, Layout, Op, Target, Unordered
+from moetune.cli.options import Db, Json, Layout, Op, Unordered
 from moetune.cli.output import print_json, say
 from moetune.cli.shape import PartialShape, with_shape
-from moetune.cli.tuning import Gpus, parse_gpus, print_report, progress_bar, require_complete
+from moetune.cli.tuning import (
+    Gpus,
+    TargetOrPlace,
+    parse_gpus,
+    print_report,
+    progress_bar,
+    require_complete,
+    target_name,
+)
 from moetune.tuner.request import TuneRequest
 
 
@@ -22,7 +30,7 @@ def register(app: typer.Typer) -> None:
 def revalidate(
     shape: PartialShape,
     tokens: TokenFilter = None,
-    target: Target = None,
+    target: TargetOrPlace = None,
     op: Op = None,
     layout: Layout = None,
     unordered: Unordered = False,
@@ -41,7 +49,7 @@ def revalidate(
     from moetune.tuner.revalidate import Revalidator
 
     selection = Selection(
-        shape, target=target, tokens=tokens, op=op, layout=layout, unordered=unordered
+        shape, target=target_name(target), tokens=tokens, op=op, layout=layout, unordered=unordered
     )
     with Store(db, create=False) as store, progress_bar() as progress:
         entries = selection.read(store)

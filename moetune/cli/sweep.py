@@ -25,7 +25,7 @@ def sweep(
     """Write a tuning run's trials in the sweep format."""
     from moetune.db.store import Store
     from moetune.formats.sweep import write_sweep
-    from moetune.tuner.past import as_sweep, latest_search
+    from moetune.tuner.recorded_sweep import as_sweep, latest_search
 
     with Store(db, create=False) as store:
         run = latest_search(store) if run_id is None else store.run(run_id)

@@ -12,14 +12,23 @@ import typer
 from typer.core import TyperCommand
 
 from moetune.cli.ops import GEMM_SYNTAX, Cases, checked_variant, gemm_cases
-from moetune.cli.options import Db, Json, Op, Target, Unordered
+from moetune.cli.options import Db, Json, Op, Unordered
 from moetune.cli.output import print_json, say, warn
 from moetune.cli.shape import ShapeFlags, with_shape
-from moetune.cli.tuning import Gpus, parse_gpus, print_report, progress_bar, require_complete
+from moetune.cli.tuning import (
+    Gpus,
+    TargetOrPlace,
+    parse_gpus,
+    print_report,
+    progress_bar,
+    require_complete,
+    target_name,
+)
 from moetune.errors import InputError, MoetuneError
 from moetune.spec import GROUPED_MM, UnorderedShape, settings
+from moetune.targets import NATIVE
 from moetune.targets.engine.names import ENGINES
-from moetune.tuner.request import TuneRequest, parse_duration_s, parse_shape, parse_tokens
+from moetune.tuner.request import SAMPLERS, TuneRequest, parse_duration_s, parse_shape, parse_tokens
 
 if TYPE_CHECKING:
     from moetune.db.store import Store
@@ -57,7 +66,7 @@ def tune(
         list[str] | None,
         _option(*_TOKEN_FLAGS, metavar="T,...", text="Token counts. Default: 18, from 1 to 4096."),
     ] = None,
-    target: Target = None,
+    target_text: TargetOrPlace = None,
     op: Op = None,
     layout: Annotated[
         str | None, _option(metavar="GNK|GKN", text="How grouped_mm's B is stored. Default: both.")
@@ -69,6 +78,13 @@ def tune(
     ] = None,
     trials: Annotated[
         int | None, _option(metavar="N", text="The most configs to try at each token count.")
+    ] = None,
+    sampler: Annotated[
+        str | None,
+        _option(
+            metavar="|".join(SAMPLERS),
+            text="Default: model if the target has tile features, else tpe. grid is exhaustive.",
+        ),
     ] = None,
     seed: Annotated[int, typer.Option(help="Seeds the search, the data and the routing.")] = 0,
     routing: Annotated[
@@ -107,6 +123,7 @@ def tune(
     """Tune a layer or a GEMM on this machine's GPU, on a Ray cluster, or from a recorded sweep."""
     # The interpreter's start counts too, but not the past of a program that calls this command.
     started_at = time.monotonic() - min(time.process_time(), _MAX_PYTHON_START_S)
+    target = target_name(target_text)
     counts = parse_tokens(",".join(tokens)) if tokens else None
     variant = checked_variant(op, layout, target, unordered)
     if unordered and replay:
@@ -131,6 +148,7 @@ def tune(
         routing=routing,
         gpus=parse_gpus(gpus),
         replay=replay[0] if replay else None,
+        sampler=sampler,
     )
     requests = [replace(first, replay=path) for path in dict.fromkeys(replay or ())]
     requests = requests or [replace(first, shape=one, tokens=own) for one, own in cases.items()]
@@ -142,7 +160,7 @@ def tune(
         if ray is None:
             store, reports = _tune_here(requests, db, started_at, stack)
         else:
-            store, reports = _tune_on_ray(requests, db, ray, accelerators or (), stack)
+            store, reports = _tune_on_ray(requests, db, ray, accelerators or (), target_text, stack)
         document = _document(reports)
         try:
             for report in reports:
@@ -164,7 +182,7 @@ def _layer_cases(
     tokens: tuple[int, ...] | None,
     replayed: bool,
 ) -> Cases:
-    arithmetic = target if target in ENGINES else "native"
+    arithmetic = target if target in ENGINES else NATIVE
     shapes = [flags.settled(arithmetic).complete()] if flags.given else []
     shapes += map(parse_shape, texts)
     if replayed and len(shapes) > 1:
@@ -175,20 +193,20 @@ def _layer_cases(
 def _tune_here(
     requests: Sequence[TuneRequest], db: str | None, started_at: float, stack: ExitStack
 ) -> tuple["Store", list["TuneReport"]]:
-    from moetune.tuner.tune import open_labs
+    from moetune.tuner.tune import open_backends
 
-    labs = stack.enter_context(open_labs(requests))
+    backends = stack.enter_context(open_backends(requests))
     # These imports take seconds, in which the workers import torch.
     from moetune.db.store import Store
     from moetune.tuner.session import run_session
 
-    labs[0].start()  # without a GPU, not even an empty database is left behind
+    backends[0].start()  # without a GPU, not even an empty database is left behind
     store, reports = stack.enter_context(Store(db)), []
-    for request, lab in zip(requests, labs, strict=True):
+    for request, backend in zip(requests, backends, strict=True):
         with progress_bar() as progress:
-            reports.append(run_session(lab, request, store, started_at, progress))
-        if lab is not labs[-1]:
-            lab.close()
+            reports.append(run_session(backend, request, store, started_at, progress))
+        if backend is not backends[-1]:
+            backend.close()
         started_at = time.monotonic()
     return store, reports
 
@@ -198,13 +216,14 @@ def _tune_on_ray(
     db: str | None,
     address: str,
     accelerators: Sequence[str],
+    target_text: str | None,
     stack: ExitStack,
 ) -> tuple["Store", list["TuneReport"]]:
     from moetune.db.store import Store
     from moetune.tuner.cluster import join_cluster, place, run_tasks
 
     with join_cluster(address) as resources:
-        tasks = place(requests, accelerators, resources)
+        tasks = place(requests, accelerators, resources, target_text)
         store = stack.enter_context(Store(db))
         with progress_bar() as progress:
             return store, run_tasks(tasks, store, progress)
@@ -226,7 +245,7 @@ def _check_save_dir(folder: Path, requests: Sequence[TuneRequest]) -> None:
         raise InputError(f"--save-dir must be a folder, and {folder} is a file")
     for request in requests:
         target = read_sweep(request.replay).target if request.replay else request.target
-        if target in (None, "native"):
+        if target not in ENGINES:
             raise InputError("--save-dir writes an engine's table: add --target vllm or sglang")
 
 

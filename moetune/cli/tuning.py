@@ -1,4 +1,4 @@
-"""What `tune` and `revalidate` share: the GPU option, the progress bar and the final table."""
+"""What `tune` and `revalidate` share: their options, the progress bar and the final table."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,6 +10,7 @@ import typer
 from moetune.cli.output import print_table, progress_console, say, warn
 from moetune.errors import MoetuneError
 from moetune.spec import Origin, Status
+from moetune.targets import load_target
 from moetune.tuner.request import checked_gpus, parse_numbers
 
 if TYPE_CHECKING:
@@ -20,7 +21,21 @@ Gpus = Annotated[
     typer.Option("--gpus", metavar="I,...|all", help="Which of the visible GPUs, counted from 0."),
 ]
 
+TargetOrPlace = Annotated[
+    str | None,
+    typer.Option(
+        "--target",
+        metavar="NAME|MODULE:ATTRIBUTE",
+        help="Whose kernel: native, vllm, sglang, or another package's target.",
+    ),
+]
+
 _COLUMNS = ("T", "default us", "tuned us", "floor us", "speedup", "verdict", "trials", "config")
+
+
+def target_name(text: str | None) -> str | None:
+    """Load what `--target` says, so that from now on its name finds it."""
+    return None if text is None else load_target(text).name
 
 
 def parse_gpus(text: str) -> tuple[int, ...] | None:

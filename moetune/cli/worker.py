@@ -9,7 +9,8 @@ import typer
 from moetune.cli.options import Db, Json
 from moetune.cli.output import note, print_json
 from moetune.errors import InputError, MoetuneError
-from moetune.spec import TARGETS, check_choice, settings
+from moetune.spec import settings
+from moetune.targets import get_target, load_target, target_names
 
 
 def worker(
@@ -17,7 +18,10 @@ def worker(
     gpu: Annotated[int, typer.Option(min=0, help="Position among the visible GPUs.")] = 0,
     target: Annotated[
         list[str] | None,
-        typer.Option(help="A kernel to take misses for; repeat it. Default: those installed."),
+        typer.Option(
+            metavar="NAME|MODULE:ATTRIBUTE",
+            help="A kernel to take misses for; repeat it. Default: those installed.",
+        ),
     ] = None,
     replay: Annotated[
         list[Path] | None,
@@ -41,16 +45,14 @@ def worker(
     from moetune.db.store import Store
     from moetune.fleet.service import Service
     from moetune.fleet.worker import Worker, gpu_ability, replay_ability
-    from moetune.spec.versions import installed_version
     from moetune.tuner.request import MAX_BUDGET_S
 
     budget_s = None if budget is None else _seconds("--budget", budget, 0.001, MAX_BUDGET_S)
     poll_s, lease_s = _seconds("--poll", poll, 0.01, 3600), _seconds("--lease", lease, 1, 3600)
-    for name in target or ():
-        check_choice("target", name, TARGETS)
+    named = [load_target(text).name for text in target or ()]
     if target and replay:
         raise InputError("a sweep names its own target: give --target or --replay, not both")
-    targets = target or [name for name in TARGETS if name == "native" or installed_version(name)]
+    targets = named or list(filter(_is_installed, target_names()))
 
     with Service(url, settings.token()) as service:
         abilities = [replay_ability(path) for path in replay or ()] or [gpu_ability(gpu, targets)]
@@ -70,6 +72,14 @@ def worker(
         print_json({"leases": tuner.done})
     if once and (failed := sum(bool(record["error"]) for record in tuner.done)):
         raise MoetuneError(f"{failed} of {len(tuner.done)} leases failed")
+
+
+def _is_installed(name: str) -> bool:
+    try:
+        get_target(name).check_installed()
+    except InputError:
+        return False
+    return True
 
 
 def _seconds(flag: str, text: str, least_s: float, most_s: float) -> float:

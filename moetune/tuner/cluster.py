@@ -20,8 +20,9 @@ from urllib.parse import urlsplit
 from moetune.db.store import Store
 from moetune.errors import InputError, MoetuneError, NoGpuError
 from moetune.spec import Entry, Trial
-from moetune.tuner.ledger import holds
-from moetune.tuner.replay import ReplayLab
+from moetune.targets import load_target
+from moetune.tuner.recorder import holds
+from moetune.tuner.replay_backend import ReplayBackend
 from moetune.tuner.report import OnProgress, Progress, TuneReport
 from moetune.tuner.request import TuneRequest
 from moetune.tuner.routing import parse_routing
@@ -39,6 +40,7 @@ class Task:
     request: TuneRequest
     resources: Mapping[str, float]
     file: Path | None  # the sweep or recorded routing, which travels with the task
+    target: str | None = None  # as `load_target` takes it; a node has not loaded what we have
 
 
 def _ray() -> Any:
@@ -89,7 +91,10 @@ def _is_type(accelerator: str, device: str) -> bool:
 
 
 def place(
-    requests: Sequence[TuneRequest], accelerators: Sequence[str], cluster: Mapping[str, float]
+    requests: Sequence[TuneRequest],
+    accelerators: Sequence[str],
+    cluster: Mapping[str, float],
+    target: str | None = None,
 ) -> list[Task]:
     """Each layer on each GPU type; each sweep on a node of its device's type, or else on any."""
     types = [name.removeprefix(_TYPE_PREFIX) for name in cluster if name.startswith(_TYPE_PREFIX)]
@@ -114,16 +119,18 @@ def place(
             path = parse_routing(request.routing, request.shape).path
             needs, file, kinds = {"GPU": 1.0}, Path(path) if path else None, chosen
         else:
-            device = ReplayLab(request).start().device.name
+            device = ReplayBackend(request).start().device.name
             needs, file = {"CPU": 1.0}, request.replay
             kinds = [name for name in chosen if _is_type(name, device)][:1]
         shares = [{_TYPE_PREFIX + name: _TYPE_SHARE} for name in kinds] or [{}]
-        tasks += [Task(request, needs | share, file) for share in shares]
+        tasks += [Task(request, needs | share, file, target) for share in shares]
     return tasks
 
 
 def _run_task(task: Task, data: bytes, entries: Sequence[Entry]) -> tuple[TuneReport, list[Trial]]:
     """Runs on a node, with a database of its own: SQLite must not be shared over a network."""
+    if task.target is not None:
+        load_target(task.target)
     with tempfile.TemporaryDirectory() as folder, Store(str(Path(folder, "task.db"))) as store:
         request = task.request
         if task.file is not None:

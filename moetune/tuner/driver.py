@@ -8,50 +8,60 @@ from itertools import zip_longest
 
 from moetune.spec import Config, Origin, Status, Value
 from moetune.spec.floor import FLOOR_MARGIN
-from moetune.tuner.jobs import Fault, Job, Measure, Plan, Result, Retime, Rounds, Timing
-from moetune.tuner.lab import Lab, Readiness
-from moetune.tuner.ledger import Ledger
-from moetune.tuner.track import Track
+from moetune.tuner.backend import Backend, Readiness
+from moetune.tuner.jobs import DryRun, Fault, Job, Measure, Result, Retime, Rounds, Timing
+from moetune.tuner.recorder import RunRecorder
+from moetune.tuner.token_state import TokenState
 
-_WINDOW, _WIDE_WINDOW = 24, 96  # proposals per token count; wide when those are not enough
-_PLAN_BATCH, _NOVEL_BATCH = 6, 2
-_MAX_MISHAPS = 4
-_NEIGHBOURS = 2  # on each side
-_TICK_S = 0.25
+_WINDOW = 24  # proposals held for each token count, so that their kernels compile in parallel
+_WIDE_WINDOW = 96  # when none of those can be measured yet
+_NOVEL_BATCH = 2  # configs in a dry run that is to find work for idle compilers
+_FAMILIAR_BATCH = 6  # and in one of configs whose kernels are probably compiled
+_MAX_UNBLAMED = 4  # faults in a row with no config to blame, before a token count is given up
+_NEIGHBOURS = 2  # token counts on each side whose fastest configs are tried before the finals
+_TICK_S = 0.25  # the longest wait between reports of progress
 
-# What the finals are expected to take, and the most that is set aside for them.
-_FINAL_SAMPLES, _MIN_SAMPLE_US, _FINALS_SHARE = 300, 300.0, 0.25
-# Of that time, how much may pass in the last trials, and then in the finalists' first ones.
-_DRAIN_SHARE, _REQUIRED_SHARE = 0.15, 0.5
-_EXIT_S, _GRACE = 0.6, 0.04
-_REPLAY_EXIT_SHARE = 0.1  # a replay's budget may be a few seconds, and Python takes a while to exit
+# The search ends early enough for the finals, which are expected to take this many samples for
+# each token count, none shorter than this. They never get more than their share of the budget.
+_FINAL_SAMPLES = 300
+_MIN_SAMPLE_US = 300.0
+_FINALS_SETUP_S = 0.5
+_FINALS_SHARE = 0.25
+# Two deadlines, as shares of the time that is left when the search ends.
+_DRAIN_SHARE = 0.15  # for the trials in flight
+_REQUIRED_SHARE = 0.5  # for the first trials of finalists that have had none
+
+_GRACE = 0.04  # the share of the budget by which the finals may overrun, rather than be lost
+_EXIT_S = 0.6  # of the budget is kept for Python's exit, but no more than these shares of it:
+_EXIT_SHARE = 0.04
+_REPLAY_EXIT_SHARE = 0.1
 
 
 class Driver:
     def __init__(
         self,
-        lab: Lab,
-        ledger: Ledger,
-        tracks: Sequence[Track],
+        backend: Backend,
+        recorder: RunRecorder,
+        states: Sequence[TokenState],
         started_at: float,
         budget_s: float,
         tick: Callable[[], None],
     ) -> None:
         """Times are on the monotonic clock. `budget_s` may be infinite."""
-        self._lab, self._ledger, self._tick = lab, ledger, tick
-        self._tracks = {track.tokens: track for track in tracks}  # those not finished
-        self._budget_s, self._replayed = budget_s, lab.origin == Origin.REPLAYED
-        exit_share = _REPLAY_EXIT_SHARE if self._replayed else _GRACE
+        self._backend, self._recorder, self._tick = backend, recorder, tick
+        self._states = {state.tokens: state for state in states}  # those not finished
+        self._budget_s, self._replayed = budget_s, backend.origin == Origin.REPLAYED
+        exit_share = _REPLAY_EXIT_SHARE if self._replayed else _EXIT_SHARE
         self._end = started_at + budget_s - min(_EXIT_S, exit_share * budget_s)
         # A token count stays on one GPU, so that all of its times compare.
-        lanes = len(lab.lanes())
-        self._queues = [deque(tracks[lane::lanes]) for lane in range(lanes)]
+        gpus = len(backend.idle_gpus())
+        self._queues = [deque(states[gpu::gpus]) for gpu in range(gpus)]
         self._window = 1 if self._replayed else _WINDOW
-        self._planned_choices: set[tuple[Value | None, ...]] = set()
+        self._seen_choices: set[tuple[Value | None, ...]] = set()  # in some dry run
         self._hungry = False  # some compiler has nothing to do
 
     def run(self) -> None:
-        costs, start = self._lab.costs, time.monotonic()
+        costs, start = self._backend.costs, time.monotonic()
         self._loop(self._search_job, lambda: self._end - self._reserve_s())
         closed = time.monotonic()
         costs.search_s = closed - start
@@ -65,187 +75,198 @@ class Driver:
 
     def _close_searches(self) -> None:
         """Each token count also tries its neighbours' leaders, as the next run would."""
-        tracks = list(self._tracks.values())
-        leaders = [track.leader for track in tracks]
-        for index, track in enumerate(tracks):
+        states = list(self._states.values())
+        leaders = [state.leader for state in states]
+        for index, state in enumerate(states):
             near = filter(None, leaders[max(0, index - _NEIGHBOURS) : index + _NEIGHBOURS + 1])
-            track.close_search([c for c in near if self._lab.accepts(track.tokens, c)])
+            state.close_search([c for c in near if self._backend.admit(state.tokens, c)])
 
     def _drain(self, deadline: float) -> None:
         """Let the last trials end. One that hangs must not use up the time of the finals."""
-        while not all(self._lab.lanes()) and (left_s := deadline - time.monotonic()) > 0:
-            for job, result in self._lab.wait(min(left_s, _TICK_S)):
+        while not all(self._backend.idle_gpus()) and (left_s := deadline - time.monotonic()) > 0:
+            for job, result in self._backend.wait(min(left_s, _TICK_S)):
                 self._take(job, result)
-        self._lab.abandon()
+        self._backend.abandon()
 
     def _reserve_s(self) -> float:
-        timed = (track for track in self._tracks.values() if track.anchor)
-        samples_us = (max(track.best_us, _MIN_SAMPLE_US) for track in timed)
+        timed = (state for state in self._states.values() if state.anchor)
+        samples_us = (max(state.best_us, _MIN_SAMPLE_US) for state in timed)
         needed_s = _FINAL_SAMPLES * sum(samples_us) / 1e6 / len(self._queues)
-        return 0.0 if self._replayed else min(needed_s + 0.5, _FINALS_SHARE * self._budget_s)
+        return (
+            0.0
+            if self._replayed
+            else min(needed_s + _FINALS_SETUP_S, _FINALS_SHARE * self._budget_s)
+        )
 
-    def _loop(self, next_job: Callable[[Track], Job | None], deadline: Callable[[], float]) -> None:
+    def _loop(
+        self, next_job: Callable[[TokenState], Job | None], deadline: Callable[[], float]
+    ) -> None:
         """Hand out jobs in turn until none is left or the time is up."""
-        lab = self._lab
+        backend = self._backend
         try:
             while (left_s := deadline() - time.monotonic()) > 0:
                 self._dispatch(next_job)
                 # The rest happens while the GPUs work.
-                compile_s = lab.costs.compile_cpu_s / max(1, lab.costs.kernels_compiled)
+                compile_s = backend.costs.compile_cpu_s / max(1, backend.costs.kernels_compiled)
                 in_time, was_hungry = left_s > compile_s, self._hungry
-                self._hungry = lab.build(self._wanted(search=in_time)) and in_time
+                self._hungry = backend.build(self._wanted(search=in_time)) and in_time
                 if self._hungry and not was_hungry:
                     self._dispatch(next_job)
-                self._ledger.commit()
+                self._recorder.commit()
                 self._tick()
-                if not lab.busy() or (next_job != self._search_job and self._settled()):
+                if not backend.busy() or (next_job != self._search_job and self._settled()):
                     return
-                for track in self._tracks.values():
-                    if track.outdated and not self._replayed:
-                        self._renew(track, self._window)
-                for job, result in lab.wait(min(left_s, _TICK_S)):
+                for state in self._states.values():
+                    if state.outdated and not self._replayed:
+                        self._renew(state, self._window)
+                for job, result in backend.wait(min(left_s, _TICK_S)):
                     self._take(job, result)
         finally:
-            self._ledger.commit()
+            self._recorder.commit()
 
     def _settled(self) -> bool:
         """Whether only compilers are busy, and with nothing that is required."""
-        return all(self._lab.lanes()) and not any(
-            self._lab.readiness(tokens, config) == Readiness.BUILDING
+        return all(self._backend.idle_gpus()) and not any(
+            self._backend.readiness(tokens, config) == Readiness.BUILDING
             for tokens, config in self._wanted(search=False)
         )
 
-    def _dispatch(self, next_job: Callable[[Track], Job | None]) -> None:
-        for lane, idle in enumerate(self._lab.lanes()):
-            queue = self._queues[lane]
+    def _dispatch(self, next_job: Callable[[TokenState], Job | None]) -> None:
+        for gpu, idle in enumerate(self._backend.idle_gpus()):
+            queue = self._queues[gpu]
             for _ in range(len(queue) if idle else 0):
-                track = queue[0]
+                state = queue[0]
                 queue.rotate(-1)
-                if track.tokens in self._tracks and (job := next_job(track)):
-                    self._lab.submit(lane, job)
+                if state.tokens in self._states and (job := next_job(state)):
+                    self._backend.submit(gpu, job)
                     break
 
     def _wanted(self, search: bool) -> Iterator[tuple[int, Config]]:
         """Configs in the order that their kernels should be compiled."""
-        tracks = self._tracks.values()
-        for lists in ([t.required for t in tracks], [t.proposals for t in tracks if search]):
+        states = self._states.values()
+        for lists in ([t.required for t in states], [t.proposals for t in states if search]):
             for rank in zip_longest(*lists):
-                yield from ((t.tokens, c) for t, c in zip(tracks, rank, strict=True) if c)
+                yield from ((t.tokens, c) for t, c in zip(states, rank, strict=True) if c)
 
-    def _renew(self, track: Track, window: int) -> None:
+    def _renew(self, state: TokenState, window: int) -> None:
         start = time.monotonic()
-        track.renew(window, self._ledger.trial_count)
-        self._lab.costs.proposing_s += time.monotonic() - start
+        state.renew(window, self._recorder.trial_count)
+        self._backend.costs.proposing_s += time.monotonic() - start
 
-    def _choices(self, track: Track, config: Config) -> set[tuple[Value | None, ...]]:
-        return {(part[0], *map(config.get, part)) for part in track.parts}
+    def _choices(self, state: TokenState, config: Config) -> set[tuple[Value | None, ...]]:
+        """The config's choice in each part, in a form that compares across token counts."""
+        parts = state.search.space.fields if state.search else ()
+        return {(*fields[:1], *map(config.get, fields)) for fields in parts}
 
-    def _plan(self, track: Track, configs: Sequence[Config]) -> Plan:
+    def _dry_run(self, state: TokenState, configs: Sequence[Config]) -> DryRun:
         for config in configs:
-            self._planned_choices |= self._choices(track, config)
-        return Plan(track.tokens, configs)
+            self._seen_choices |= self._choices(state, config)
+        return DryRun(state.tokens, configs)
 
-    def _measure(self, track: Track, config: Config) -> Measure:
-        if track.anchor is None or (anchor_us := track.latencies_us[track.anchor]) is None:
-            return Measure(track.tokens, config)
-        return Measure(track.tokens, config, track.anchor, track.best_us / anchor_us)
+    def _measure(self, state: TokenState, config: Config) -> Measure:
+        if state.search:
+            state.search.require(config)
+        if state.anchor is None or (anchor_us := state.latencies_us[state.anchor]) is None:
+            return Measure(state.tokens, config)
+        return Measure(state.tokens, config, state.anchor, state.best_us / anchor_us)
 
-    def _required_job(self, track: Track) -> Job | None:
-        if track.mishaps and (retry := track.mishaps[-1]) and retry not in track.latencies_us:
-            return self._measure(track, retry)
-        configs = [config for config in track.required if config != track.deferred]
-        states = {config: self._lab.readiness(track.tokens, config) for config in configs}
-        if unplanned := [config for config in configs if states[config] == Readiness.UNPLANNED]:
-            return self._plan(track, unplanned)
+    def _required_job(self, state: TokenState) -> Job | None:
+        if state.unblamed and (retry := state.unblamed[-1]) and retry not in state.latencies_us:
+            return self._measure(state, retry)
+        configs = [config for config in state.required if config != state.deferred]
+        readiness = {config: self._backend.readiness(state.tokens, config) for config in configs}
+        if unknown := [c for c in configs if readiness[c] == Readiness.NEEDS_DRY_RUN]:
+            return self._dry_run(state, unknown)
         for config in configs:
-            if config not in track.latencies_us and states[config] != Readiness.BUILDING:
-                return self._measure(track, config)
+            if config not in state.latencies_us and readiness[config] != Readiness.BUILDING:
+                return self._measure(state, config)
         return None
 
-    def _search_job(self, track: Track) -> Job | None:
-        if job := self._required_job(track):
+    def _search_job(self, state: TokenState) -> Job | None:
+        if job := self._required_job(state):
             return job
-        if track.outdated:
-            self._renew(track, self._window)
-        job = self._proposal_job(track)
-        if job is None and not self._replayed and track.room > 0:
+        if state.outdated:
+            self._renew(state, self._window)
+        job = self._proposal_job(state)
+        if job is None and not self._replayed and state.room > 0:
             # Deeper proposals, or what the other token counts have compiled since, may be ready.
-            news = self._ledger.trial_count - track.renewed_at >= len(self._tracks)
-            while job is None and (news or track.outdated or self._can_widen(track)):
-                self._renew(track, _WIDE_WINDOW)
-                job, news = self._proposal_job(track), False
+            news = self._recorder.trial_count - state.renewed_at >= len(self._states)
+            while job is None and (news or state.outdated or self._can_widen(state)):
+                self._renew(state, _WIDE_WINDOW)
+                job, news = self._proposal_job(state), False
         return job
 
     @staticmethod
-    def _can_widen(track: Track) -> bool:
-        return track.window < min(_WIDE_WINDOW, track.room)
+    def _can_widen(state: TokenState) -> bool:
+        return state.window < min(_WIDE_WINDOW, state.room)
 
-    def _proposal_job(self, track: Track) -> Job | None:
+    def _proposal_job(self, state: TokenState) -> Job | None:
         """Feed the compilers if they are idle, else measure the best proposal that is compiled."""
-        novel: list[Config] = []
-        familiar: list[Config] = []  # unplanned, but made of choices that were planned elsewhere
+        # Proposals that have had no dry run:
+        novel: list[Config] = []  # with a choice that is new to this run, so it must be compiled
+        familiar: list[Config] = []  # whose choices have all been seen in other configs
         ready = None
-        for config in list(track.proposals):
-            state = self._lab.readiness(track.tokens, config)
-            if state == Readiness.SUSPECT and config not in track.required:
-                track.dismiss(config)
-                track.outdated = True
-            elif state == Readiness.READY and not familiar:
+        for config in list(state.proposals):
+            readiness = self._backend.readiness(state.tokens, config)
+            if readiness == Readiness.SUSPECT and config not in state.required:
+                state.dismiss(config)
+                state.outdated = True
+            elif readiness == Readiness.READY and not familiar:
                 ready = ready or config
-            elif state == Readiness.UNPLANNED:
-                if not self._choices(track, config) <= self._planned_choices:
+            elif readiness == Readiness.NEEDS_DRY_RUN:
+                if not self._choices(state, config) <= self._seen_choices:
                     novel.append(config)
                 elif not ready:
                     familiar.append(config)
-            if not self._hungry and (ready or len(familiar) >= _PLAN_BATCH):
+            if not self._hungry and (ready or len(familiar) >= _FAMILIAR_BATCH):
                 break
         if self._hungry and novel:
-            return self._plan(track, novel[:_NOVEL_BATCH])
-        if ready and track.room > 0:
-            return self._measure(track, ready)
-        return self._plan(track, familiar[:_PLAN_BATCH]) if familiar else None
+            return self._dry_run(state, novel[:_NOVEL_BATCH])
+        if ready and state.room > 0:
+            return self._measure(state, ready)
+        return self._dry_run(state, familiar[:_FAMILIAR_BATCH]) if familiar else None
 
-    def _final_job(self, track: Track) -> Job | None:
-        untried = track.incumbent is not None and track.incumbent not in track.latencies_us
-        if untried or not track.contenders:
+    def _final_job(self, state: TokenState) -> Job | None:
+        untried = state.incumbent is not None and state.incumbent not in state.latencies_us
+        if untried or not state.contenders:
             return None
-        rounds_left = math.ceil(len(self._tracks) / len(self._queues))
-        return Retime(track.tokens, track.contenders, (self._end - time.monotonic()) / rounds_left)
+        rounds_left = math.ceil(len(self._states) / len(self._queues))
+        return Retime(state.tokens, state.contenders, (self._end - time.monotonic()) / rounds_left)
 
     def _take(self, job: Job, result: Result) -> None:
-        track = self._tracks[job.tokens]
+        state = self._states[job.tokens]
         if isinstance(result, Rounds):
-            self._ledger.conclude(track, result)
-            del self._tracks[job.tokens]
+            self._recorder.conclude(state, result)
+            del self._states[job.tokens]
         elif isinstance(result, Fault):
-            self._take_fault(track, job, result)
+            self._take_fault(state, job, result)
         elif isinstance(job, Measure):
-            self._take_timing(track, job, result)
+            self._take_timing(state, job, result)
 
-    def _take_timing(self, track: Track, job: Measure, timing: Timing) -> None:
+    def _take_timing(self, state: TokenState, job: Measure, timing: Timing) -> None:
         latency_us, floor_us = timing.latency_us, timing.floor_us
         if floor_us and latency_us < FLOOR_MARGIN * floor_us:
             detail = f"{latency_us:.1f} us is below the floor of {floor_us:.1f} us"
-            self._ledger.record_fault(track, job.config, Fault(Status.BELOW_FLOOR, detail))
+            self._recorder.record_fault(state, job.config, Fault(Status.BELOW_FLOOR, detail))
             return
-        if job.anchor and timing.anchor_us and (first_us := track.latencies_us[job.anchor]):
+        if job.anchor and timing.anchor_us and (first_us := state.latencies_us[job.anchor]):
             latency_us *= first_us / timing.anchor_us
-        self._ledger.record(track, job.config, latency_us)
+        self._recorder.record(state, job.config, latency_us)
 
-    def _take_fault(self, track: Track, job: Job, fault: Fault) -> None:
+    def _take_fault(self, state: TokenState, job: Job, fault: Fault) -> None:
         tried = job.config if isinstance(job, Measure) else None
         if isinstance(job, Retime) and fault.config is not None:
-            self._ledger.record_fault(track, fault.config, fault, final=True)
-            track.mishaps.clear()
+            self._recorder.record_fault(state, fault.config, fault, final=True)
+            state.unblamed.clear()
         elif tried is not None and fault.config == tried:
-            self._ledger.record_fault(track, tried, fault)
-            track.mishaps.clear()
-        elif len(track.mishaps) + 1 >= _MAX_MISHAPS:
-            track.last_fault = str(fault)
-            del self._tracks[job.tokens]
+            self._recorder.record_fault(state, tried, fault)
+            state.unblamed.clear()
+        elif len(state.unblamed) + 1 >= _MAX_UNBLAMED:
+            state.last_fault = str(fault)
+            del self._states[job.tokens]
         else:
             # Nobody is to blame yet: the job gets a second chance, in a fresh worker.
-            if tried is not None and tried in track.mishaps:
-                self._ledger.record_fault(track, tried, fault)
-            track.mishaps.append(tried)
-            next(queue for queue in self._queues if track in queue).rotate(1)
+            if tried is not None and tried in state.unblamed:
+                self._recorder.record_fault(state, tried, fault)
+            state.unblamed.append(tried)
+            next(queue for queue in self._queues if state in queue).rotate(1)

@@ -1,4 +1,4 @@
-"""What the driver asks of a lab, and what it gets back. These values cross processes."""
+"""What the driver asks of a backend, and what it gets back. These values cross processes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,16 +8,16 @@ from moetune.spec import Config, Device, Status, Toolchain
 
 @dataclass(frozen=True)
 class Setup:
-    """What a lab measures on."""
+    """What a backend measures on."""
 
     device: Device
     toolchain: Toolchain
-    defaults: Mapping[int, Config]  # by token count
+    defaults: Mapping[int, Config]  # by token count; a worker gives only its binding's own
     warnings: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
-class Plan:
+class DryRun:
     """Find out which kernels these configs launch, without launching them."""
 
     tokens: int
@@ -43,7 +43,7 @@ class Retime:
     seconds: float
 
 
-Job = Plan | Measure | Retime
+Job = DryRun | Measure | Retime
 
 
 @dataclass(frozen=True)

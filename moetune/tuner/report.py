@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from moetune.spec import Entry, Run, Status, Trial
+from moetune.tuner.costs import Costs
 from moetune.tuner.finals import Verdict
-from moetune.tuner.lab import Costs
 
 _FAILURES_PER_STATUS = 8
 
@@ -90,6 +90,7 @@ class TuneReport:
             "target": run.target,
             "shape": asdict(run.shape),
             "routing": run.routing,
+            "sampler": run.settings.get("sampler"),
             "toolchain": asdict(run.toolchain),
             "results": [result.to_dict() for result in self.results],
             "missing": [{"tokens": t, "reason": reason} for t, reason in self.missing.items()],

@@ -6,25 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moetune.errors import InputError
-from moetune.spec import (
-    GROUPED_MM,
-    MAX_TOKENS,
-    TARGETS,
-    UNORDERED,
-    Shape,
-    check_choice,
-    check_size,
-)
-from moetune.targets import get_target
-from moetune.targets.engine.names import ENGINES
+from moetune.spec import MAX_TOKENS, Shape, check_choice, check_size
+from moetune.targets import NATIVE, Target, get_target
 
+SAMPLERS = ("model", "tpe", "random", "grid")
 MAX_TOKEN_COUNTS = 256
 MAX_TRIALS = 1_000_000
 MAX_SEED = 2**32 - 1
 MAX_BUDGET_S = 7 * 24 * 3600
 
-# With neither a budget nor a trial cap. An engine takes some twenty seconds to import.
-NATIVE_BUDGET_S, ENGINE_BUDGET_S, REPLAY_TRIALS = 55.0, 80.0, 64
+REPLAY_TRIALS = 64  # with neither a budget nor a trial cap
 
 _SECONDS = {"ms": 1e-3, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
@@ -35,13 +26,14 @@ class TuneRequest:
 
     shape: Shape | None = None  # a sweep names its own
     tokens: tuple[int, ...] | None = None  # default: DEFAULT_TOKENS, or the sweep's
-    target: str | None = None  # default: native, or the sweep's
+    target: str | None = None  # a name, as `load_target` gives it; default: native, or the sweep's
     budget_s: float | None = None  # wall clock, start-up included
     trials: int | None = None  # distinct configs per token count
     seed: int = 0
     routing: str = "uniform"
     gpus: tuple[int, ...] | None = (0,)  # positions among the visible GPUs; None for all
     replay: Path | None = None
+    sampler: str | None = None  # default: model if the target has tile features, else tpe
 
     def __post_init__(self) -> None:
         if self.shape is None and self.replay is None:
@@ -49,14 +41,14 @@ class TuneRequest:
                 "name the layer with --experts, --top-k, --hidden and --ffn or with --model, "
                 "or give --replay SWEEP"
             )
-        if self.target is not None:
-            check_choice("target", self.target, TARGETS)
+        target = get_target(NATIVE if self.target is None else self.target)
+        choose_sampler(self.sampler, target)
         if self.shape is not None:
-            get_target(self.target or "native").check_op(self.shape.op)
-            if self.replay is not None and self.shape.op == GROUPED_MM:
-                raise InputError(f"a sweep records an expert layer, so {GROUPED_MM} has no replay")
-            if self.shape.variant == UNORDERED and (self.replay or self.target in ENGINES):
-                raise InputError(f"--{UNORDERED} is for the native kernels, measured on a GPU")
+            target.check_op(self.shape.op, self.shape.variant)
+            if self.replay is not None and not fits_a_sweep(self.shape):
+                raise InputError(
+                    f"a sweep records the ordinary layer, so {self.shape.describe()} has no replay"
+                )
         if self.tokens is not None:
             object.__setattr__(self, "tokens", _checked_tokens(self.tokens))
         if self.trials is not None:
@@ -71,12 +63,30 @@ class TuneRequest:
             checked_gpus(self.gpus)
 
     def limits(self) -> tuple[float | None, int | None]:
-        """The budget in seconds and the cap on trials, of which at least one is set."""
-        if self.budget_s is not None or self.trials is not None:
+        """The budget in seconds and the cap on trials, of which only a grid may have neither."""
+        if self.budget_s is not None or self.trials is not None or self.sampler == "grid":
             return self.budget_s, self.trials
         if self.replay is not None:
             return None, REPLAY_TRIALS
-        return NATIVE_BUDGET_S if self.target in (None, "native") else ENGINE_BUDGET_S, None
+        return get_target(self.target or NATIVE).budget_s, None
+
+
+def choose_sampler(asked: str | None, target: Target) -> str:
+    """The sampler that was asked for, if it can search this target, or else the default."""
+    if asked is None:
+        return "model" if target.tile_features else "tpe"
+    check_choice("the sampler", asked, SAMPLERS)
+    if asked == "model" and not target.tile_features:
+        raise InputError(
+            f"the model sampler needs tile features, and the {target.name} target has none; "
+            "use tpe, random or grid"
+        )
+    return asked
+
+
+def fits_a_sweep(shape: Shape) -> bool:
+    """A sweep has no column for an op or a variant, which only Shape's subclasses set."""
+    return type(shape) is Shape
 
 
 def _checked_tokens(tokens: tuple[int, ...]) -> tuple[int, ...]:

@@ -8,10 +8,12 @@ from typing import Any
 
 from moetune.db.store import Store
 from moetune.errors import InputError
-from moetune.spec import OPS, Entry, Origin, Shape, device_id
+from moetune.ops import find_shape, shape_of
+from moetune.spec import Entry, Origin, Shape, device_id
+from moetune.targets import get_target, target_names
+from moetune.tuner.gpu_backend import GpuBackend, start_zygote
 from moetune.tuner.jobs import Setup
-from moetune.tuner.live import LiveLab, start_zygote
-from moetune.tuner.replay import ReplayLab
+from moetune.tuner.replay_backend import ReplayBackend
 from moetune.tuner.report import OnProgress, TuneReport
 from moetune.tuner.request import TuneRequest
 from moetune.tuner.routing import parse_routing
@@ -56,7 +58,9 @@ class Revalidator:
         """Re-time measured rows, of the layers that this machine's GPU and engines can run."""
         measured = []
         for entry in entries:
-            if entry.origin == Origin.MEASURED:
+            if entry.origin == Origin.MEASURED and not _is_known(entry):
+                self.outcome.skipped.append((entry, "its target or its layer is unknown here"))
+            elif entry.origin == Origin.MEASURED:
                 measured.append(entry)
             elif entry.origin == Origin.REPLAYED:
                 self.outcome.skipped.append((entry, "replayed; give --replay SWEEP, or tune it"))
@@ -76,17 +80,17 @@ class Revalidator:
 
     def from_sweep(self, request: TuneRequest, entries: Iterable[Entry]) -> Revalidation:
         """Re-time the replayed rows of a sweep's layer from that sweep."""
-        lab = ReplayLab(request)
+        backend = ReplayBackend(request)
         rows = [
             entry
             for entry in entries
-            if (entry.origin, entry.key.target) == (Origin.REPLAYED, lab.target)
-            and entry.key.shape == lab.shape
-            and entry.key.tokens in lab.tokens
+            if (entry.origin, entry.key.target) == (Origin.REPLAYED, backend.target.name)
+            and find_shape(entry.key) == backend.shape
+            and entry.key.tokens in backend.tokens
         ]
-        if stale := self._stale(rows, lab.start()):
-            lab.tokens = _tokens(stale)
-            self._retime(lab, replace(request, trials=_UNLIMITED_TRIALS), time.monotonic())
+        if stale := self._stale(rows, backend.start()):
+            backend.tokens = _tokens(stale)
+            self._retime(backend, replace(request, trials=_UNLIMITED_TRIALS), time.monotonic())
         return self.outcome
 
     def _with_zygote(self, zygote: Zygote, entries: list[Entry]) -> None:
@@ -96,19 +100,18 @@ class Revalidator:
             if setup is not None and not (rows := self._stale(rows, setup)):
                 continue
             started_at = time.monotonic()
-            with closing(LiveLab(replace(request, tokens=_tokens(rows)), zygote)) as lab:
+            with closing(GpuBackend(replace(request, tokens=_tokens(rows)), zygote)) as backend:
                 if setup is None:
-                    setup = lab.start()
+                    setup = backend.start()
                     rows = self._stale(rows, setup)
                 if rows:
-                    lab.tokens = _tokens(rows)
-                    self._retime(lab, request, started_at)
+                    backend.tokens = _tokens(rows)
+                    self._retime(backend, request, started_at)
 
     def _requests(self, entries: list[Entry]) -> Iterator[tuple[TuneRequest, list[Entry]]]:
         layers: dict[tuple[Shape, str], list[Entry]] = {}
         for entry in entries:
-            if entry.key.shape is not None and entry.key.op in OPS:
-                layers.setdefault((entry.key.shape, entry.key.routing), []).append(entry)
+            layers.setdefault((shape_of(entry.key), entry.key.routing), []).append(entry)
         for (shape, name), rows in layers.items():
             run = self.store.run(rows[0].run_id or "")
             settings = run.settings if run else {}
@@ -118,9 +121,14 @@ class Revalidator:
                     raise InputError(f"{routing} has changed")
                 seed = settings.get("seed")
                 request = TuneRequest(
-                    shape, None, rows[0].key.target, trials=_UNLIMITED_TRIALS, routing=routing,
-                    seed=seed if isinstance(seed, int) else 0, gpus=self.gpus,
-                )  # fmt: skip
+                    shape,
+                    None,
+                    rows[0].key.target,
+                    trials=_UNLIMITED_TRIALS,
+                    routing=routing,
+                    seed=seed if isinstance(seed, int) else 0,
+                    gpus=self.gpus,
+                )
             except InputError as error:
                 self.outcome.skipped += [
                     (row, f"its run cannot be repeated: {error}") for row in rows
@@ -133,15 +141,22 @@ class Revalidator:
         for entry in entries:
             if device_id(entry.key.device) != device_id(setup.device.name):
                 self.outcome.skipped.append((entry, f"this device is {setup.device.name}"))
-            elif self.everything or entry.toolchain.differences(setup.toolchain):
+            elif self.everything or get_target(entry.key.target).why_stale(entry, setup.toolchain):
                 stale.append(entry)
             else:
                 self.outcome.fresh += 1
         return stale
 
-    def _retime(self, lab: LiveLab | ReplayLab, request: TuneRequest, started_at: float) -> None:
-        report = run_session(lab, request, self.store, started_at, self.progress, search=False)
+    def _retime(
+        self, backend: GpuBackend | ReplayBackend, request: TuneRequest, started_at: float
+    ) -> None:
+        report = run_session(backend, request, self.store, started_at, self.progress, search=False)
         self.outcome.reports.append(report)
+
+
+def _is_known(entry: Entry) -> bool:
+    """A row may be a later release's, or of a target that is not installed."""
+    return entry.key.target in target_names() and find_shape(entry.key) is not None
 
 
 def _tokens(entries: Iterable[Entry]) -> tuple[int, ...]:

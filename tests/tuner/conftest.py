@@ -3,8 +3,8 @@ from contextlib import closing
 import pytest
 
 from moetune.db.store import Store
-from moetune.tuner import live, tune
-from tests.tuner.common import interpreted
+from moetune.targets import get_target
+from tests.tuner.common import SharedZygotes
 from tests.tuner.rig import Rig
 
 
@@ -26,9 +26,22 @@ def store(tmp_path):
         yield opened
 
 
+@pytest.fixture(scope="session")
+def zygotes():
+    with closing(SharedZygotes()) as shared:
+        yield shared
+
+
 @pytest.fixture
-def on_host(monkeypatch):
+def on_host(monkeypatch, zygotes):
+    """Commands measure real kernels in Triton's interpreter. Gives their `start_zygote`."""
+
+    def start(name):
+        return zygotes.lend(get_target(name).binding)
+
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr(live, "only_gpu", lambda *_: {})
-    monkeypatch.setattr(tune, "start_zygote", lambda _: interpreted())
+    monkeypatch.setattr("moetune.tuner.workers.measurer_pool.only_gpu", lambda *_: {})
+    monkeypatch.setattr("moetune.tuner.tune.start_zygote", start)
+    yield start
+    zygotes.end_workers()

@@ -1,8 +1,4 @@
-"""A target whose grouped GEMM is right only if all groups have the same size."""
-
-from moetune.targets.native.binding import check_shape, default_config, kernel_revision
-
-__all__ = ["bind", "check_shape", "default_config", "kernel_revision"]
+"""A binding whose grouped GEMM is right only if all groups have the same size."""
 
 
 def bind(shape, inputs, config):

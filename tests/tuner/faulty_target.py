@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 
 from moetune.ops import reference
-from moetune.spec import Config
 
 _answers = {}
 
@@ -20,18 +19,6 @@ def _copy(source, out, flag, FAULT: tl.constexpr, SIZE: tl.constexpr):
             tl.debug_barrier()
     if FAULT != 4:
         tl.store(out + index, tl.load(source + index))
-
-
-def kernel_revision():
-    return "test"
-
-
-def check_shape(shape):
-    pass
-
-
-def default_config(shape, tokens):
-    return Config({"fault": 0})
 
 
 def bind(shape, x, config):

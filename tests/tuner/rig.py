@@ -8,12 +8,12 @@ from contextlib import closing
 from unittest import mock
 
 from moetune.db.store import Store
-from moetune.tuner.live import LiveLab
+from moetune.tuner.gpu_backend import GpuBackend
 from moetune.tuner.request import TuneRequest
 from moetune.tuner.session import run_session
 from moetune.tuner.workers.messages import Limits
 from moetune.tuner.workers.processes import Zygote
-from tests.tuner.common import RULES, SHAPE
+from tests.tuner.common import RULES, SHAPE, FakeTarget
 
 FAKE = "tests.tuner.fake_gpu"
 
@@ -29,14 +29,15 @@ class Rig:
         )
 
     def patched_rules(self):
-        return mock.patch("moetune.tuner.live.get_target", lambda *_: self.rules)
+        target = FakeTarget(self.rules, lambda *_: self.options.get("revision", "one"))
+        return mock.patch.dict("moetune.targets._loaded", native=target)
 
     def tune(self, store, limits=None, progress=None, **request):
-        request = TuneRequest(**{"shape": SHAPE, "tokens": (4,), "trials": 100} | request)
         self.zygote.ready(300)
-        lab = LiveLab(request, self.zygote, limits or Limits())
-        with self.patched_rules(), closing(lab):
-            return run_session(lab, request, store, time.monotonic(), progress)
+        with self.patched_rules():
+            request = TuneRequest(**{"shape": SHAPE, "tokens": (4,), "trials": 100} | request)
+            with closing(GpuBackend(request, self.zygote, limits or Limits())) as backend:
+                return run_session(backend, request, store, time.monotonic(), progress)
 
     def close(self):
         self.zygote.close()

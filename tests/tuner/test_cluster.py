@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 
 from moetune.errors import InputError, NoGpuError
-from moetune.tuner.cluster import join_cluster, place
+from moetune.tuner.cluster import _run_task, join_cluster, place
 from moetune.tuner.request import TuneRequest
 from tests.tuner.common import SHAPE, SWEEPS
 
@@ -44,6 +44,7 @@ def cluster(monkeypatch):
             started.shutdown()
 
 
+@pytest.mark.slow
 def test_a_node_killed_in_mid_run_still_gives_the_whole_table(cluster, cli, store, tmp_path):
     doomed, h100, h200 = (
         cluster.add_node(num_gpus=1, resources={f"accelerator_type:{name}": 1})
@@ -95,6 +96,13 @@ def test_a_layer_goes_to_every_gpu_type_or_the_chosen_ones():
 def test_a_sweep_goes_to_its_own_type_or_anywhere():
     tasks = place([TuneRequest(replay=path) for path in SWEEPS[1:]], (), MIXED)
     assert [set(task.resources) for task in tasks] == [{"CPU"}, {"CPU", "accelerator_type:H200"}]
+
+
+def test_a_node_loads_a_target_that_was_named_by_its_module():
+    request = TuneRequest(replay=SWEEPS[0], trials=1)
+    [task] = place([request], (), MIXED, "absent_on_this_node:TARGET")
+    with pytest.raises(InputError, match="absent_on_this_node:TARGET cannot be loaded"):
+        _run_task(task, SWEEPS[0].read_bytes(), [])
 
 
 def test_a_wrong_address_is_one_message(cli):

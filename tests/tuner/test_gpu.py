@@ -15,7 +15,6 @@ pytestmark = pytest.mark.gpu
 def rules(*faults):
     return SimpleNamespace(
         default_config=lambda *_: Config({"fault": 0}),
-        check_config=lambda *_: None,
         search_space=lambda *_: {"config": [Config({"fault": fault}) for fault in faults]},
     )
 

@@ -16,7 +16,7 @@ from moetune.tuner.routing import Routing
 from moetune.tuner.search import Search
 from moetune.tuner.workers.workload import Workloads
 from tests.samples import run, trial
-from tests.tuner.common import SWEEPS, interpreted
+from tests.tuner.common import SWEEPS
 
 OP = ("--op", "grouped_mm")
 H100 = find_device("NVIDIA H100 80GB HBM3")
@@ -41,15 +41,15 @@ def test_one_command_tunes_shapes_and_layouts_and_revalidate_renews_them(cli, on
 
         old = replace(rows[-1], toolchain=Toolchain("3.0.0"))
         store.save_best(old)
-        revalidator = revalidate.Revalidator(store, start=lambda _: interpreted())
+        revalidator = revalidate.Revalidator(store, start=on_host)
         outcome = revalidator.on_gpu(store.table().entries)
         assert (outcome.fresh, [r.entries[0].key for r in outcome.reports]) == (5, [old.key])
         assert store.best(old.key).toolchain == rows[0].toolchain
     assert "is of grouped_mm" in cli.refused("sweep", "--out", "unwritten.csv")
 
 
-def test_a_gemm_that_ignores_ragged_groups_is_never_stored(cli, on_host, monkeypatch):
-    monkeypatch.setattr(tune, "start_zygote", lambda _: interpreted("tests.tuner.equal_groups"))
+def test_a_gemm_that_ignores_ragged_groups_is_never_stored(cli, on_host, zygotes, monkeypatch):
+    monkeypatch.setattr(tune, "start_zygote", lambda _: zygotes.lend("tests.tuner.equal_groups"))
     flags = *OP, "--shape", "4,32,32:64", "--dtype", "fp16", "--layout", "gkn", "--trials", 1
     done = cli("tune", *flags, "--routing", "zipf:2")
     assert (done.code, "wrong_output" in done.err) == (1, True)
@@ -83,9 +83,8 @@ def test_the_measured_tensors_and_their_floor(layout, rows):
 def test_the_search_starts_with_tiles_that_suit_the_groups(rows_per_group, heights):
     shape, rules = GemmShape.of(16, 4096, 4096), get_target("native")
     problem = H100, shape, 16 * rows_per_group
-    search = Search(
-        "native", *problem, rules.default_config(*problem), rules.search_space(*problem)
-    )
+    base = rules.complete(shape, rules.default_config(*problem))
+    search = Search(rules, *problem, base, rules.search_space(*problem))
     proposals = search.propose(8)
     assert proposals[0]["block_m"] in heights
     for config in proposals:
@@ -98,7 +97,9 @@ def test_a_gemm_does_not_take_over_the_runs_of_its_twins(store):
     store.offer([], runs=runs, trials=[trial(run_id=one.id) for one in runs])
     for one in runs:
         assert store.runs(one.shape, limit=1) == [one]
-        assert store.trials_for(one.shape) == [(one, trial(run_id=one.id))]
+        assert [store.trials(found.id) for found in store.runs(one.shape)] == [
+            [trial(run_id=one.id)]
+        ]
 
 
 @pytest.mark.parametrize(
@@ -110,7 +111,7 @@ def test_a_gemm_does_not_take_over_the_runs_of_its_twins(store):
         ("--op grouped_mm --shape 8,0,64", "N (ffn)"),
         ("--op grouped_mm --shape 8,64,64:", "whole numbers"),
         ("--op grouped_mm --shape 8,64,64:8 --shape 8,64,64:16", "once"),
-        ("--op grouped_mm --shape 8,64,64 --target vllm", "has no kernel for grouped_mm target"),
+        ("--op grouped_mm --shape 8,64,64 --target vllm", "has no kernel for grouped_mm"),
         ("--op grouped_mm --shape 8,64,64 --save-dir out", "no engine"),
         ("--op grouped_mm --shape 8,64,64 --dtype fp8_block", "bf16, fp16"),
         ("--op grouped_mm --shape 8,64,64 --top-k 2", "top-k"),

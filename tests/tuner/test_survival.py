@@ -41,6 +41,10 @@ def wait_for(condition):
         time.sleep(0.02)
 
 
+def all_trials(store):
+    return [trial for run in store.runs() for trial in store.trials(run.id)]
+
+
 def descendants(pid):
     lists = Path(f"/proc/{pid}/task").glob("*/children")
     children = [int(child) for file in lists for child in file.read_text().split()]
@@ -54,17 +58,19 @@ def is_running(pid):
         return False
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize(
+    "ending", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
+)
 def test_a_killed_run_leaves_no_process_and_resumes(rig, store, tmp_path, ending):
     options = {"log": str(log := tmp_path / "log"), "pause_s": 0.2}
     with python("tests.tuner.rig", tmp_path / "tuner.db", json.dumps(options)) as tuner:
-        wait_for(lambda: len(store.trials_for()) >= 6)
+        wait_for(lambda: len(all_trials(store)) >= 6)
         workers = descendants(tuner.pid)
         os.kill(tuner.pid, ending)
         assert tuner.wait(30) == -ending
     assert len(workers) >= 3
     wait_for(lambda: not any(map(is_running, workers)))
-    committed = {(trial.tokens, trial.config) for _, trial in store.trials_for()}
+    committed = {(trial.tokens, trial.config) for trial in all_trials(store)}
     assert len(log.read_text().splitlines()) - len(committed) <= 1
 
     report = rig.tune(store, tokens=(4, 8))
@@ -90,6 +96,7 @@ def test_trials_under_other_software_are_not_resumed(rig, store):
     assert rig.tune(store).results[0].resumed == 3
 
 
+@pytest.mark.slow
 def test_four_tuners_write_while_the_service_reads(tmp_path):
     db = tmp_path / "shared.db"
     flags = ("tune", "--replay", SWEEPS[0], "--trials", 15, "--db", db, "--json", "--seed")
@@ -121,4 +128,4 @@ def test_push_uploads_the_run(cli, tmp_path, monkeypatch):
     assert report["pushed"][0]["added"] == 2
     with Store(str(tmp_path / "service.db")) as theirs, Store() as ours:
         assert set(theirs.table().entries) == set(ours.table().entries)
-        assert [trial for _, trial in theirs.trials_for()] == ours.trials(report["run_id"])
+        assert all_trials(theirs) == ours.trials(report["run_id"])

@@ -9,16 +9,16 @@ from moetune.api.work import MissReport
 from moetune.db.store import Store
 from moetune.formats.records import run_from_record, run_to_record
 from moetune.kernels.checks import INTERPRETER
+from moetune.ops import find_shape
 from moetune.spec import Key, Shape, Toolchain, UnorderedShape
 from moetune.tuner import revalidate
-from tests.tuner.common import SWEEPS, interpreted
+from tests.tuner.common import SWEEPS
 
 ORDERED = Shape(4, 3, 32, 32, "fp16")
 UNORDERED = UnorderedShape.like(ORDERED)
 
 
-@pytest.mark.usefixtures("on_host")
-def test_it_has_rows_and_runs_of_its_own(cli):
+def test_it_has_rows_and_runs_of_its_own(cli, on_host):
     def lookup(shape):
         flags = *shlex.split(shape.as_flags()), "--tokens", 4, "--device", INTERPRETER.name
         return cli.json("lookup", *flags)["match"]
@@ -27,14 +27,14 @@ def test_it_has_rows_and_runs_of_its_own(cli):
     assert (lookup(UNORDERED), lookup(ORDERED)) == ("exact", "default")
     with Store() as store:
         [row], [run] = store.table().entries, store.runs(UNORDERED)
-        assert (row.key.shape, run.key(4), store.runs(ORDERED)) == (UNORDERED, row.key, [])
+        assert (find_shape(row.key), run.key(4), store.runs(ORDERED)) == (UNORDERED, row.key, [])
         assert run_from_record(run_to_record(run)) == run
 
         store.save_best(replace(row, toolchain=Toolchain("3.0.0")))
-        revalidator = revalidate.Revalidator(store, start=lambda _: interpreted())
+        revalidator = revalidate.Revalidator(store, start=on_host)
         revalidator.on_gpu(store.table().entries)
         assert [(e.key, e.toolchain) for e in store.table().entries] == [(row.key, row.toolchain)]
-    assert "is unordered" in cli.refused("sweep", "--out", "unwritten.csv")
+    assert "silu unordered" in " ".join(cli.refused("sweep", "--out", "unwritten.csv").split())
 
 
 def test_its_miss_keeps_the_variant():

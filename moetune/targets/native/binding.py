@@ -5,23 +5,10 @@ from functools import partial
 
 from torch import Tensor
 
-from moetune.kernels import checks, grouped_mm, layer
+from moetune.kernels import grouped_mm, layer
 from moetune.ops import GemmInputs, LayerInputs
 from moetune.spec import Config, Shape
-from moetune.targets import get_target
 from moetune.targets.native.grouped_mm_rules import parse_gemm_config
-from moetune.targets.native.revision import native_revision
-
-kernel_revision = native_revision
-
-
-def check_shape(shape: Shape) -> None:
-    get_target("native").check_shape(shape)
-
-
-def default_config(shape: Shape, tokens: int) -> Config:
-    target = get_target("native")
-    return target.complete(shape, target.default_config(checks.current_device(), shape, tokens))
 
 
 def bind(shape: Shape, inputs: LayerInputs | GemmInputs, config: Config) -> Callable[[], Tensor]:

@@ -11,7 +11,8 @@ import numpy as np
 
 from moetune.ops import get_op
 from moetune.spec import Device, Shape
-from moetune.tuner.search.tiles import Floats, Tiles
+from moetune.targets.tiles import Gemm
+from moetune.tuner.search.columns import Floats, KernelColumns
 
 # For a GPU whose datasheet we lack: one SM's rates, between an A100's and an H100's.
 _TFLOPS_PER_SM = 5.0
@@ -78,7 +79,7 @@ def peak_rates(device: Device, shape: Shape) -> tuple[float, float]:
     return tflops * 1e6 * shape.weights.flops_multiple, bandwidth_gbs * 1e3
 
 
-def predict(tiles: Tiles, device: Device, shape: Shape, tokens: int, c: Constants) -> Cost:
+def predict(tiles: KernelColumns, device: Device, shape: Shape, tokens: int, c: Constants) -> Cost:
     """The time of the GEMMs that these choices configure; the scheduler's if there are none."""
     costs = [_Gemm(name, tiles, device, shape, tokens, c).cost() for name in tiles.gemms]
     if not costs:
@@ -99,14 +100,20 @@ class _Gemm:
     """One of a layer's two GEMMs, or a bare one, under every choice at once."""
 
     def __init__(
-        self, name: str, tiles: Tiles, device: Device, shape: Shape, tokens: int, c: Constants
+        self,
+        name: Gemm,
+        tiles: KernelColumns,
+        device: Device,
+        shape: Shape,
+        tokens: int,
+        c: Constants,
     ) -> None:
         self.tiles, self.device, self.c = tiles, device, c
         self.flops_per_us, self.bytes_per_us = peak_rates(device, shape)
         self.itemsize, self.scaled = shape.weight_itemsize, shape.weights.scaled
         self.m, self.n, self.k = tiles["block_m"], tiles["block_n"], tiles["block_k"]
         self.rows = tokens * shape.top_k
-        up, self.gathers = name != "down", name == "up"
+        up, self.gathers = name != Gemm.DOWN, name == Gemm.UP
         self.width, self.depth = (shape.up_width, shape.hidden) if up else (shape.hidden, shape.ffn)
         self.input_rows = tokens if up else self.rows
         sizes, which = np.unique(self.m, return_inverse=True)
@@ -118,7 +125,7 @@ class _Gemm:
         self.per_sm = self.row_tiles * self.column_tiles * self.split / device.sm_count
         # Warp-group instructions need 64 on their first side, and read shared memory directly.
         # A gated GEMM of our own multiplies by the gate and the up half of its tile in turn.
-        self.halves = 2 if tiles.gemms == ("up",) and shape.gated else 1
+        self.halves = 2 if tiles.gemms == (Gemm.UP,) and shape.gated else 1
         first_side = np.where(tiles["swap"] > 0, self.n / self.halves, self.m)
         self.specialized = tiles["specialized"] > 0
         self.looping = (tiles["persistent"] > 0) & ~self.specialized
@@ -157,16 +164,13 @@ class _Gemm:
         stage_bytes = (m + n) * self.k * self.itemsize
         # Block FP8 scales each step's product, so it waits for it, in a second accumulator.
         scaled = self.scaled
-        buffers = np.maximum(tiles["stages"] - np.where(self.wide & (not scaled), 0, 1), 1)
         accumulator = m * n / threads * (2 if scaled else 1)
         pointers = stage_bytes / 16 / threads * np.where(tiles["tma"] > 0, 0.5, 2)
         registers = 40 + accumulator + pointers + np.where(self.wide, 0, 16)
         file = _REGISTERS_PER_LANE * self.device.warp_size
         limit = np.minimum(_REGISTERS_PER_THREAD, file / threads)
-        # In a persistent loop, the result passes through shared memory beside the next operands.
-        smem_bytes = buffers * stage_bytes + self.looping * np.minimum(2 * m * n, 32768)
         slots = np.minimum.reduce([
-            (self.device.smem_bytes + 1024) // (smem_bytes + 1024),
+            (self.device.smem_bytes + 1024) // (tiles.smem_bytes + 1024),
             file // (np.minimum(registers, limit) * threads),
             _THREADS_PER_SM // threads,
         ])  # fmt: skip

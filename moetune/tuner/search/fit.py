@@ -1,18 +1,22 @@
 """Fit a prior to recorded sweeps."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from itertools import combinations_with_replacement
 
 import numpy as np
 
+from moetune.errors import IllegalConfigError, InputError
 from moetune.formats.sweep import Sweep
 from moetune.spec import Device, Shape
 from moetune.spec.devices import cautious_device
+from moetune.targets import get_target
+from moetune.targets.tiles import TileFeatures
+from moetune.tuner.search.columns import Floats, Kernel, KernelColumns, kernels_of
 from moetune.tuner.search.cost import Constants, predict
-from moetune.tuner.search.priors import REGIMES, Prior, family, platform, regimes, settings
-from moetune.tuner.search.tiles import Floats, Tiles, kernel_fields
+from moetune.tuner.search.priors import REGIMES, Prior, platform, regimes, settings
 
 # A search needs the fast configs in order, and of the slow ones only that they are slow.
 _NEAR_BEST = 0.15
@@ -34,8 +38,8 @@ _SMALLEST_EFFECT = 5e-4
 class _Problem:
     """A layer's times at one token count, as one kernel's config varies."""
 
-    tiles: Tiles
-    fixed: Sequence[Tiles]  # the other kernels' configs
+    tiles: KernelColumns
+    fixed: Sequence[KernelColumns]  # the other kernels' configs
     device: Device
     shape: Shape
     tokens: int
@@ -68,8 +72,14 @@ class _Problem:
 
 def fit_priors(sweeps: Sequence[Sweep]) -> dict[str, Prior]:
     """A prior for each family of kernels among the sweeps."""
-    names = sorted({family(sweep.target) for sweep in sweeps})
-    return {name: fit_prior([s for s in sweeps if family(s.target) == name]) for name in names}
+    names = sorted({_features(sweep).priors for sweep in sweeps})
+    return {name: fit_prior([s for s in sweeps if _features(s).priors == name]) for name in names}
+
+
+def _features(sweep: Sweep) -> TileFeatures:
+    if (features := get_target(sweep.target).tile_features) is None:
+        raise InputError(f"the {sweep.target} target has no tile features, so it has no priors")
+    return features
 
 
 def fit_prior(sweeps: Sequence[Sweep]) -> Prior:
@@ -83,19 +93,24 @@ def fit_prior(sweeps: Sequence[Sweep]) -> Prior:
 
 
 def _problems(sweep: Sweep, tokens: int) -> Iterator[_Problem]:
-    ran, device = sweep.latencies_us(tokens), cautious_device(sweep.device)
-    kernels = kernel_fields(sweep.columns)
-    for fields in kernels:
-        others = [name for name in sweep.columns if name not in fields]
+    device, features = cautious_device(sweep.device), _features(sweep)
+    rows: list[tuple[Mapping[str, Kernel], float]] = []  # fastest first
+    for config, latency_us in sorted(sweep.latencies_us(tokens).items(), key=lambda row: row[1]):
+        with suppress(IllegalConfigError):  # the model says nothing of such a row
+            rows.append((kernels_of(features, config, device, sweep.shape), latency_us))
+    for name in dict.fromkeys(name for kernels, _ in rows for name in kernels):
         series = defaultdict(list)
-        for config in sorted(ran, key=ran.__getitem__):
-            series[tuple(map(config.get, others))].append(config)
-        for ranked in series.values():
+        for kernels, latency_us in rows:
+            if name in kernels:
+                others = tuple(kernel for other, kernel in kernels.items() if other != name)
+                series[others].append((kernels[name], latency_us))
+        for others, ranked in series.items():
             if len(ranked) >= _FEWEST_CONFIGS:
                 kept = ranked[:_FAST_KEPT] + ranked[_FAST_KEPT::_SLOW_STRIDE]
-                fixed = [Tiles(kept[:1], other) for other in kernels if other != fields]
-                log_us = np.log([ran[config] for config in kept])
-                yield _Problem(Tiles(kept, fields), fixed, device, sweep.shape, tokens, log_us)
+                varied = KernelColumns([kernel for kernel, _ in kept])
+                fixed = [KernelColumns([kernel]) for kernel in others]
+                log_us = np.log([latency_us for _, latency_us in kept])
+                yield _Problem(varied, fixed, device, sweep.shape, tokens, log_us)
 
 
 def _centred(values: Floats, weights: Floats, level: float = 0.0) -> Floats:
@@ -128,7 +143,9 @@ def _fit_effects(
     problems: Sequence[_Problem], constants: Constants
 ) -> dict[str, tuple[float, ...]]:
     """Ridge regression of the model's errors on pairs of settings, in each regime."""
-    marks = [_pair_marks(problem) for problem in problems]
+    present = [settings(problem.tiles, problem.shape) for problem in problems]
+    varied = _varied({setting for found in present for setting in found})
+    marks = [_pair_marks({s: found[s] for s in found if s in varied}) for found in present]
     index = {pair: i for i, pair in enumerate(sorted({pair for found in marks for pair in found}))}
     size = len(index) * len(REGIMES)
     curvature, slope = _EFFECT_STIFFNESS * np.eye(size), np.zeros(size)
@@ -149,8 +166,14 @@ def _fit_effects(
     }
 
 
-def _pair_marks(problem: _Problem) -> dict[str, Floats]:
+def _varied(seen: set[str]) -> set[str]:
+    """A field that has one value in all the sweeps tells no configs apart."""
+    values = Counter(setting.partition("=")[0] for setting in seen)
+    return {setting for setting in seen if values[setting.partition("=")[0]] > 1}
+
+
+def _pair_marks(present: Mapping[str, Floats]) -> dict[str, Floats]:
     """Where each pair of settings occurs. A setting paired with itself stands for it alone."""
-    pairs = combinations_with_replacement(settings(problem.tiles, problem.shape).items(), 2)
+    pairs = combinations_with_replacement(present.items(), 2)
     marks = {f"{first} {second}": a * b for (first, a), (second, b) in pairs}
     return {pair: mark for pair, mark in marks.items() if mark.any()}

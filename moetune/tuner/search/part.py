@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from moetune.spec import GROUPED_MM, Config, Device, Shape
+from moetune.errors import IllegalConfigError
+from moetune.spec import Config, Device, Shape
+from moetune.targets.tiles import TileFeatures
+from moetune.tuner.search.columns import Floats, KernelColumns, combine, kernels_of
 from moetune.tuner.search.priors import Prior, regimes
-from moetune.tuner.search.tiles import Floats, Tiles, combine, kernel_fields
 
 # How far the prior's errors decorrelate when a field doubles, or a switch flips.
 _DISTANCES = {
@@ -37,36 +39,35 @@ class Part:
     """Priors for a list of choices, as a mean and a covariance of log time."""
 
     def __init__(
-        self, choices: Sequence[Config], prior: Prior, device: Device, shape: Shape, tokens: int
+        self,
+        choices: Sequence[Config],
+        prior: Prior,
+        features: TileFeatures,
+        device: Device,
+        shape: Shape,
+        tokens: int,
     ) -> None:
-        self.choices = list(dict.fromkeys(choices))
-        self.fields = tuple(self.choices[0])
-        self._problem = (device, shape, tokens)
-        self._prior, self._bare = prior, shape.op == GROUPED_MM
-        self._describe()
-
-    def choice_in(self, config: Config) -> Config:
-        """This part of a whole config."""
-        if self.whole:
-            return config
-        return Config({name: config[name] for name in self.fields if name in config})
+        self._prior, self._features, self._problem = prior, features, (device, shape, tokens)
+        self.describe(choices)
 
     def find(self, config: Config) -> int | None:
-        """The choice with this config's settings, whatever else the config holds or omits."""
-        found = np.flatnonzero(np.all([tiles.matches(config) for tiles in self._kernels], axis=0))
-        return int(found[0]) if found.size else None
+        """The choice that gives this part's kernels the settings that this whole config does."""
+        try:
+            theirs = kernels_of(self._features, config, *self._problem[:2])
+        except IllegalConfigError:  # a stored config may come from any file
+            return None
+        wanted = {name: theirs.get(name) for name in self._described[0]}
+        return next((i for i, own in enumerate(self._described) if own == wanted), None)
 
-    def add(self, choice: Config) -> None:
-        self.choices.append(choice)
-        self._describe()
-
-    def _describe(self) -> None:
-        self.index = {choice: i for i, choice in enumerate(self.choices)}
-        # A replayed sweep's one part holds every kernel's fields.
-        self._kernels = [Tiles(self.choices, own, self._bare) for own in kernel_fields(self.fields)]
-        # A choice that sets both GEMMs leaves nothing to another part.
-        self.whole = sum(len(tiles.gemms) for tiles in self._kernels) > 1
-        costs = [self._prior.predict(tiles, *self._problem) for tiles in self._kernels]
+    def describe(self, choices: Sequence[Config]) -> None:
+        """Work out the priors anew, for these choices."""
+        self.choices = list(choices)
+        self._described = [kernels_of(self._features, c, *self._problem[:2]) for c in choices]
+        # A replayed sweep's one part holds every kernel.
+        kernels = [
+            KernelColumns([own[name] for own in self._described]) for name in self._described[0]
+        ]
+        costs = [self._prior.predict(tiles, *self._problem) for tiles in kernels]
         self.time_us: Floats = np.sum([cost.time_us for cost in costs], axis=0)
         self.log_us = np.log(self.time_us)
         excess = np.minimum(self.log_us - self.log_us.min(), _MAX_EXCESS)
@@ -74,13 +75,15 @@ class Part:
         doubt = 1 if self._prior.covers(*self._problem[:2]) else _FOREIGN_DOUBT
         axes: list[Floats] = []
         limits: list[Floats] = []
-        for tiles, cost in zip(self._kernels, costs, strict=True):
+        for tiles, cost in zip(kernels, costs, strict=True):
             share = cost.time_us / self.time_us
             error = regimes(tiles, *self._problem) @ _ERROR if tiles.gemms else _ERROR_WITHOUT_MODEL
             self.error += share * error * doubt
             limits.extend(_LIMIT_ERROR * share * cost.shares)
             axes.append(_RESIDENT_DISTANCE * np.log2(cost.resident))
-            for name, column in tiles.columns.items():
+            for name, column in tiles.settings.items():
+                if column.min() == column.max():
+                    continue
                 position = np.where(column > 0, np.log2(np.maximum(column, 1)), -1)
                 axes.append(_DISTANCES.get(name, _OTHER_DISTANCE) * position)
         self._axes, self._limits = np.array(axes, dtype=np.float32), np.array(limits)

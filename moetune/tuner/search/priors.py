@@ -16,8 +16,9 @@ import numpy as np
 from moetune.errors import InputError
 from moetune.files.text import read_json, write_atomic
 from moetune.spec import Device, Shape
+from moetune.targets.tiles import Gemm
+from moetune.tuner.search.columns import Floats, KernelColumns, combine
 from moetune.tuner.search.cost import Constants, Cost, peak_rates, predict
-from moetune.tuner.search.tiles import Floats, Tiles, combine
 
 _DATA_DIR = Path(__file__).parents[2] / "data"
 PRIORS_FILE = _DATA_DIR / "priors.json"
@@ -26,35 +27,30 @@ REGIMES = ("always", "compute_bound", "shallow", "brief")
 _FOREIGN_EFFECT = 0.5  # how much of an effect is believed on a platform that no sweep covers
 
 
-def family(target: str) -> str:
-    """The target whose priors serve this one. SGLang's kernel descends from vLLM's."""
-    return "vllm" if target == "sglang" else target
-
-
 def platform(device: Device, shape: Shape) -> str:
     """Kernels compile to much the same code within one of these."""
     return f"{device.arch} {shape.weights.bits}-bit"
 
 
-def regimes(tiles: Tiles, device: Device, shape: Shape, tokens: int) -> Floats:
+def regimes(tiles: KernelColumns, device: Device, shape: Shape, tokens: int) -> Floats:
     """How far a layer is in each of `REGIMES`, from 0 to 1."""
     flops_per_us, bytes_per_us = peak_rates(device, shape)
     routes = tokens * shape.top_k
     intensity = 2 * routes / shape.experts / shape.weight_itemsize * bytes_per_us / flops_per_us
-    depths = [shape.ffn if gemm == "down" else shape.hidden for gemm in tiles.gemms]
+    depths = [shape.ffn if gemm == Gemm.DOWN else shape.hidden for gemm in tiles.gemms]
     shallow = sum(1 / (1 + (depth / 512) ** 2) / len(depths) for depth in depths)
     expert_bytes = shape.expert_weights * shape.weight_itemsize
     weights_us = min(routes, shape.experts) * expert_bytes / bytes_per_us
     return np.array([1, 1 - 1 / (1 + (intensity / 0.25) ** 2), shallow, 1 / (1 + weights_us / 50)])
 
 
-def settings(tiles: Tiles, shape: Shape) -> dict[str, Floats]:
+def settings(tiles: KernelColumns, shape: Shape) -> dict[str, Floats]:
     """For each setting among the choices, such as `stages=3`: 1 where a choice has it."""
-    columns = dict(tiles.columns)
+    columns = dict(tiles.settings)
     if "block_k" in columns:
         columns["k_bytes"] = columns.pop("block_k") * shape.weight_itemsize
     if len(tiles.gemms) == 1:  # the up GEMM gathers its rows, so a setting may serve it less well
-        columns["gathers"] = np.full(tiles.size, float(tiles.gemms == ("up",)))
+        columns["gathers"] = np.full(tiles.size, float(tiles.gemms == (Gemm.UP,)))
     return {
         f"{name}={value:.0f}": (column == value).astype(float)
         for name, column in sorted(columns.items())
@@ -74,7 +70,7 @@ class Prior:
     def covers(self, device: Device, shape: Shape) -> bool:
         return platform(device, shape) in self.fitted_on
 
-    def predict(self, tiles: Tiles, device: Device, shape: Shape, tokens: int) -> Cost:
+    def predict(self, tiles: KernelColumns, device: Device, shape: Shape, tokens: int) -> Cost:
         cost = predict(tiles, device, shape, tokens, self.constants)
         present = settings(tiles, shape)
         index = {name: i for i, name in enumerate(present)}
@@ -90,9 +86,9 @@ class Prior:
 
 
 @cache
-def shipped_prior(target: str) -> Prior:
-    """The package's prior for a target; the cost model alone if none was fitted."""
-    found = read_json(PRIORS_FILE)["targets"].get(family(target))
+def shipped_prior(name: str) -> Prior:
+    """The package's prior for this `TileFeatures.priors`, or else the cost model alone."""
+    found = read_json(PRIORS_FILE)["targets"].get(name)
     if found is None:
         return Prior()
     effects = {pair: tuple(weights) for pair, weights in found["effects"].items()}

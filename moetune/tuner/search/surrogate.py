@@ -9,17 +9,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from moetune.tuner.search.columns import Floats, combine
 from moetune.tuner.search.part import Part
-from moetune.tuner.search.tiles import Floats, combine
+from moetune.tuner.search.space import Point
 
-Bundle = tuple[int, ...]  # a whole config: the index of its choice in each part
-
-# The trials choose among levels of noise in log time, and of the priors' error over that assumed.
+# Two things are unknown: the noise of a trial's log time, and by what factor the priors are worse
+# than assumed. These are the pairs considered and their odds, which the trials revise.
 _NOISES, _DOUBTS = (
     a.ravel() for a in np.meshgrid(0.006 * 1.4 ** np.arange(-1, 6), 2.0 ** np.arange(4))
 )
 _LOG_ODDS = -0.5 * (np.log(_NOISES / 0.006) / 0.6) ** 2 - 2 * np.log2(_DOUBTS)
-_REVIEWS = (6, 12, 24, 48, 96)  # trial counts
+_REVIEWS = (6, 12, 24, 48, 96)  # after this many trials, the likeliest pair is adopted
 _OFFSET_VARIANCE = 1.0
 # A disturbed measurement is only ever too slow. It must not condemn the configs that resemble it.
 _OUTLIER_ODDS = 0.1
@@ -36,7 +36,7 @@ class Surrogate:
 
     def __init__(self, parts: Sequence[Part]) -> None:
         self._parts = parts
-        self._trials: list[tuple[Bundle, float]] = []
+        self._trials: list[tuple[Point, float]] = []
         self._log_odds = _LOG_ODDS.copy()
         self._level = int(_LOG_ODDS.argmax())
         self.rebuild()
@@ -59,10 +59,10 @@ class Surrogate:
         for trial in sorted(self._trials, key=lambda trial: trial[1])[: _CAPACITY * 3 // 4]:
             self._update(*trial)
 
-    def observe(self, bundle: Bundle, latency_us: float) -> None:
+    def observe(self, point: Point, latency_us: float) -> None:
         """Learn from a trial. A failed one has an infinite latency."""
-        self._trials.append((bundle, latency_us))
-        miss, variance = self._update(bundle, latency_us)
+        self._trials.append((point, latency_us))
+        miss, variance = self._update(point, latency_us)
         # A trial far faster than expected shows that earlier ones were the outliers.
         outdated = self._count == _CAPACITY or miss < -_MAX_SURPRISE * math.sqrt(
             variance + self.noise**2
@@ -75,17 +75,17 @@ class Surrogate:
         if outdated:
             self.rebuild()
 
-    def _update(self, bundle: Bundle, latency_us: float) -> tuple[float, float]:
+    def _update(self, point: Point, latency_us: float) -> tuple[float, float]:
         """Returns by how much the prediction missed, and its variance without the noise."""
         n = self._count
         if n == 0 and math.isinf(latency_us):
             return math.inf, _OFFSET_VARIANCE
-        times_us = np.array([part.time_us[i] for part, i in zip(self._parts, bundle, strict=True)])
-        places = self._starts + np.array([*bundle, 0])
+        times_us = np.array([part.time_us[i] for part, i in zip(self._parts, point, strict=True)])
+        places = self._starts + np.array([*point, 0])
         weights = np.append(times_us / times_us.sum(), 1)
         rows = [
             w * self._gain * part.covariance(i)
-            for w, part, i in zip(weights, self._parts, bundle, strict=False)
+            for w, part, i in zip(weights, self._parts, point, strict=False)
         ]
         overlap = self._factor[:n, places] @ weights
         covariance = np.concatenate([*rows, [_OFFSET_VARIANCE]]) - combine(

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable
 
 from moetune.spec import Status
+from moetune.tuner.costs import Costs
 from moetune.tuner.jobs import Fault
-from moetune.tuner.lab import Costs
 from moetune.tuner.workers.messages import Built, Kernel, Limits
 from moetune.tuner.workers.processes import Worker, Zygote
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from statistics import median
-from typing import Any
 
 import torch
 import triton
@@ -14,10 +13,19 @@ import triton
 from moetune.errors import MoetuneError
 from moetune.ops import reference
 from moetune.spec import Config, Status, Toolchain
-from moetune.tuner.jobs import Fault, Job, Measure, Plan, Result, Retime, Rounds, Setup, Timing
+from moetune.targets import Binding
+from moetune.tuner.jobs import DryRun, Fault, Job, Measure, Result, Retime, Rounds, Setup, Timing
 from moetune.tuner.workers.cuda import Card, Graph
 from moetune.tuner.workers.launches import LaunchHooks
-from moetune.tuner.workers.messages import Busy, Kernel, Open, Planned, Reply, describe, fault_of
+from moetune.tuner.workers.messages import (
+    Busy,
+    Kernel,
+    KernelsFound,
+    Open,
+    Reply,
+    describe,
+    fault_of,
+)
 from moetune.tuner.workers.workload import Workload, Workloads, poisoned_memory
 
 # A trial's stages: more turns, if it is still within this ratio of the best config.
@@ -36,8 +44,10 @@ class _OverwriteError(Exception):
 
 
 class Measurer:
-    def __init__(self, opening: Open, target: Any, card: Card, tell: Callable[[Busy], None]):
-        self._opening, self._target, self._card, self._tell = opening, target, card, tell
+    def __init__(
+        self, opening: Open, binding: Binding, card: Card, tell: Callable[[Busy], None]
+    ) -> None:
+        self._opening, self._binding, self._card, self._tell = opening, binding, card, tell
         self._hooks = LaunchHooks(self._compiling)
         self._workloads = Workloads(
             opening.shape, opening.routing, opening.seed, card.device, card.place
@@ -51,14 +61,14 @@ class Measurer:
     def setup(self) -> Setup:
         shape, card = self._opening.shape, self._card
         versions = triton.__version__, str(torch.__version__), card.driver
-        defaults = {t: self._target.default_config(shape, t) for t in self._opening.tokens}
-        toolchain = Toolchain(*versions, self._target.kernel_revision())
-        return Setup(card.device, toolchain, defaults, card.warnings())
+        default = getattr(self._binding, "default_config", None)
+        defaults = {t: default(shape, t) for t in self._opening.tokens} if default else {}
+        return Setup(card.device, Toolchain(*versions), defaults, card.warnings())
 
     def answer(self, job: Job) -> Reply:
         limits, misses = self._opening.limits, self._hooks.misses
         self._jobs += 1
-        result: Result | Planned
+        result: Result | KernelsFound
         try:
             result = self._do(job)
         except _WrongOutputError as error:
@@ -72,13 +82,13 @@ class Measurer:
         worn = self._jobs >= limits.jobs or self._hooks.loaded_count >= limits.loaded_kernels
         return Reply(result, damaged or worn, self._hooks.misses - misses)
 
-    def _do(self, job: Job) -> Planned | Timing | Rounds:
+    def _do(self, job: Job) -> KernelsFound | Timing | Rounds:
         if job.tokens not in self._workloads:
             self._announce(Busy(self._opening.limits.start_s, None))
         work = self._workloads[job.tokens]
         match job:
-            case Plan():
-                return Planned({config: self._plan(work, config) for config in job.configs})
+            case DryRun():
+                return KernelsFound({config: self._dry_run(work, config) for config in job.configs})
             case Measure():
                 return self._measure(work, job)
             case Retime():
@@ -101,14 +111,14 @@ class Measurer:
         self._status = Status.CRASH
         self._announce(busy)
 
-    def _plan(self, work: Workload, config: Config) -> list[Kernel] | Fault:
+    def _dry_run(self, work: Workload, config: Config) -> list[Kernel] | Fault:
         limits = self._opening.limits
         # A target may load libraries on its first call, and build some of its own on any.
         self._announce(Busy(limits.compile_s if self._warm else limits.start_s, config))
         found: list[Kernel] | Fault
         try:
             with self._hooks.dry_run() as found:
-                self._target.bind(self._opening.shape, work.calls[-1], config)()
+                self._binding.bind(self._opening.shape, work.calls[-1], config)()
             self._warm = True
         except Exception as error:
             found = fault_of(error, config, Status.CRASH)
@@ -126,9 +136,9 @@ class Measurer:
     def _capture(self, work: Workload, config: Config) -> Graph:
         """Run the config once, which also loads its kernels, and capture it if it is right."""
         if not self._warm:
-            self._plan(work, config)
+            self._dry_run(work, config)
         self._start(work, config)
-        calls = [self._target.bind(self._opening.shape, inputs, config) for inputs in work.calls]
+        calls = [self._binding.bind(self._opening.shape, inputs, config) for inputs in work.calls]
         with poisoned_memory():
             output = calls[-1]()
         self._check(work, output)
@@ -194,13 +204,14 @@ class Measurer:
         return Rounds(dict(zip(job.configs, samples_us, strict=True)), work.floor_us, warnings)
 
 
-def serve(connection: Connection, target: Any, card_type: type[Card]) -> None:
+def serve(connection: Connection, binding: Binding, card_type: type[Card]) -> None:
     opening: Open = connection.recv()
     torch.set_grad_enabled(False)
     try:
         card = card_type()
-        target.check_shape(opening.shape)
-        measurer = Measurer(opening, target, card, connection.send)
+        if check_shape := getattr(binding, "check_shape", None):
+            check_shape(opening.shape)
+        measurer = Measurer(opening, binding, card, connection.send)
         connection.send(measurer.setup())
     except MoetuneError as error:
         connection.send(error)

@@ -45,7 +45,7 @@ class Busy(NamedTuple):
 class Reply(NamedTuple):
     """A measurer's answer to one job."""
 
-    result: "Result | Planned"
+    result: "Result | KernelsFound"
     spent: bool  # it must not be given another job
     misses: int  # kernels that it had to compile itself
 
@@ -57,8 +57,8 @@ class Kernel(NamedTuple):
     source: bytes | None  # for a compile worker; None if it is loaded already or cannot travel
 
 
-class Planned(NamedTuple):
-    """The answer to Plan."""
+class KernelsFound(NamedTuple):
+    """The answer to DryRun."""
 
     kernels: Mapping[Config, Sequence[Kernel] | Fault]
 

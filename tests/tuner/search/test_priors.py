@@ -10,10 +10,12 @@ from moetune.formats.sweep import read_sweep, write_sweep
 from moetune.ops import get_op
 from moetune.spec import Config, Shape
 from moetune.spec.devices import find_device
+from moetune.targets import get_target
+from moetune.targets.engine.features import FEATURES
 from moetune.tuner.search import Search, priors
+from moetune.tuner.search.columns import KernelColumns
 from moetune.tuner.search.fit import fit_prior
 from moetune.tuner.search.priors import SWEEPS_DIR, shipped_prior
-from moetune.tuner.search.tiles import Tiles
 
 H100 = find_device("NVIDIA H100 80GB HBM3")
 MIXTRAL = Shape(8, 2, 4096, 14336)
@@ -28,6 +30,7 @@ def sweeps():
     return [read_sweep(file) for file in sorted(SWEEPS_DIR.glob("*.csv.gz"))]
 
 
+@pytest.mark.slow
 def test_twenty_trials_reach_the_optimum_on_a_shape_left_out(sweeps):
     for shape in {sweep.shape for sweep in sweeps}:
         prior = fit_prior([sweep for sweep in sweeps if sweep.shape != shape])
@@ -39,6 +42,7 @@ def test_twenty_trials_reach_the_optimum_on_a_shape_left_out(sweeps):
             assert geometric_mean(ratios(sweep, random_search(sweep, 20, 0))) > 1.007
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "files"), [("vllm", "*.csv.gz"), ("native", "native/*")])
 def test_the_shipped_prior_is_the_fit_of_the_shipped_sweeps(target, files):
     fitted = fit_prior([read_sweep(file) for file in sorted(SWEEPS_DIR.glob(files))])
@@ -73,7 +77,9 @@ def test_expected_row_tiles_match_sampled_routings(experts, top_k, tokens):
     ],
 )
 def test_the_prior_knows_the_physics(shape, tokens, worse):
-    tiles = Tiles([Config(LARGE), Config(LARGE | worse)], list(LARGE))
+    tiles = KernelColumns(
+        [FEATURES.kernels(Config(row), H100, shape)["gemms"] for row in (LARGE, LARGE | worse)]
+    )
     good_us, bad_us = shipped_prior("vllm").predict(tiles, H100, shape, tokens).time_us
     assert bad_us > 1.02 * good_us
 
@@ -103,7 +109,9 @@ def test_a_native_sweep_is_searched_as_whole_configs():
         for tokens in sweep.tokens:
             latencies_us = sweep.latencies_us(tokens)
             configs = list(latencies_us)
-            search = Search("native", H100, sweep.shape, tokens, configs[0], {"config": configs})
+            search = Search(
+                get_target("native"), H100, sweep.shape, tokens, configs[0], {"config": configs}
+            )
             for _ in range(min(8, len(configs))):
                 [config] = search.propose(1)
                 search.tell(config, latencies_us[config])

@@ -6,15 +6,17 @@ import numpy as np
 import optuna
 import pytest
 
-from moetune.spec import DTYPES, TARGETS, Config, Device, Key, Shape
+from moetune.spec import Config, Device, Key, Shape
 from moetune.spec.devices import cautious_device, find_device
 from moetune.targets import get_target
+from moetune.tuner.request import SAMPLERS
 from moetune.tuner.search import Search, connect
 from moetune.tuner.search.part import Part
 from moetune.tuner.search.priors import Prior
 from moetune.tuner.search.surrogate import Surrogate
 
 H100 = find_device("NVIDIA H100 80GB HBM3")
+NATIVE, VLLM = get_target("native"), get_target("vllm")
 SHAPE = Shape(128, 8, 2048, 1024)
 FIELDS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages")
 ROWS = [
@@ -23,8 +25,8 @@ ROWS = [
 ]
 
 
-def engine_search(tokens=128, base=ROWS[0], **options):
-    return Search("vllm", H100, SHAPE, tokens, base, {"tile": ROWS}, **options)
+def engine_search(tokens=128, **options):
+    return Search(VLLM, H100, SHAPE, tokens, ROWS[0], {"tile": ROWS}, **options)
 
 
 def drive(search, measure, trials):
@@ -42,15 +44,15 @@ def gemms(name):
 
 
 PARTS = {
-    "sched": [Config({"sched_threads": threads}) for threads in (128, 256, 512)],
+    "sched": [Config({"sched_block": 64, "sched_threads": threads}) for threads in (128, 256, 512)],
     "up": gemms("up"),
     "down": gemms("down"),
 }
 BUNDLE = PARTS["sched"][0] | PARTS["up"][0] | PARTS["down"][0]
 
 
-def bundle_search():
-    return Search("native", H100, SHAPE, 256, BUNDLE, PARTS, prior=Prior())
+def bundle_search(**options):
+    return Search(NATIVE, H100, SHAPE, 256, BUNDLE, PARTS, prior=Prior(), **options)
 
 
 def has(config, choice):
@@ -65,10 +67,11 @@ def layer_us(config):
     return 2560 / config["sched_threads"] + 330 * 1.04**up + 170 * 1.05**down
 
 
-def test_every_config_is_proposed_once_and_the_fastest_leads():
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_every_config_is_proposed_once_and_the_fastest_leads(sampler):
     rng = random.Random(0)
     latencies_us = {row: rng.choice([None, rng.uniform(500, 900), 700.0]) for row in ROWS}
-    search = engine_search()
+    search = engine_search(sampler=sampler)
     tried = drive(search, latencies_us.get, 1000)
     assert len(tried) == len(ROWS) and set(tried) == set(ROWS)
     ran = sorted(filter(None, latencies_us.values()))
@@ -76,11 +79,12 @@ def test_every_config_is_proposed_once_and_the_fastest_leads():
     assert search.study.best_value == ran[0]
 
 
-def test_proposing_commits_to_nothing_and_a_seed_repeats():
+def test_proposing_again_gives_the_same_open_trials_and_a_seed_repeats():
     search = engine_search(seed=3)
     first = search.propose(12)
     assert len(set(first)) == 12
     assert first == search.propose(12) == engine_search(seed=3).propose(12)
+    assert len(search.study.trials) == 12
     search.tell(first[5], 600.0)
     assert first[5] not in search.propose(len(ROWS))
 
@@ -93,9 +97,26 @@ def test_optuna_can_drive_the_sampler_itself():
     assert len({trial.params["tile"] for trial in study.trials}) == 30
 
 
-def test_a_config_outside_the_space_can_win_but_its_fields_never_spread():
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_what_is_proposed_is_what_the_study_sampled(sampler, monkeypatch):
+    search = engine_search(sampler=sampler)
+    monkeypatch.setattr(search.sampler, "sample_relative", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        search.propose(1)
+
+
+def test_tpe_learns_what_random_search_does_not():
+    def late_mean_us(sampler):
+        tried = drive(bundle_search(sampler=sampler), layer_us, 40)
+        return np.mean([layer_us(config) for config in tried[20:]])
+
+    assert late_mean_us("tpe") < late_mean_us("random") - 10
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_a_config_outside_the_space_can_win_but_its_fields_never_spread(sampler):
     incumbent = ROWS[0] | {"down_BLOCK_SIZE_N": 256, "BLOCK_SIZE_K": 32}
-    search = engine_search(base=incumbent)
+    search = engine_search(sampler=sampler)
     search.tell(incumbent, 400.0)
     assert set(drive(search, lambda _: 600.0, 1000)) == set(ROWS)
     assert search.finalists(1) == [incumbent]
@@ -182,8 +203,8 @@ def test_a_compile_cost_makes_token_counts_share_binaries():
     assert binaries(8) < 0.75 * binaries(0)
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("target", ["native", "vllm", "sglang"])
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp8_block"])
 @pytest.mark.parametrize(
     ("device", "experts", "tokens"),
     [("NVIDIA H200", 256, 1), ("AMD Instinct MI300X", 8, 2**20), ("Unheard-of GPU", 2, 48)],
@@ -191,8 +212,8 @@ def test_a_compile_cost_makes_token_counts_share_binaries():
 def test_proposals_are_legal_for_every_target_and_device(target, dtype, device, experts, tokens):
     device, shape = cautious_device(device), Shape(experts, 2, 1024, 384, dtype)
     rules = get_target(target)
-    base = rules.default_config(device, shape, tokens)
-    search = Search(target, device, shape, tokens, base, rules.search_space(device, shape, tokens))
+    base = rules.complete(shape, rules.default_config(device, shape, tokens))
+    search = Search(rules, device, shape, tokens, base, rules.search_space(device, shape, tokens))
     with np.errstate(all="raise", under="ignore"):
         search.tell(base, 100.0)
         tried = drive(search, lambda _: 101.0, 8)
@@ -202,7 +223,7 @@ def test_proposals_are_legal_for_every_target_and_device(target, dtype, device, 
 
 
 def test_the_incremental_posterior_is_the_textbook_one():
-    part = Part(ROWS, Prior(), H100, SHAPE, 128)
+    part = Part(ROWS, Prior(), VLLM.tile_features, H100, SHAPE, 128)
     surrogate, seen = Surrogate([part]), [3, 40, 77, 100]
     # Each is faster than expected, so that none is discounted as an outlier.
     misses = np.array([0.10, 0.06, 0.04, 0.01])
@@ -218,7 +239,7 @@ def test_the_incremental_posterior_is_the_textbook_one():
 @pytest.mark.parametrize(("noise", "low", "high"), [(0.002, 0, 0.006), (0.025, 0.015, 0.04)])
 def test_the_noise_is_learnt_from_the_trials(noise, low, high):
     rng = random.Random(2)
-    part = Part(ROWS, Prior(), H100, SHAPE, 128)
+    part = Part(ROWS, Prior(), VLLM.tile_features, H100, SHAPE, 128)
     surrogate = Surrogate([part])
     for _ in range(100):
         i = rng.randrange(8)
@@ -227,15 +248,20 @@ def test_the_noise_is_learnt_from_the_trials(noise, low, high):
 
 
 def test_trials_overrule_a_prior_that_is_badly_wrong():
-    best = {"up_block_n": 64, "down_block_n": 32}
-    space = {name: [Config({name: size}) for size in (16, 32, 64, 128, 256)] for name in best}
-    base = Config(dict.fromkeys(best, 16))
+    sizes = {"up_block_n": 64, "down_block_n": 32}
+    rest = {"block_m": 64, "block_k": 64, "stages": 3, "warps": 4}
+
+    def choice(gemm, block_n):
+        return Config({f"{gemm}_{name}": n for name, n in (rest | {"block_n": block_n}).items()})
+
+    space = {gemm: [choice(gemm, n) for n in (16, 32, 64, 128, 256)] for gemm in ("up", "down")}
+    base, best = choice("up", 16) | choice("down", 16), choice("up", 64) | choice("down", 32)
 
     def measure(config):
-        return 180 + 18 * sum(abs(math.log2(config[name] / best[name])) for name in best)
+        return 180 + 18 * sum(abs(math.log2(config[name] / sizes[name])) for name in sizes)
 
     device = Device("Tiny GPU", "sm_90", 8, 2**17, 2**9, 1.0, 10.0)
-    search = Search("native", device, Shape(4, 2, 16, 16), 8, base, space)
+    search = Search(NATIVE, device, Shape(4, 2, 16, 16), 8, base, space)
     search.tell(base, measure(base))
     assert best in drive(search, measure, 25)
     assert search.finalists(1) == [best]

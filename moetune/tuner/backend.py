@@ -1,49 +1,32 @@
 """What the driver measures with: GPUs and compilers, or a recorded sweep."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
 from moetune.spec import Config, Origin, Shape
+from moetune.targets import Target
+from moetune.tuner.costs import Costs
 from moetune.tuner.jobs import Job, Result, Setup
 from moetune.tuner.routing import Routing
 
 
 class Readiness(Enum):
-    UNPLANNED = auto()  # its kernels are not known yet
+    NEEDS_DRY_RUN = auto()  # its kernels are not known yet
     BUILDING = auto()  # some of them are not compiled yet
     READY = auto()  # measuring it will not wait for a compiler
     SUSPECT = auto()  # ready, but its kernels have faulted in another trial
 
 
-@dataclass
-class Costs:
-    """Where a run's time went. Compiling overlaps with the rest, and GPUs with each other."""
+class Backend(Protocol):
+    """Measures one shape of one target. Each of its GPUs takes one job at a time.
 
-    startup_s: float = 0.0
-    search_s: float = 0.0
-    finals_s: float = 0.0
-    total_s: float = 0.0
-    compile_workers: int = 0
-    kernels_compiled: int = 0
-    kernels_cached: int = 0
-    compile_cpu_s: float = 0.0
-    cache_misses: int = 0  # kernels that a measurer had to compile itself
-    plans: int = 0
-    planning_s: float = 0.0
-    measuring_s: float = 0.0
-    retiming_s: float = 0.0
-    restarts: int = 0
-    proposing_s: float = 0.0
-    committing_s: float = 0.0
-
-
-class Lab(Protocol):
-    """Measures one shape of one target. It has a lane for each GPU, and a job at a time in each."""
+    Its configs are complete: they have every field, as `Target.complete` gives them.
+    """
 
     origin: Origin
-    target: str
+    target: Target
+    sampler: str  # the one asked for, or the default for this target
     shape: Shape
     tokens: tuple[int, ...]
     routing: Routing
@@ -59,18 +42,18 @@ class Lab(Protocol):
     def base(self, tokens: int) -> Config:
         """A legal config, which supplies the fields that no part has."""
 
-    def accepts(self, tokens: int, config: Config) -> bool:
-        """Whether a config from elsewhere, such as a stored one, can be tried."""
+    def admit(self, tokens: int, config: Config) -> Config | None:
+        """A config from elsewhere, such as a stored one, completed. None if it cannot be tried."""
 
-    def lanes(self) -> Sequence[bool]:
-        """Whether each lane can take a job now."""
+    def idle_gpus(self) -> Sequence[bool]:
+        """Whether each GPU can take a job now."""
 
     def readiness(self, tokens: int, config: Config) -> Readiness: ...
 
     def build(self, wanted: Iterable[tuple[int, Config]]) -> bool:
         """Give idle compilers these (tokens, config), first to last. True if some stay idle."""
 
-    def submit(self, lane: int, job: Job) -> None: ...
+    def submit(self, gpu: int, job: Job) -> None: ...
 
     def abandon(self) -> None:
         """Give up the jobs in flight, and blame no config."""
@@ -82,4 +65,4 @@ class Lab(Protocol):
         """Wait until something ends, and give the results of Measure and Retime jobs."""
 
     def close(self) -> None:
-        """Free the GPUs for another lab."""
+        """Free the GPUs for another backend."""

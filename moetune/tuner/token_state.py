@@ -9,11 +9,11 @@ from moetune.spec import Config, Entry, Status
 from moetune.tuner.search import Search
 
 _FINALISTS = 5
-_STALE_SHARE = 6  # proposals are renewed once this share of them has been tried
+_RENEW_AFTER = 1 / 6  # the share of the proposals that is tried before they are ranked again
 
 
 @dataclass(eq=False)
-class Track:
+class TokenState:
     tokens: int
     stored: Entry | None  # the best config when the run began
     incumbent: Config | None
@@ -21,10 +21,11 @@ class Track:
     required: list[Config]  # tried whatever the search says, and contenders in the finals
     cap: float = math.inf  # on distinct configs
     deferred: Config | None = None  # a required config that waits until the search is over
-    search: Search | None = None
-    parts: Sequence[Sequence[str]] = ()  # the fields of each part of a config
+    search: Search | None = None  # None in a run that only re-times
+    search_closed: bool = False  # it proposes no more, but the finalists are still its trials
 
-    # Times are on the anchor's scale: each is the anchor's first time, times a fresh ratio.
+    # The anchor is the first config that ran. Each later one is timed in turns with it, and its
+    # ratio is multiplied by the anchor's first time, so that the GPU's drift cancels.
     latencies_us: dict[Config, float | None] = field(default_factory=dict)
     statuses: Counter[Status] = field(default_factory=Counter)
     resumed: int = 0
@@ -33,8 +34,8 @@ class Track:
     proposals: list[Config] = field(default_factory=list)
     window: int = 0  # how many proposals were last asked for
     renewed_at: int = 0  # the run's trial count then
-    outdated: bool = True
-    mishaps: list[Config | None] = field(default_factory=list)  # unblamed faults in a row
+    outdated: bool = True  # the proposals are due to be ranked again
+    unblamed: list[Config | None] = field(default_factory=list)  # what ran in successive faults
     last_fault: str = ""
 
     def note(self, config: Config, status: Status, latency_us: float | None) -> None:
@@ -42,7 +43,7 @@ class Track:
         self.latencies_us[config] = latency_us
         self.statuses[status] += 1
         if latency_us is not None:
-            self.mishaps.clear()
+            self.unblamed.clear()
             self.anchor = self.anchor or config
             self.outdated |= latency_us < self.best_us
             self.best_us = min(self.best_us, latency_us)
@@ -54,7 +55,7 @@ class Track:
             self.search.tell(config, latency_us)
         if config in self.proposals:
             self.proposals.remove(config)
-        self.outdated |= (self.window - len(self.proposals)) * _STALE_SHARE >= self.window
+        self.outdated |= self.window - len(self.proposals) >= _RENEW_AFTER * self.window
 
     @property
     def room(self) -> float:
@@ -69,21 +70,22 @@ class Track:
 
     def renew(self, window: int, trial_count: int) -> None:
         self.window, self.renewed_at = int(min(window, self.room)), trial_count
-        self.proposals = self.search.propose(self.window) if self.search else []
+        if self.search and not self.search_closed:
+            self.proposals = self.search.propose(self.window)
         self.outdated = False
 
     @property
     def leader(self) -> Config | None:
         return next((c for c, us in self.latencies_us.items() if us == self.best_us), None)
 
-    def close_search(self, guests: Sequence[Config]) -> None:
-        """Make the finalists required, and any of the guests that has not been tried."""
+    def close_search(self, borrowed: Sequence[Config]) -> None:
+        """Make the finalists required, and any borrowed config that has not been tried."""
         self.proposals, self.deferred = [], None
-        untried = [config for config in guests if config not in self.latencies_us]
+        untried = [config for config in borrowed if config not in self.latencies_us]
         for config in [*self.search.finalists(_FINALISTS), *untried] if self.search else ():
             if config not in self.required and (config in self.latencies_us or self.room > 0):
                 self.required.append(config)
-        self.search = None
+        self.search_closed = True
 
     @property
     def contenders(self) -> list[Config]:

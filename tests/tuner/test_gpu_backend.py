@@ -147,6 +147,7 @@ def test_workers_are_recycled(rig, store, tmp_path):
     assert (report.entries[0].config, report.failures) == (BEST, [])
 
 
+@pytest.mark.slow
 def test_memory_stays_bounded_over_two_thousand_leaking_trials(rig, store, tmp_path, monkeypatch):
     sizes = range(16, 41)
     space = {"both": [Config({"up_size": a, "down_size": b}) for a in sizes for b in sizes]}
@@ -176,12 +177,23 @@ def test_token_counts_are_spread_over_remapped_gpus(rig, store, tmp_path, monkey
         rig.tune(store, gpus=(0, 2))
 
 
+def test_padding_ids_are_refused_for_a_target_that_cannot_take_them(
+    rig, store, tmp_path, monkeypatch
+):
+    (ids := tmp_path / "ids.csv").write_text("0,1\n2,-1\n")
+    assert rig.tune(store, routing=str(ids), trials=1).entries
+    monkeypatch.setattr(rig.rules, "takes_padding_ids", False, raising=False)
+    with pytest.raises(InputError, match="ids of -1"):
+        rig.tune(store, routing=str(ids))
+
+
 def test_rocm_device_lists_are_narrowed_under_both_names():
     narrowed = only_gpu(1, {"HIP_VISIBLE_DEVICES": "4, 6"})
     assert narrowed == {"HIP_VISIBLE_DEVICES": "6", "CUDA_VISIBLE_DEVICES": "6"}
     assert only_gpu(3, {"ROCR_VISIBLE_DEVICES": "1,2,5,7"}) == {"CUDA_VISIBLE_DEVICES": "3"}
 
 
+@pytest.mark.slow
 def test_a_target_that_starts_the_gpu_gets_workers_that_are_not_forked(store, monkeypatch):
     monkeypatch.setenv("FAKE_GPU", '{"started": true}')
     with closing(Rig()) as rig:

@@ -126,6 +126,7 @@ def test_a_gpu_outside_the_catalogue_gets_winners_that_lookups_use(cli, rows, tm
 def test_configs_that_the_target_cannot_take_are_warned_of(cli, rows, tmp_path):
     path = write(tmp_path / "odd.csv", [rows[0] | {"BLOCK_SIZE_M": "48"}])
     assert "power of two" in cli.json("tune", "--replay", path)["warnings"][0]
+    assert "cannot rank" in cli.refused("tune", "--replay", path, "--sampler", "model")
 
 
 def test_a_sweep_that_lacks_the_incumbent_does_not_displace_it(cli, rows, sweep, tmp_path):
@@ -200,6 +201,8 @@ def test_revalidate_follows_a_newer_sweep(cli, rows, sweep, tmp_path):
         (("--budget", "soon"), "budget"),
         (("--budget", "0s"), "budget"),
         (("--seed", -1), "seed"),
+        (("--sampler", "best"), "model, tpe"),
+        (("--target", "no_such_module:TARGET"), "cannot be loaded"),
         (("--tokens", "16,x"), "token counts"),
         (("--tokens", "-4"), "token count"),
         (("--tokens", 17), "no T=17"),
