@@ -1,10 +1,10 @@
 """Text and JSON files as people really save them, within stated limits; atomic writes."""
 
-import codecs
 import errno
 import gzip
 import io
 import json
+import math
 import os
 import secrets
 import shutil
@@ -13,6 +13,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
+
 from moetune.errors import InputError, MoetuneError
 
 MIB = 1024 * 1024
@@ -20,13 +22,9 @@ DEFAULT_LIMIT_BYTES = 16 * MIB
 MAX_JSON_DEPTH = 32
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# What editors, PowerShell and Excel write. Other code pages could not be told from these.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_SAMPLE_BYTES = 128
 
 
 def read_text(path: str | Path, limit: int = DEFAULT_LIMIT_BYTES) -> str:
@@ -48,19 +46,21 @@ def read_text(path: str | Path, limit: int = DEFAULT_LIMIT_BYTES) -> str:
 
 
 def decode(data: bytes, name: str) -> str:
-    """Text from UTF-8, UTF-16, UTF-32 or Windows-1252, with or without a byte-order mark."""
-    encodings = [encoding for mark, encoding in _MARKS if data.startswith(mark)][:1]
-    if not encodings and b"\0" in data[:2]:
-        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    for encoding in encodings or ("utf-8", "cp1252"):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            # Ctrl-Z is the end-of-file mark of old Windows tools.
-            return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-    raise InputError(f"{name} is not a text file")
+    """Text from UTF-8, UTF-16, UTF-32 or Windows-1252, with "\\n" line ends."""
+    # The library judges by how much like prose a reading looks. Rows of numbers never do, so it is
+    # shown only the file's start, where the titles are, and may reject nothing for its looks.
+    found = charset_normalizer.from_bytes(
+        data,
+        cp_isolation=_ENCODINGS,
+        steps=1,
+        chunk_size=_SAMPLE_BYTES,
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    ).best()
+    if found is None or "\0" in (text := str(found)):
+        raise InputError(f"{name} is not a text file; if it should be one, save it as UTF-8")
+    # Ctrl-Z is the end-of-file mark of old Windows tools.
+    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: str | Path, limit: int = DEFAULT_LIMIT_BYTES) -> Any:
@@ -69,17 +69,16 @@ def read_json(path: str | Path, limit: int = DEFAULT_LIMIT_BYTES) -> Any:
 
 def parse_json(data: str | bytes, name: str) -> Any:
     """Parse JSON of at most MAX_JSON_DEPTH levels. `name` says in errors where it came from."""
-    text = data if isinstance(data, str) else decode(data, name)
     too_deep = InputError(f"{name} is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
-    if not text or text.isspace():
+    if not data or data.isspace():
         raise InputError(f"{name} is empty")
     try:
-        document = json.loads(text)
+        document = json.loads(data)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
         raise InputError(f"{name} is not valid JSON: {error}") from None
-    level: list[Any] = [[document]]
+    level: list[Any] = [[document]]  # the lists and objects at one depth
     for _ in range(MAX_JSON_DEPTH + 1):
         level = [
             child
