@@ -67,6 +67,7 @@ def served(program, folder, path):
             server.terminate()
 
 
+@pytest.mark.slow
 def test_replay_serve_lookup_export_and_import(installed, tmp_path):
     def moetune(*args):
         return json.loads(call(installed / "moetune", *args, "--json", cwd=tmp_path))

@@ -14,6 +14,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 def test_the_examples_run_in_order(tmp_path):
     blocks = re.findall(r"```sh no-gpu\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)

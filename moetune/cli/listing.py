@@ -13,7 +13,7 @@ from moetune.cli.shape import PartialShape, with_shape
 from moetune.errors import InputError
 from moetune.formats import records
 from moetune.spec import Entry, Run
-from moetune.targets import find_target
+from moetune.table import why_stale
 
 
 @with_shape
@@ -49,23 +49,18 @@ def list_stored(
         if history:
             past = store.histories(entry.key for entry in entries)
             entries = [entry for winners in past for entry in winners]
-    _show_entries([e for e in entries if not stale or _is_stale(e)], configs, as_json)
-
-
-def _is_stale(entry: Entry) -> bool:
-    target = find_target(entry.key.target)  # None for the row of a target that is not installed
-    return bool(target and target.why_stale(entry))
+    _show_entries([e for e in entries if not stale or why_stale(e)], configs, as_json)
 
 
 def _show_entries(entries: Sequence[Entry], configs: bool, as_json: bool) -> None:
     if as_json:
-        listed = [records.entry_to_record(e) | {"stale": _is_stale(e)} for e in entries]
+        listed = [records.entry_to_record(e) | {"stale": bool(why_stale(e))} for e in entries]
         print_json({"entries": listed})
         return
     columns = [*KEY_COLUMNS, "tuned us", "default us", "origin", *["config"] * configs]
     rows = []
     for entry in entries:
-        origin = f"{entry.origin}, stale" if _is_stale(entry) else str(entry.origin)
+        origin = f"{entry.origin}, stale" if why_stale(entry) else str(entry.origin)
         times = [entry.latency_us, entry.default_us]
         rows.append([*key_cells(entry.key), *times, origin, *[entry.config] * configs])
     print_table(columns, rows)

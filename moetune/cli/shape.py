@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, wraps
@@ -199,8 +199,8 @@ def with_shape(command: Callable[..., None]) -> Callable[..., None]:
 
     Its annotation says what the command gets: a `Shape`; `Shape | None`, None when no flag was
     given; a `PartialShape`, None for each field that was left out; or the `ShapeFlags` themselves.
-    The command's `target` parameter, or else its `format`, says how a model is split. A warning
-    line fills `target` and `device` unless the user gave them.
+    The command's `--target`, or else its `--format`, says how a model is split. A warning line
+    fills `--target` and `--device` unless the user gave them.
     """
     hints = get_type_hints(command, include_extras=True)
     flag_parameters = inspect.signature(ShapeFlags).parameters
@@ -208,12 +208,14 @@ def with_shape(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def run(*, shape_context: typer.Context, **values: Any) -> None:
         flags = ShapeFlags(**{name: values.pop(f"shape_{name}") for name in flag_parameters})
+        names = {flag: p.name for p in shape_context.command.params for flag in p.opts if p.name}
         if table := flags.missing_table:
-            for name, value in (("target", table.target), ("device", table.device)):
-                source = shape_context.get_parameter_source(name)
+            for flag, value in (("--target", table.target), ("--device", table.device)):
+                source = shape_context.get_parameter_source(names.get(flag, ""))
                 if value and source is not None and source.name == "DEFAULT":
-                    values[name] = value
-        command(shape=_resolve(flags, hints["shape"], _sharding_target(values)), **values)
+                    values[names[flag]] = value
+        target = _sharding_target(values.get(names.get("--target", "")), values.get("format") or "")
+        command(shape=_resolve(flags, hints["shape"], target), **values)
 
     keyword = inspect.Parameter.KEYWORD_ONLY
     parameters = [
@@ -230,10 +232,9 @@ def with_shape(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _sharding_target(values: Mapping[str, Any]) -> str:
-    if values.get("target"):
-        return load_target(values["target"]).name
-    format = values.get("format") or ""
+def _sharding_target(target: str | None, format: str) -> str:
+    if target:
+        return load_target(target).name
     if ":" in format:
         return load_target(format).name
     return format.lower() if format.lower() in table_owners() else NATIVE

@@ -7,13 +7,10 @@ from typing import NamedTuple
 
 from moetune.errors import InputError
 from moetune.formats.tables import is_database, read_table
-from moetune.ops import OPS, shape_of
-from moetune.spec import ACTIVATIONS, Config, Device, Entry, Key, Origin
-from moetune.table import Table
-from moetune.targets import find_target
+from moetune.spec import Config, Device, Entry, Key
+from moetune.table.verdicts import why_unusable
 from moetune.targets.table_files import TableFiles
 from moetune.targets.table_owners import is_target_table, owner_of
-from moetune.weights import dtypes
 
 _SUFFIXES = (".json", ".csv", ".tsv", ".json.gz", ".csv.gz")
 
@@ -78,9 +75,14 @@ class Gathered:
         table, now = read_table(path), time.time()
         legal, problems = [], []
         for entry in table.entries:
-            # Were it stored, a config that cannot run could displace one that can.
-            if why := _why_illegal(entry, table):
-                key = entry.key
+            key, device = entry.key, table.find_device(entry.key.device)
+            # Were it stored, a config that cannot run could displace one that can. A later
+            # release's row is kept unjudged.
+            if (
+                device
+                and entry.origin.is_known
+                and (why := why_unusable(entry.config, device, key))
+            ):
                 problems.append(f"E={key.experts}, F={key.ffn}, T={key.tokens}: {why}")
             else:
                 undated = not entry.created_at and entry.latency_us is None
@@ -92,25 +94,3 @@ class Gathered:
         self.files += 1
         self.entries += legal
         self.devices += table.devices
-
-
-def _why_illegal(entry: Entry, table: Table) -> str | None:
-    """None also for a row that this release has no rules for, which is kept as it is."""
-    key = entry.key
-    target, device = find_target(key.target), table.find_device(key.device)
-    if target is None or device is None or key.hidden is None or key.top_k is None:
-        return None
-    is_known = (
-        entry.origin in tuple(Origin)
-        and key.op in OPS
-        and key.variant in target.ops.get(key.op, ())
-        and key.dtype in dtypes()
-        and key.dtype in target.dtypes
-        and key.activation in ACTIVATIONS
-    )
-    if not is_known:
-        return None
-    try:
-        return target.why_illegal(entry.config, device, shape_of(key))
-    except InputError as error:
-        return str(error)

@@ -3,16 +3,15 @@
 from collections.abc import Iterable
 
 from moetune.spec import Entry, Key, device_id
-from moetune.targets import find_target
+from moetune.targets.table_owners import table_owners
 
 
 def has_value(key: Key, field: str, value: int | str) -> bool:
     if field == "device" and device_id(key.device) == device_id(str(value)):
         return True
     # An imported file names less than a whole layer, so only its owner can tell.
-    owner = find_target(key.target) if key.hidden is None else None
-    if owner and owner.table_files:
-        return owner.table_files.serves(key, field, value)
+    if key.hidden is None and (files := table_owners().get(key.target)):
+        return files.serves(key, field, value)
     return bool(getattr(key, field) == value)
 
 

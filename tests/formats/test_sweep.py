@@ -79,7 +79,7 @@ def test_a_sweep_that_unzips_past_the_limit_is_refused(tmp_path):
 
 
 def test_a_written_sweep_reads_back_and_holds_no_formula(tmp_path):
-    config = Config({"BLOCK_SIZE_M": 16, "USE_TMA": True})
+    config = Config({"BLOCK_SIZE_M": 16, "USE_TMA": True, "down_BLOCK_SIZE_N": 32})
     sweep = Sweep(
         "=GPU", "sglang", Shape(8, 2, 64, 32, "fp16", "gelu"), None, tuple(config),
         {1: {config: Measurement(Status.OK, 3.25, 3.125, 0.5)}},

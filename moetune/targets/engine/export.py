@@ -107,7 +107,7 @@ def _usable_rows(
 def _unknown_value(files: "EngineTableFiles", entry: Entry) -> str | None:
     """A later release's row may be for another computation, which an engine could not tell."""
     key = entry.key
-    if entry.origin not in tuple(Origin):
+    if not entry.origin.is_known:
         return f"origin {str(entry.origin)!r}"
     if key.op not in (EXPERTS, DOWN_OP):
         return f"op {key.op!r}"

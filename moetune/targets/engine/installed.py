@@ -14,7 +14,7 @@ from moetune.errors import InputError
 from moetune.spec.bulk import collector_paused
 from moetune.spec.versions import installed_version, release
 from moetune.targets import get_target
-from moetune.targets.native.revision import source_revision
+from moetune.targets.native.source_hash import source_revision
 
 if TYPE_CHECKING:
     from moetune.targets.engine.target import EngineTarget

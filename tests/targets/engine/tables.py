@@ -10,6 +10,9 @@ ENGINES = {name: get_target(name) for name in ("vllm", "sglang")}
 H100 = "NVIDIA H100 80GB HBM3"
 SHAPE = Shape(128, 8, 2048, 768)
 NAME = "E=128,N=768,device_name=NVIDIA_H100_80GB_HBM3.json"
+SGLANG_FOLDER = "configs/triton_3_6_0"
+DOWN = NAME.replace(".json", "_down.json")
+BATCHES = [*range(1, 600), *range(600, 40_000, 61), 6144, 6145, 16511, 16512, 10**6]
 
 
 def row(group, block_m=64, **more):
@@ -56,3 +59,15 @@ def load(path):
 def chosen(table, tokens):
     """The key that an engine takes for a batch."""
     return sorted(table, key=lambda key: abs(int(key) - tokens))[0]
+
+
+def assert_filled(table, tuned, before):
+    """A batch takes a tuned row that was measured near it, or just what it took before."""
+    assert [int(key) for key in table] == sorted(map(int, table))
+    assert {tokens: table[chosen(table, tokens)] for tokens in tuned} == tuned
+    for tokens in BATCHES:
+        key = int(chosen(table, tokens))
+        if key in tuned:
+            assert key / 2 <= tokens <= key * 2
+        else:
+            assert table[str(key)] == before(tokens), tokens

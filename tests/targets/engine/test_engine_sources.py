@@ -27,6 +27,7 @@ def shipped(engine):
     return SOURCES / engine / ENGINES[engine].package.tables_folder
 
 
+@pytest.mark.slow
 def test_every_triton_table_of_both_source_trees_round_trips(cli, tmp_path):
     report = cli.json("import", SOURCES)
     other_kernel = [file for file in report["skipped"] if "FlyDSL" in file["reason"]]
@@ -99,7 +100,7 @@ FP8 = replace(SHAPE, dtype="fp8_block")
 
 
 @pytest.mark.parametrize(
-    ("engine", "device", "shape", "pinned_to"),
+    ("engine", "device", "shape", "filled_from"),
     [
         ("vllm", H100, replace(SHAPE, experts=100), "default"),
         ("vllm", H100, replace(FP8, experts=100), "default"),
@@ -113,13 +114,13 @@ FP8 = replace(SHAPE, dtype="fp8_block")
     ],
 )
 def test_the_engines_own_loader_reads_tuned_rows_and_otherwise_chooses_as_before(
-    cli, tmp_path, monkeypatch, engine, device, shape, pinned_to
+    cli, tmp_path, monkeypatch, engine, device, shape, filled_from
 ):
     monkeypatch.syspath_prepend(SOURCES)
     tuned = {16: row(101), 2048: row(102)}
     store_results(engine, tuned, shape, device)
     report = cli.json("export", "--format", engine, "--out", tmp_path)
-    assert pinned_to in report["tuned"][0]["pinned_to"]
+    assert filled_from in report["tuned"][0]["pinned_to"]
     before, after = (engines_choice(engine, device, shape, f) for f in (None, tmp_path))
     for tokens, config in tuned.items():
         assert all(found.items() >= config.items() for found in after(tokens))

@@ -70,26 +70,6 @@ def test_a_broken_engine_gives_one_error_and_nothing_on_stdout(install, capsys):
     assert gc.isenabled()
 
 
-def test_sglangs_tables_are_found_in_its_loaders_order(install):
-    root = ENGINES["sglang"].package.tables_folder
-    folders = ["triton_3_2_0", "triton_3_9_0", "triton_3_10_0", "causal_conv1d"]
-    install("sglang", "1.0.1", {f"{root}/{folder}/a.json": "{}" for folder in folders})
-    assert (
-        ENGINES["sglang"].table_files.shipped_table("a.json", "3.2.0").parent.name == "triton_3_2_0"
-    )
-    assert (
-        ENGINES["sglang"].table_files.shipped_table("a.json", "3.6.0").parent.name
-        == "triton_3_10_0"
-    )
-    assert ENGINES["sglang"].table_files.shipped_table("b.json") is None
-
-
-def test_vllms_tables_lie_in_one_folder(install):
-    install("vllm", "0.35.0", {ENGINES["vllm"].package.tables_folder + "/a.json": "{}"})
-    assert ENGINES["vllm"].table_files.shipped_table("a.json").read_text() == "{}"
-    assert ENGINES["vllm"].table_files.shipped_table("b.json") is None
-
-
 @pytest.mark.parametrize(
     ("old", "new", "same"),
     [("a + 1", "(a+1)  # why", True), ("return 0", "return 2", True), ("a + 1", "a + 2", False)],

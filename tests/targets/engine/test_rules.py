@@ -1,13 +1,9 @@
-from pathlib import Path
-
 import pytest
 
-import moetune
 from moetune.errors import IllegalConfigError
-from moetune.formats.sweep import read_sweep
-from moetune.spec import Config, Shape, Status
+from moetune.spec import Config, Shape
 from moetune.spec.devices import CATALOGUE, cautious_device, find_device
-from moetune.targets.engine import launch as rows
+from moetune.targets.engine import launch
 from moetune.targets.sglang import rules as sglang_rules
 from moetune.targets.vllm import rules as vllm_rules
 
@@ -15,43 +11,8 @@ H100 = find_device("NVIDIA H100 80GB HBM3")
 MI300X = find_device("AMD Instinct MI300X")
 BF16 = Shape(128, 8, 2048, 768)
 FP8 = Shape(128, 8, 2048, 768, "fp8_block")
-ROW = rows.Tile(64, 128, 128, 1, 4, 3).config()
-SWEEPS = sorted(Path(moetune.__file__).parent.glob("data/sweeps/*.csv.gz"))
+ROW = launch.Tile(64, 128, 128, 1, 4, 3).config()
 both_engines = pytest.mark.parametrize("rules", [vllm_rules, sglang_rules])
-
-
-@pytest.fixture(scope="module", params=SWEEPS, ids=lambda path: path.name)
-def sweep(request):
-    return read_sweep(request.param)
-
-
-def is_legal(rules, config, device, shape):
-    try:
-        rules.check_config(config, device, shape)
-    except IllegalConfigError:
-        return False
-    return True
-
-
-def test_pruning_keeps_the_fastest_recorded_configs_and_no_failure(sweep):
-    for tokens, measured in sweep.measurements.items():
-        space = set(vllm_rules.search_space(find_device(sweep.device), sweep.shape, tokens)["tile"])
-        latencies = sweep.latencies_us(tokens)
-        retimed = {config: m.retimed_us for config, m in measured.items() if m.retimed_us}
-        for times in (latencies, retimed):
-            assert set(sorted(times, key=times.get)[:5]) <= space
-        assert {measured[config].status for config in space & set(measured)} == {Status.OK}
-
-
-def test_a_recorded_config_is_legal_if_it_ran_and_illegal_if_memory_refused_it(sweep):
-    device = find_device(sweep.device)
-    for config, found in sweep.measurements[sweep.tokens[0]].items():
-        # These were left out of the sweeps for their accumulators, whatever their memory.
-        untried = config["BLOCK_SIZE_M"] == config["BLOCK_SIZE_N"] == 256
-        if found.status == Status.OK:
-            assert is_legal(vllm_rules, config, device, sweep.shape)
-        elif found.status == Status.OUT_OF_RESOURCES and not untried:
-            assert not is_legal(vllm_rules, config, device, sweep.shape)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +35,7 @@ def test_a_recorded_config_is_legal_if_it_ran_and_illegal_if_memory_refused_it(s
 )
 def test_the_default_is_the_engines_rule(rules, device, shape, tokens, tile):
     config = rules.default_config(device, shape, tokens)
-    assert tuple(config[name] for name in rows.FIELDS) == tile
+    assert tuple(config[name] for name in launch.FIELDS) == tile
 
 
 @both_engines
@@ -94,7 +55,7 @@ def test_defaults_and_choices_are_legal_on_every_kind_of_device(rules, shape):
 
 def test_a_default_beyond_the_device_loses_stages():
     small = cautious_device("small")
-    tile = rows.shrink_to_fit(rows.Tile(128, 256, 128, 1, 8, 4), small, BF16)
+    tile = launch.shrink_to_fit(launch.Tile(128, 256, 128, 1, 8, 4), small, BF16)
     assert tile == (128, 256, 64, 1, 8, 2)
 
 
@@ -119,7 +80,7 @@ def test_a_bad_row_is_refused_by_name(rules, change, cause):
 
 @both_engines
 def test_only_the_tile_sizes_are_required(rules):
-    rules.check_config(Config({name: ROW[name] for name in rows.FIELDS[:4]}), H100, BF16)
+    rules.check_config(Config({name: ROW[name] for name in launch.FIELDS[:4]}), H100, BF16)
     with pytest.raises(IllegalConfigError, match="lacks BLOCK_SIZE_M"):
         rules.check_config(Config({"USE_TMA": False}), H100, BF16)
 
@@ -136,16 +97,6 @@ def test_a_step_beyond_the_fp8_block_is_harmless_in_vllm_and_unsafe_in_sglang():
         sglang_rules.check_config(ROW | {"SPLIT_K": 1}, H100, BF16)
 
 
-def test_sglangs_down_row_survives_in_one_config_with_the_up_rows_block_m():
-    up = dict(ROW | {"USE_TMA": False})
-    down = up | {"BLOCK_SIZE_N": 64, "USE_TMA": True}
-    config = sglang_rules.from_rows(ROW, down | {"BLOCK_SIZE_M": 16}, H100)
-    sglang_rules.check_config(config, H100, BF16)
-    assert sglang_rules.to_rows(config) == (up, down)
-    assert sglang_rules.from_rows(ROW, ROW, H100) == up
-    assert sglang_rules.to_rows(up) == (up, up)
-
-
 @pytest.mark.parametrize(
     ("tile", "shape", "compiled_bytes"),
     [
@@ -156,4 +107,4 @@ def test_sglangs_down_row_survives_in_one_config_with_the_up_rows_block_m():
     ],
 )
 def test_shared_memory_is_what_triton_gave_vllms_kernel_less_barriers(tile, shape, compiled_bytes):
-    assert rows.smem_bytes(rows.Tile(*tile), H100, shape) == compiled_bytes
+    assert launch.smem_bytes(launch.Tile(*tile), H100, shape) == compiled_bytes

@@ -1,0 +1,3 @@
+from tests.targets.engine.conftest import installed, out
+
+__all__ = ["installed", "out"]
