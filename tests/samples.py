@@ -48,3 +48,18 @@ def run(run_id="run-1", shape=SHAPE, device=H100, started_at=1e9):
 def trial(number=0, run_id="run-1", **changes):
     values = {"tokens": 512, "config": tile(), "status": Status.OK, "latency_us": 100.0 + number}
     return Trial(run_id, number, **values | changes)
+
+
+LATER_VALUES = [
+    {"activation": "later"},
+    {"target": "later"},
+    {"origin": Origin.named("later")},
+    {"op": "later"},
+    {"dtype": "later"},
+    {"variant": "later"},
+]
+
+
+def later_rows():
+    """Rows of the usual key but for one value each that only a later release knows."""
+    return [entry(block_m=64, us=900.0, **value) for value in LATER_VALUES]

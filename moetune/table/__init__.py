@@ -3,6 +3,8 @@
 from moetune.table.lookup import Table, unknown_device
 from moetune.table.query import Answer, Query
 from moetune.table.series import MAX_TOKEN_RATIO
-from moetune.table.verdicts import why_stale
+from moetune.table.verdicts import why_stale, why_unusable
 
-__all__ = ["MAX_TOKEN_RATIO", "Answer", "Query", "Table", "unknown_device", "why_stale"]
+misfit = why_unusable  # the first release's name
+
+__all__ = ["MAX_TOKEN_RATIO", "Answer", "Query", "Table", "misfit", "unknown_device", "why_stale"]

@@ -1,16 +1,21 @@
 """What earlier releases wrote must open for ever. Never regenerate the files in files/."""
 
+import json
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from moetune.db.misses import MissQueue
 from moetune.db.store import Store
+from moetune.formats.json_table import to_document
 from moetune.formats.tables import read_table
-from moetune.spec import Config
+from moetune.spec import Config, GemmShape, Key, UnorderedShape
 from moetune.table import Query
-from tests.samples import H100, entry, imported, run, tile, trial
+from moetune.table.verdicts import brief_entry
+from tests.samples import H100, SHAPE, entry, imported, run, tile, trial
 
 RELEASED = Path(__file__).with_name("files")
 GEMM = {"block_m": 64, "block_n": 128, "block_k": 64, "stages": 3, "warps": 4}
@@ -41,3 +46,55 @@ def test_a_database_of_schema_0001(tmp_path):
         # These go by the stored hashes, which therefore must not change either.
         assert store.history(entry().key) == [entry()]
         assert store.offer(BEST) == ["unchanged"] * 3
+
+
+@pytest.fixture
+def database_0002(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "old.db")) as connection:
+        connection.executescript((RELEASED / "database-0002.sql").read_text())
+    with Store(tmp_path / "old.db") as store:
+        yield store
+
+
+def assert_is_the_table_of_every_op(table):
+    """The JSON file is the reference, read with no code of moetune's."""
+    written = json.loads((RELEASED / "table-1-every-op.json").read_text())
+    assert len(written["entries"]) == 4
+    assert to_document(table) == written
+
+
+@pytest.mark.parametrize("suffix", ["json", "csv"])
+def test_tables_with_every_op_and_variant(suffix):
+    assert_is_the_table_of_every_op(read_table(RELEASED / f"table-1-every-op.{suffix}"))
+
+
+def test_a_database_of_schema_0002(database_0002):
+    store = database_0002
+    assert_is_the_table_of_every_op(store.table())
+    shapes = [SHAPE] * 3 + [UnorderedShape.like(SHAPE), GemmShape.of(8, 1024, 2048, layout="GKN")]
+    assert [(each.shape, each.settings) for each in store.runs()] == [
+        (shape, {"seed": 1}) for shape in shapes
+    ]
+    for each in store.runs():
+        assert [trial.status for trial in store.trials(each.id)] == ["ok", "timeout"]
+    key = Key.of(H100.name, SHAPE, 512)
+    assert [past.run_id for past in store.history(key)] == ["undone", "first"]
+    assert (store.revision(), store.table(revision=2).entries[0].run_id) == (8, "first")
+    queued = MissQueue(store, lambda key: False, lambda: 1e9).pending()
+    assert [(miss.key.variant, miss.requests, miss.error) for miss in queued] == [
+        ("", 3, "out of memory"),
+        ("unordered", 2, None),
+        ("gkn", 1, None),
+    ]
+
+
+def test_its_rows_are_the_same_results_in_their_brief_spelling(database_0002):
+    store, key = database_0002, Key.of(H100.name, SHAPE, 512)
+    best, undone = brief_entry(store.best(key)), brief_entry(store.history(key)[0])
+    assert best.config == NATIVE | {"up_stages": 4}
+    assert store.offer([best, undone]) == ["unchanged", "kept"]  # though `undone` is faster
+
+    retimed = replace(best, latency_us=5000.0, toolchain=replace(best.toolchain, driver="600"))
+    assert store.offer([replace(retimed, created_at=2e9)]) == ["promoted"]
+    [rollback] = store.rollback([key])
+    assert rollback.restored.run_id == "first"
