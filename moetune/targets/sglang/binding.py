@@ -18,7 +18,6 @@ from moetune.errors import InputError, MoetuneError
 from moetune.ops import LayerInputs
 from moetune.spec import Config, Shape
 from moetune.spec.devices import local_device
-from moetune.targets.engine import installed
 from moetune.targets.engine.binaries import share_across_token_counts
 from moetune.targets.engine.table_name import DTYPE_WORDS
 from moetune.targets.sglang import rules
@@ -59,10 +58,6 @@ def _moe() -> Any:
         runtime_context.get_parallel().override_permanently(tp_group=None)
     share_across_token_counts(fused_moe_kernel)
     return triton_utils
-
-
-def kernel_revision() -> str:
-    return installed.kernel_revision(PACKAGE) or PACKAGE.require()
 
 
 def check_shape(shape: Shape) -> None:

@@ -14,7 +14,6 @@ from moetune.errors import InputError
 from moetune.ops import LayerInputs
 from moetune.spec import Config, Shape
 from moetune.spec.devices import local_device
-from moetune.targets.engine import installed
 from moetune.targets.engine.binaries import share_across_token_counts
 from moetune.targets.engine.table_name import DTYPE_WORDS
 from moetune.targets.vllm import rules
@@ -37,10 +36,6 @@ with PACKAGE.importing():
 share_across_token_counts(fused_moe_kernel)
 
 _MAX_EXPERTS = 992  # the sort pads them to a multiple of 32, which must stay below 1,024
-
-
-def kernel_revision() -> str:
-    return installed.kernel_revision(PACKAGE) or PACKAGE.require()
 
 
 def check_shape(shape: Shape) -> None:
