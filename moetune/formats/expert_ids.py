@@ -14,6 +14,7 @@ from moetune.spec import Shape
 LIMIT_BYTES = 32 * MIB
 
 _SEPARATORS = re.compile(r"""[\s,;|"']+""")
+_DELIMITER = re.compile(r"[,;|\t]")
 _MAX_HEADER_LINES = 8
 
 
@@ -22,7 +23,7 @@ def read_expert_ids(path: Path, shape: Shape) -> NDArray[np.int32]:
 
     An id of -1 is a route to nowhere. A row of nothing else is padding, and is left out.
     """
-    ids = _read_array(path) if path.suffix.lower() == ".npy" else _read_rows(path)
+    ids = _read_array(path) if path.suffix.lower() == ".npy" else _read_rows(path, shape.top_k)
     if not ids.size:
         raise InputError(f"{path} holds no expert ids")
     if ids.dtype.kind not in "iu" or not ids.ndim:
@@ -48,16 +49,16 @@ def _read_array(path: Path) -> NDArray[Any]:
     raise InputError(f"{path} is larger than the limit of {LIMIT_BYTES // MIB} MiB")
 
 
-def _read_rows(path: Path) -> NDArray[Any]:
+def _read_rows(path: Path, top_k: int) -> NDArray[Any]:
     text = read_text(path, LIMIT_BYTES).strip()
-    rows = parse_json(text, str(path)) if text.startswith(("[", "{")) else _split(text, path)
+    rows = parse_json(text, str(path)) if text.startswith(("[", "{")) else _split(text, path, top_k)
     try:
         return np.array(rows)
     except ValueError:
         raise InputError(f"{path} has rows of different lengths") from None
 
 
-def _split(text: str, path: Path) -> list[list[int]]:
+def _split(text: str, path: Path, top_k: int) -> list[list[int]]:
     rows: list[list[int]] = []
     headers = 0
     for number, line in enumerate(text.split("\n"), 1):
@@ -67,9 +68,12 @@ def _split(text: str, path: Path) -> list[list[int]]:
             if cells:
                 rows.append(list(map(int, values)))
             continue
-        # A title may hold one number, such as a layer's; a damaged row holds more.
+        # A title may hold one number, such as a layer's. A damaged row holds more, or has as many
+        # columns as the other rows.
+        has_columns = len(cells) == top_k and _DELIMITER.search(line)
+        is_title = len(values) <= (0 if has_columns else min(1, len(cells) - 1))
         headers += 1
-        if rows or headers > _MAX_HEADER_LINES or len(values) > min(1, len(cells) - 1):
+        if rows or headers > _MAX_HEADER_LINES or not is_title:
             raise InputError(f"{path}, line {number}: expert ids must be whole numbers")
     return rows
 
