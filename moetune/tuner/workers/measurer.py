@@ -11,7 +11,6 @@ import torch
 import triton
 
 from moetune.errors import MoetuneError
-from moetune.ops import reference
 from moetune.spec import Config, Status, Toolchain
 from moetune.targets import Binding
 from moetune.tuner.jobs import DryRun, Fault, Job, Measure, Result, Retime, Rounds, Setup, Timing
@@ -128,10 +127,8 @@ class Measurer:
         return found
 
     def _check(self, work: Workload, output: torch.Tensor) -> None:
-        error = reference.output_error(output, work.expected)
-        tolerance = self._opening.shape.weights.tolerance
-        if not error <= tolerance:
-            raise _WrongOutputError(f"a row is off by {error:.3g}; the tolerance is {tolerance:g}")
+        if reason := work.why_wrong(output):
+            raise _WrongOutputError(reason)
 
     def _capture(self, work: Workload, config: Config) -> Graph:
         """Run the config once, which also loads its kernels, and capture it if it is right."""

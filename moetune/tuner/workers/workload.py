@@ -27,6 +27,14 @@ class Workload:
     expected: torch.Tensor  # of the last call
     floor_us: float | None  # of one call
     fingerprint: torch.Tensor
+    tolerance: float  # of `output_error`
+
+    def why_wrong(self, output: torch.Tensor) -> str | None:
+        """What is wrong with this as the last call's output, if anything."""
+        error = reference.output_error(output, self.expected)
+        if error <= self.tolerance:
+            return None
+        return f"a row is off by {error:.3g}; the tolerance is {self.tolerance:g}"
 
     def is_intact(self) -> bool:
         """Whether no kernel has written to the checked call's inputs, or to its reference."""
@@ -102,7 +110,10 @@ class Workloads:
         expected = op.reference(shape, calls[-1])
         with poisoned_memory():  # so that torch loads the check's kernels outside any trial
             reference.output_error(torch.empty_like(expected, dtype=self._draws.dtype), expected)
-        return Workload(calls, expected, self._floor_us(calls), _fingerprint(calls[-1], expected))
+        fingerprint = _fingerprint(calls[-1], expected)
+        return Workload(
+            calls, expected, self._floor_us(calls), fingerprint, shape.weights.tolerance
+        )
 
     def _floor_us(self, calls: list[Any]) -> float | None:
         floors_us = []
