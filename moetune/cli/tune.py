@@ -26,8 +26,8 @@ from moetune.cli.tuning import (
 )
 from moetune.errors import InputError, MoetuneError
 from moetune.spec import GROUPED_MM, UnorderedShape, settings
-from moetune.targets import NATIVE
-from moetune.targets.engine.names import ENGINES
+from moetune.targets import NATIVE, get_target
+from moetune.targets.table_owners import load_table_files
 from moetune.tuner.request import SAMPLERS, TuneRequest, parse_duration_s, parse_shape, parse_tokens
 
 if TYPE_CHECKING:
@@ -182,8 +182,7 @@ def _layer_cases(
     tokens: tuple[int, ...] | None,
     replayed: bool,
 ) -> Cases:
-    arithmetic = target if target in ENGINES else NATIVE
-    shapes = [flags.settled(arithmetic).complete()] if flags.given else []
+    shapes = [flags.settled(target or NATIVE).complete()] if flags.given else []
     shapes += map(parse_shape, texts)
     if replayed and len(shapes) > 1:
         raise InputError("a sweep names its own layer, so --replay takes no further --shape")
@@ -245,12 +244,12 @@ def _check_save_dir(folder: Path, requests: Sequence[TuneRequest]) -> None:
         raise InputError(f"--save-dir must be a folder, and {folder} is a file")
     for request in requests:
         target = read_sweep(request.replay).target if request.replay else request.target
-        if target not in ENGINES:
+        if get_target(target or NATIVE).table_files is None:
             raise InputError("--save-dir writes an engine's table: add --target vllm or sglang")
 
 
 def _export(store: "Store", reports: Sequence["TuneReport"], folder: Path, quiet: bool) -> object:
-    from moetune.targets.engine.export import choose, export_engine_tables
+    from moetune.targets.row_filter import choose
 
     # The file holds all of a layer's token counts, also those that earlier runs tuned.
     stored = store.table().entries
@@ -262,9 +261,8 @@ def _export(store: "Store", reports: Sequence["TuneReport"], folder: Path, quiet
         )
     ]
     devices = [report.run.device for report in reports]
-    exported = export_engine_tables(
-        dict.fromkeys(entries), reports[0].run.target, folder, devices=devices
-    )
+    files = load_table_files(reports[0].run.target)
+    exported = files.export(dict.fromkeys(entries), folder, devices=devices)
     for line in () if quiet else exported.lines():
         say(line)
     return exported.to_dict()
