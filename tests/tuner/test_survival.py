@@ -3,10 +3,8 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
@@ -14,24 +12,7 @@ import pytest
 
 from moetune.db.store import Store
 from tests.tuner.common import BEST, SWEEPS
-
-ROOT = Path(__file__).parents[2]
-
-
-@contextmanager
-def python(*args):
-    command = [sys.executable, "-m", *map(str, args)]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-@contextmanager
-def service(db):
-    with python("moetune", "serve", "--port", 0, "--db", db, "--json") as server:
-        yield json.loads(server.stdout.readline())["url"]
+from tests.tuner.processes import python, service
 
 
 def wait_for(condition):

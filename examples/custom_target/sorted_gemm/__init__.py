@@ -1,0 +1,1 @@
+"""An expert layer around one small Triton kernel, which moetune can tune."""
