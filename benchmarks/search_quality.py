@@ -79,11 +79,11 @@ def methods(sweeps: Sequence[Sweep]) -> dict[str, Method]:
 
     return {
         "default alone": lambda sweep, _, seed: random_search(sweep, 1, seed),
-        "random search": random_search,
-        "TPE": partial(search, "tpe", lambda _: None),
-        "moetune, cost model unfitted": partial(guided, lambda _: Prior()),
-        "moetune, sweep left out": partial(guided, lambda sweep: without(id(sweep))),
-        "moetune, shape left out": partial(
+        "random": random_search,
+        "tpe": partial(search, "tpe", lambda _: None),
+        "model, cost model unfitted": partial(guided, lambda _: Prior()),
+        "model, sweep left out": partial(guided, lambda sweep: without(id(sweep))),
+        "model, shape left out": partial(
             guided, lambda sweep: without(*(id(s) for s in sweeps if s.shape == sweep.shape))
         ),
     }

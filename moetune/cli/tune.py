@@ -25,7 +25,8 @@ from moetune.cli.tuning import (
     target_name,
 )
 from moetune.errors import InputError, MoetuneError
-from moetune.spec import GROUPED_MM, UnorderedShape, settings
+from moetune.ops import OPS
+from moetune.spec import GROUPED_MM, UnorderedShape, check_choice, settings
 from moetune.targets import NATIVE, get_target
 from moetune.targets.table_owners import load_table_files
 from moetune.tuner.request import SAMPLERS, TuneRequest, parse_duration_s, parse_shape, parse_tokens
@@ -125,6 +126,8 @@ def tune(
     started_at = time.monotonic() - min(time.process_time(), _MAX_PYTHON_START_S)
     target = target_name(target_text)
     counts = parse_tokens(",".join(tokens)) if tokens else None
+    if op is not None:
+        check_choice("op", op, OPS)
     variant = checked_variant(op, layout, target, unordered)
     if unordered and replay:
         raise InputError("a sweep records the ordered layer, so --unordered has no replay")

@@ -22,6 +22,7 @@ OP = ("--op", "grouped_mm")
 H100 = find_device("NVIDIA H100 80GB HBM3")
 
 
+@pytest.mark.slow
 def test_one_command_tunes_shapes_and_layouts_and_revalidate_renews_them(cli, on_host):
     shapes = "--shape", "3,32,64", "--shape", "1,64,32:4,9"
     done = cli.json("tune", *OP, *shapes, "--tokens", 20, "--dtype", "fp16", "--trials", 2)
