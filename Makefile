@@ -7,13 +7,28 @@ INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraints requiremen
 # torch is several gigabytes, so `make run` installs it only where there is a GPU to use it.
 RUN_NEEDS = $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo core)
 
-.PHONY: run test lint lock clean
+# The newest supported Triton. It is installed beside the oldest, which requirements.lock pins.
+NEWEST_TRITON := 3.9.0
+NEWEST_TRITON_DIR := $(abspath $(VENV))/triton-$(NEWEST_TRITON)
+
+# One thread to each of two workers. A file's tests stay together, since they share fixtures.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+
+.PHONY: run test test-slow test-newest-triton lint lock clean
 
 run: $(VENV)/.$(RUN_NEEDS)
 	$(BIN)/python examples/tour.py out/tour
 
 test: $(VENV)/.dev
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow $(ARGS)
+
+# The kernels' tests and the tuner's compilation. It cross-compiles for Hopper alone.
+test-newest-triton: $(VENV)/.dev $(NEWEST_TRITON_DIR)
+	PYTHONPATH=$(NEWEST_TRITON_DIR) $(PYTEST) tests/kernels tests/tuner/test_compiling.py \
+		-k "not (sm_80 or sm_100 or gfx942)" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -35,6 +50,10 @@ $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit("moetune needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "$$(grep '^uv==' requirements.lock)"
+
+$(NEWEST_TRITON_DIR): | $(BIN)/uv
+	$(BIN)/uv pip install --python $(BIN)/python --no-deps --target $@.partial triton==$(NEWEST_TRITON)
+	mv $@.partial $@
 
 $(VENV)/.core: pyproject.toml requirements.lock | $(BIN)/uv
 	$(INSTALL) --editable .

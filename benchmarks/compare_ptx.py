@@ -8,19 +8,27 @@ revision that it has in the other checkout, so the rows that were tuned there st
 """
 
 import argparse
+import hashlib
 import json
 import os
 import re
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
+from collections import Counter
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 THIS_CHECKOUT = Path(__file__).resolve().parents[1]
+NUMBERED = re.compile(r"(?:%[a-z]+|\$L__BB\d+_)\d+")  # a register or a label
+# What an instruction writes is its first operand: one register, or several in braces.
+FIRST_OPERAND = re.compile(r"\b[a-z]\w*\.[\w.:]+ (\{[^}]*\}|[^,;]*)")
+ARITHMETIC = re.compile(
+    r"(?P<operation>(?:add|sub|mul|fma|div|ex2|cvt|mov)\.\S+) "
+    r"(?P<result>%\w+), (?P<operands>[^;]*);"
+)
 
 
 def gemm(block_m, block_n, block_k, stages, warps, **switches):
@@ -134,25 +142,42 @@ def revision_of(kernel):
 
 
 def normalised(ptx):
-    """Without comments, and with registers and labels numbered in the order of their first use."""
-    numbers = {}
+    """The code without its comments, the numbers of its registers, or the order of arithmetic.
 
-    def renumber(found):
-        return f"{found[1]}{numbers.setdefault(found[0], len(numbers))}"
+    Arithmetic is sorted only between two other instructions, such as loads, stores and barriers.
+    The assembler reorders it there anyway. Its results are named after how they were computed.
+    """
+    lines = [" ".join(line.split()) for line in re.sub(r"//.*", "", ptx).splitlines()]
+    lines = [line for line in lines if line and not line.startswith(".reg ")]
+    writes = Counter(NUMBERED.findall(" ".join(FIRST_OPERAND.findall("\n".join(lines)))))
+    names, code, arithmetic = {}, [], []
 
-    text = re.sub(r"(%[a-z]+|\$L__BB\d+_)\d+", renumber, re.sub(r"//.*", "", ptx))
-    lines = (" ".join(line.split()) for line in text.splitlines())
-    return "\n".join(line for line in lines if line and not line.startswith(".reg ")) + "\n"
+    def renamed(text):
+        return NUMBERED.sub(lambda found: names.setdefault(found[0], f"%{len(names)}"), text)
+
+    for line in lines:
+        found = ARITHMETIC.fullmatch(line)
+        if found and writes[found["result"]] == 1 and found["result"] not in names:
+            operands = renamed(found["operands"]).split(", ")
+            if found["operation"].startswith(("add.", "mul.")):
+                operands.sort()
+            computed = f"{found['operation']} {', '.join(operands)}"
+            names[found["result"]] = "%" + hashlib.sha256(computed.encode()).hexdigest()[:16]
+            arithmetic.append(computed)
+        else:
+            code += [*sorted(arithmetic), renamed(line)]
+            arithmetic = []
+    return "\n".join(code) + "\n"
 
 
 def dump(folder):
     """Write the code of the `moetune` that is first on the path, and its revisions."""
-    counts = defaultdict(int)
+    counts = Counter()
     for binary in compile_for_an_h100():
         fp8_consumers = binary.name == "specialized_gemm" and "e4m3" in binary.asm["ptx"]
         kernel = binary.name + "_fp8" * fp8_consumers
         counts[kernel] += 1
-        (folder / f"{kernel}.{counts[kernel]}.ptx").write_text(normalised(binary.asm["ptx"]))
+        (folder / f"{kernel}.{counts[kernel]}.ptx").write_text(binary.asm["ptx"])
         (folder / f"{kernel}.{counts[kernel]}.cubin").write_bytes(binary.asm["cubin"])
     (folder / "revisions.json").write_text(json.dumps({name: revision_of(name) for name in counts}))
 
@@ -168,7 +193,7 @@ def dump_checkout(checkout, folder):
 
 
 def code_of(folder, kernel):
-    return {file.read_text() for file in folder.glob(f"{kernel}.*.ptx")}
+    return {normalised(file.read_text()) for file in folder.glob(f"{kernel}.*.ptx")}
 
 
 def compare(other, folder):

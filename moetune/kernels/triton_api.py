@@ -22,6 +22,7 @@ from triton.runtime.jit import JITCallable, JITFunction
 from moetune.spec.versions import release
 
 NEWEST_TESTED = (3, 9)
+IS_TESTED = release(triton.__version__)[:2] <= NEWEST_TESTED
 INTERPRETED: bool = knobs.runtime.interpret
 HOPPER = GPUTarget("cuda", 90, 32)
 _TRIAL_LIMIT_S = 600
@@ -57,8 +58,30 @@ def _keep_masks_boolean() -> None:
     InterpreterBuilder.create_splat = boolean_splat
 
 
-if INTERPRETED:
+def _patch_language_once_a_launch() -> None:
+    """Triton patches its language again at every call of a device function, which is slow."""
+    from triton.runtime import interpreter
+
+    patch_language, run_grid = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    patched_for: set[str] = set()
+
+    def patch_once(function: Any) -> Any:
+        if function.__module__ in patched_for:
+            return None
+        patched_for.add(function.__module__)
+        return patch_language(function)
+
+    def run_afresh(*args: Any, **kwargs: Any) -> Any:
+        patched_for.clear()  # the last launch undid its patches
+        return run_grid(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, run_afresh
+
+
+if INTERPRETED and IS_TESTED:
     _allow_runtime_loop_bounds()
+    _patch_language_once_a_launch()
+if INTERPRETED:
     _keep_masks_boolean()
 
 
@@ -127,7 +150,7 @@ def why_no_hopper() -> str | None:
     """Why this Triton cannot build the specialized kernel. Only an untested one is tried out."""
     try:
         hopper_kernel(2)
-        cause = _why_trial_fails() if release(triton.__version__)[:2] > NEWEST_TESTED else None
+        cause = None if IS_TESTED else _why_trial_fails()
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
     if cause is None:

@@ -60,6 +60,8 @@ def examine(db: str | None, device_name: str | None, shape: Shape | None) -> Fin
             found.device = local_device()
         except NoGpuError:
             found.problems.append(Problem("torch finds no GPU", "nvidia-smi"))
+        else:
+            found.problems += _triton_problems(found.device)
 
     resolver = Resolver(location)
     table = _read(found, resolver, location)
@@ -81,6 +83,17 @@ def examine(db: str | None, device_name: str | None, shape: Shape | None) -> Fin
         elif not tuned and (what := _shipped_problem(found.device, shipped)):
             found.problems.append(Problem(what, f"moetune tune --model MODEL{store}"))
     return found
+
+
+def _triton_problems(device: Device) -> list[Problem]:
+    if device.capability != 90:
+        return []
+    from moetune.kernels import triton_api  # imports Triton
+
+    if reason := triton_api.why_no_hopper():
+        major, minor = triton_api.NEWEST_TESTED
+        return [Problem(reason, f"pip install 'triton=={major}.{minor}.*'")]
+    return []
 
 
 def _shipped_problem(device: Device, shipped: Sequence[Entry]) -> str | None:

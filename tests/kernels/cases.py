@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 
 from moetune.kernels import checks
 from moetune.kernels.layer import fused_experts
 from moetune.ops import reference
 from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig
-from moetune.targets.native.resources import portable
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -28,8 +28,6 @@ GEMMS = {
     "overlap": GemmConfig(160, 256, 64, 4, 8, tma=1, persistent=1, specialized=1, overlap=1),
     "deep": GemmConfig(64, 128, 64, 8, 4, tma=1, swap=1, persistent=1, specialized=1),
 }
-if not GPU:  # the interpreter would run them as their portable stand-ins, which are above
-    del GEMMS["overlap"], GEMMS["deep"]
 DIRECT = GemmConfig(1, 32, 128, 1, 4)
 HOPPER = GPU and checks.current_device().capability == 90
 
@@ -38,7 +36,31 @@ def gemm_config(name):
     config = DIRECT if name == "direct" else GEMMS[name]
     if config.specialized and GPU and not HOPPER:
         return GEMMS["tma"]
-    return config if GPU or not config.specialized else portable(config)
+    return config
+
+
+def named(*names):
+    """These configs as test cases. Without a GPU, a specialized one would only repeat another."""
+    return [case(name) for name in names]
+
+
+def case(name, *more):
+    needs_gpu = name in GEMMS and GEMMS[name].specialized
+    return pytest.param(name, *more, marks=[pytest.mark.gpu] if needs_gpu else [])
+
+
+def sizes_around_tile_edges(block_m):
+    """Group sizes, some empty. The specialized kernel has an edge every 32 rows as well."""
+    sizes = [0, 1, block_m - 1, block_m, 0, block_m + 1]
+    if GPU:
+        sizes += [31, 32, 33, 63, 64, 65, 96, 97, 127, 128, 129, 160, 161, 257, 321]
+    sizes.append(2 * block_m + 1)
+    return [*sizes, -sum(sizes) % 3, 0]  # whole tokens also with a top-k of 3
+
+
+def shuffled_ids(sizes, top_k):
+    ids = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    return ids[torch.randperm(len(ids))].view(-1, top_k).int().to(DEVICE)
 
 
 def layer_config(name="tma-swap", inline=0, block=128, threads=256, *, down=None, pin=0, scatter=0):

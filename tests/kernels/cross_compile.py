@@ -14,32 +14,45 @@ from moetune.spec import Shape, UnorderedShape
 from moetune.spec.devices import CATALOGUE
 from moetune.targets.native import layer_rules as rules
 from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig
+from moetune.targets.native.revision import kernels_run
 from tests.kernels.offline import call_layer, compiling_for, empty
 
 INSTRUCTIONS = ("mma.sync", "wgmma", "tcgen05", "v_mfma", "cp.async.bulk.tensor", "setmaxnreg")
 DIRECT = GemmConfig(1, 8, 512, 1, 2)
+SPLIT = GemmConfig(16, 64, 128, 2, 4, splits=4)
+SCATTER = GemmConfig(16, 64, 128, 2, 4, scatter=1)
 
 
-def build(device):
-    shape, rng = Shape(128, 8, 2048, 768), random.Random(0)
-    for tokens in (1, 512, 4096):
-        default = rules.default_config(device, shape, tokens)
-        space = rules.search_space(device, shape, tokens)
-        call_layer(shape, tokens, default)
-        call_layer(shape, tokens, default | rng.choice(space["up"]) | rng.choice(space["down"]))
-    others = [Shape(5, 3, 63, 33, "fp16", "relu2_no_mul")]
+def layers(device):
+    """One layer for each family of kernels: its shape, its tokens and its config."""
+    shape, odd = Shape(128, 8, 2048, 768), Shape(5, 3, 63, 33, "fp16", "relu2_no_mul")
+    by_default = [(shape, 8), (shape, 4096), (odd, 4096)]
+    by_default.append((UnorderedShape.like(shape), 4096))
+    direct = [odd]
     if device.capability >= 89:
-        others.append(Shape(128, 8, 2048, 768, "fp8_block"))
-    for other in others:
-        for tokens in (64, 4096):
-            call_layer(other, tokens, rules.default_config(device, other, tokens))
-        call_layer(other, 2, LayerConfig(SchedConfig(64, 128), DIRECT, DIRECT).flat())
-    split = GemmConfig(16, 64, 128, 2, 4, splits=4)
-    scatter = GemmConfig(16, 64, 128, 2, 4, scatter=1)
-    call_layer(shape, 8, LayerConfig(SchedConfig(64, 128), split, split).flat())
-    call_layer(shape, 8, LayerConfig(SchedConfig(64, 128), split, scatter).flat())
-    call_layer(shape, 16384, rules.default_config(device, UnorderedShape.like(shape), 16384))
-    call_layer(shape, 16384, rules.default_config(device, shape, 16384))
+        fp8 = Shape(128, 8, 2048, 768, "fp8_block")
+        by_default += [(fp8, 64), (fp8, 4096)]
+        direct.append(fp8)
+    for one, tokens in by_default:
+        yield one, tokens, rules.default_config(device, one, tokens)
+    for one in direct:
+        yield one, 2, LayerConfig(SchedConfig(64, 128), DIRECT, DIRECT).flat()
+    yield shape, 8, LayerConfig(SchedConfig(64, 128), SPLIT, SCATTER).flat()
+    space, rng = rules.search_space(device, shape, 512), random.Random(0)
+    default = rules.default_config(device, shape, 512)
+    yield shape, 512, default | rng.choice(space["up"]) | rng.choice(space["down"])
+
+
+def build_layers(device, kernels):
+    for shape, tokens, config in layers(device):
+        before = len(kernels)
+        call_layer(shape, tokens, config)
+        launched = {kernel.name for kernel in kernels[before:]}
+        covered = {name.removesuffix("_fp8") for name in kernels_run(shape, config)}
+        assert launched <= covered, f"the revision of {config} misses {launched - covered}"
+
+
+def build_stages(device):
     ids = empty(500, 8, dtype=torch.int64)
     topk.fused_topk(empty(5, 160), 6)
     topk.fused_topk(empty(5, 48), 5, "sigmoid", True, bias=empty(48), groups=6, top_groups=2)
@@ -53,11 +66,13 @@ def build(device):
 if __name__ == "__main__":
     device = next(device for device in CATALOGUE if device.arch == sys.argv[1])
     with compiling_for(device) as kernels:
-        build(device)
+        build_layers(device, kernels)
+        build_stages(device)
     code = "".join(kernel.asm["ptx" if device.capability else "amdgcn"] for kernel in kernels)
     found = {
         "kernels": sorted({kernel.name for kernel in kernels}),
         "instructions": [name for name in INSTRUCTIONS if name in code],
+        "fused_multiply_add": all(kernel.metadata.enable_fp_fusion for kernel in kernels),
         "spare_smem_bytes": device.smem_bytes - max(kernel.metadata.shared for kernel in kernels),
     }
     print(json.dumps(found))

@@ -1,16 +1,22 @@
 """Compiles the launches that a call would make, for any GPU, with none present."""
 
+import json
+import os
+import subprocess
+import sys
 from contextlib import contextmanager
-from types import SimpleNamespace
+from pathlib import Path
 from unittest import mock
 
 import torch
-import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from moetune.kernels import checks, layer
-from moetune.kernels.quantize import FP8
+from moetune.kernels.triton_api import OfflineDriver
+
+ROOT = Path(__file__).parents[2]
+FP8 = torch.float8_e4m3fn
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -22,13 +28,21 @@ def pretend_to_have(device):
         target = GPUTarget("cuda", device.capability, 32)
     else:
         target = GPUTarget("hip", device.arch, device.warp_size)
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: device.arch,
-            get_current_stream=lambda _: 0,
-            get_current_target=lambda: target,
-        )
+    OfflineDriver(target).activate()
+
+
+def run_without_the_interpreter(script, *arguments, folder=ROOT):
+    """What one of these scripts prints, as JSON. It imports the `moetune` in `folder`."""
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    done = subprocess.run(
+        [sys.executable, "-m", f"tests.kernels.{script}", *arguments],
+        cwd=folder,
+        env=os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": path},
+        capture_output=True,
+        text=True,
     )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout)
 
 
 @contextmanager

@@ -1,10 +1,10 @@
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""Real compilation for GPUs that are not there."""
 
 import pytest
+
+from tests.kernels.offline import run_without_the_interpreter
+
+pytestmark = pytest.mark.slow
 
 PORTABLE = {
     "combine_rows", "count_routes", "gate_rows", "grouped_gemm", "list_tiles", "route_tokens",
@@ -13,20 +13,13 @@ PORTABLE = {
 }  # fmt: skip
 
 
-def run_without_the_interpreter(script, *arguments):
-    done = subprocess.run(
-        [sys.executable, "-m", f"tests.kernels.{script}", *arguments],
-        cwd=Path(__file__).parents[2],
-        env={name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return json.loads(done.stdout)
-
-
 def test_repeated_launches_are_those_that_triton_would_make():
-    assert run_without_the_interpreter("repeat_launches") == 5 * 2 + 2 * 4 + 2 + 2 * 2
+    direct_layers = 5 * 2  # up and down
+    tiled_layers = 2 * 4  # sort, up, down and combine
+    stages = 2  # top-k, and the list of tiles
+    bare_gemms = 2 * 2  # the tile table and the GEMM
+    launches = run_without_the_interpreter("repeat_launches")
+    assert launches == direct_layers + tiled_layers + stages + bare_gemms
 
 
 @pytest.mark.parametrize(
@@ -42,8 +35,12 @@ def test_repeated_launches_are_those_that_triton_would_make():
         ("gfx942", set(), {"v_mfma"}),
     ],
 )
-def test_every_kernel_builds_with_matrix_instructions_and_fits(arch, kernels, instructions):
+def test_every_kernel_builds_with_matrix_instructions_and_fits(
+    arch, kernels, instructions, monkeypatch
+):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")  # as from Triton 3.10 on
     found = run_without_the_interpreter("cross_compile", arch)
     assert set(found["kernels"]) == PORTABLE | kernels
     assert set(found["instructions"]) >= instructions
     assert found["spare_smem_bytes"] >= 0
+    assert found["fused_multiply_add"]

@@ -11,7 +11,15 @@ from moetune.targets.native import layer_rules as rules
 from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig
 from moetune.targets.native.limits import SPECIALIZED_FP8
 from moetune.weights import BLOCK_FP8, weight_format
-from tests.kernels.cases import DEVICE, DIRECT, GPU, HOPPER, among_nans, layer_inputs
+from tests.kernels.cases import (
+    DIRECT,
+    GPU,
+    HOPPER,
+    among_nans,
+    layer_inputs,
+    shuffled_ids,
+    sizes_around_tile_edges,
+)
 
 pytestmark = pytest.mark.skipif(
     GPU and checks.current_device().capability < 89, reason="this GPU has no FP8"
@@ -26,10 +34,12 @@ KINDS = {
     "specialized": SPECIALIZED_FP8 if HOPPER or not GPU else PORTABLE,
     "direct": DIRECT,
 }
+# Without a GPU it would run as "portable", so only its pair with itself is kept.
+SPECIALIZED = pytest.param("specialized", marks=pytest.mark.gpu)
 PAIRS = [
     pair
     for pair in product(KINDS, KINDS)
-    if GPU or pair[0] == pair[1] or not {"wide", "split"} & set(pair)  # the interpreter is slow
+    if GPU or pair[0] == pair[1] or not {"wide", "split", "specialized"} & set(pair)
 ]
 # The interpreter rounds to FP8 less well than a GPU does.
 QUANTIZED_LIMIT = weight_format("fp8_block").tolerance * (1 if GPU else 3)
@@ -77,7 +87,7 @@ def test_one_token_with_no_scheduler(kind):
     check(*fp8_layer(1, 3, 2, 384, 128), kind, kind, inline=1)
 
 
-@pytest.mark.parametrize("kind", ["specialized", "direct", "wide"])
+@pytest.mark.parametrize("kind", [SPECIALIZED, "portable", "direct", "wide"])
 @pytest.mark.parametrize("activation", ["gelu_tanh", "silu_no_mul"])
 def test_views_and_widths_of_an_odd_number_of_blocks(kind, activation):
     inputs, options = fp8_layer(150 if GPU else 2, 2, 2, 384, 384, activation)
@@ -88,7 +98,7 @@ def test_views_and_widths_of_an_odd_number_of_blocks(kind, activation):
 
 
 @pytest.mark.parametrize("tokens", [3, 1100 if GPU else 40])
-@pytest.mark.parametrize("kind", ["portable", pytest.param("specialized", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kind", ["portable", SPECIALIZED])
 def test_quantising_in_the_scheduler_changes_no_value(kind, tokens):
     inputs, options = fp8_layer(tokens, 3, 2, 384, 128)
     inputs[0] = among_nans(inputs[0], 3)
@@ -104,19 +114,18 @@ def test_fused_quantisation_needs_no_launch_of_its_own(up, monkeypatch):
     check(*fp8_layer(9, 3, 2, 256, 256), up, "portable", sched_quantize=1)
 
 
-@pytest.mark.parametrize("kind", ["narrow", "specialized"])
+@pytest.mark.parametrize("kind", ["narrow", "portable", SPECIALIZED])
 def test_scatter(kind):
     inputs, options = fp8_layer(300 if GPU else 9, 5, 3, 384, 128)
     inputs[4][1, 0] = -1
     check(inputs, options, kind, kind, down_scatter=1)
 
 
-@pytest.mark.parametrize("kind", ["portable", pytest.param("specialized", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kind", ["portable", SPECIALIZED])
 def test_every_group_size_around_a_tile_edge(kind):
-    sizes = torch.tensor([0, 1, 63, 64, 65, 0, 127, 128, 129, 257])
-    inputs, options = fp8_layer(int(sizes.sum()), len(sizes), 1, 128, 128)
-    ids = torch.arange(len(sizes)).repeat_interleave(sizes)
-    inputs[4] = ids[torch.randperm(len(ids)), None].int().to(DEVICE)
+    sizes = sizes_around_tile_edges(KINDS[kind].block_m)
+    inputs, options = fp8_layer(sum(sizes), len(sizes), 1, 128, 128)
+    inputs[4] = shuffled_ids(sizes, 1)
     check(inputs, options, kind, kind)
 
 

@@ -8,16 +8,22 @@ from moetune.spec import ACTIVATIONS
 from tests.kernels.cases import (
     DEVICE,
     GEMMS,
+    GPU,
     HALF,
     among_nans,
     assert_close,
     assert_replays_with_changed_routing,
+    case,
     gemm_config,
     layer_config,
     layer_inputs,
+    named,
+    shuffled_ids,
+    sizes_around_tile_edges,
 )
 
 PATHS = [("pointer", 0), ("tma-swap", 1), ("specialized", 0), ("direct", 0), ("split", 1)]
+PATH_CASES = [case(*path) for path in PATHS]
 
 
 def check(inputs, config, **options):
@@ -42,24 +48,29 @@ def test_one_bad_row_or_value_fails_the_check():
     assert reference.output_error(out, expected) == float("inf")
 
 
-@pytest.mark.parametrize("name", GEMMS)
-@pytest.mark.parametrize(("hidden", "ffn"), [(96, 96), (704, 352)])
+@pytest.mark.parametrize("name", named(*GEMMS))
+@pytest.mark.parametrize(("hidden", "ffn"), [(96, 96), (704, 352) if GPU else (288, 160)])
 def test_tiles_that_overhang_read_nothing_beyond_their_rows(name, hidden, ffn):
     inputs = layer_inputs(37, 3, 2, hidden, ffn)
     inputs[:3] = map(among_nans, inputs[:3])
     check(inputs, layer_config(name))
 
 
-@pytest.mark.parametrize("name", GEMMS)
+@pytest.mark.parametrize("name", named(*GEMMS))
 def test_every_group_size_around_a_tile_edge(name):
-    sizes = [0, 1, 31, 32, 33, 64, 65, 0, 96, 97, 128, 129, 160, 161, 321, 0]
+    sizes = sizes_around_tile_edges(gemm_config(name).block_m)
     inputs = layer_inputs(sum(sizes), len(sizes), 1, 128, 64)
-    ids = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
-    inputs[4] = ids[torch.randperm(len(ids)), None].int().to(DEVICE)
+    inputs[4] = shuffled_ids(sizes, 1)
     check(inputs, layer_config(name))
 
 
-@pytest.mark.parametrize("name", ["pointer-swap", "tma", "specialized", "split"])
+@pytest.mark.parametrize("name", [name for name, gemm in GEMMS.items() if gemm.specialized])
+def test_a_specialized_config_runs_wherever_it_is_legal(name):
+    """In the interpreter, that is on the portable kernel."""
+    check(layer_inputs(5, 2, 2, 128, 64), layer_config(name))
+
+
+@pytest.mark.parametrize("name", named("pointer-swap", "tma", "specialized", "split"))
 def test_sizes_and_strides_that_tma_cannot_serve(name):
     check(layer_inputs(19, 5, 3, 63, 33), layer_config(name))
 
@@ -71,13 +82,13 @@ def test_dtypes(dtype, name):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize("name", ["tma-swap", "specialized-swap", "direct", "split"])
+@pytest.mark.parametrize("name", named("tma-swap", "specialized-swap", "direct", "split"))
 def test_activations(activation, name):
     inputs = layer_inputs(9, 4, 2, 64, 96, torch.float16, not activation.endswith("_no_mul"))
     check(inputs, layer_config(name), activation=activation)
 
 
-@pytest.mark.parametrize(("name", "inline"), PATHS)
+@pytest.mark.parametrize(("name", "inline"), PATH_CASES)
 @pytest.mark.parametrize("id_dtype", [torch.int32, torch.int64])
 def test_ids_outside_the_experts_add_exactly_zero(name, inline, id_dtype):
     hidden, _, _, weights, _ = inputs = layer_inputs(12, 4, 2, 64, 64)
@@ -90,7 +101,7 @@ def test_ids_outside_the_experts_add_exactly_zero(name, inline, id_dtype):
     assert not fused_experts(*inputs, layer_config(name, inline)).any()
 
 
-@pytest.mark.parametrize(("name", "inline"), PATHS)
+@pytest.mark.parametrize(("name", "inline"), PATH_CASES)
 def test_repeated_ids_on_one_expert(name, inline):
     inputs = layer_inputs(32, 4, 2, 64, 64)
     inputs[4][:] = 3
@@ -102,7 +113,7 @@ def test_inline_scheduling_up_to_its_limit_and_past_it(tokens):
     check(layer_inputs(tokens, 5, 3, 64, 64), layer_config(inline=1))
 
 
-@pytest.mark.parametrize(("name", "inline"), PATHS)
+@pytest.mark.parametrize(("name", "inline"), PATH_CASES)
 def test_expert_parallel_ranks_sum_to_the_whole_layer(name, inline):
     hidden, w_up, w_down, weights, ids = inputs = layer_inputs(11, 8, 2, 64, 64)
     total = 0
@@ -114,7 +125,7 @@ def test_expert_parallel_ranks_sum_to_the_whole_layer(name, inline):
     assert_close(total.to(HALF), reference.fused_experts(*inputs))
 
 
-@pytest.mark.parametrize("name", ["tma", "specialized", "direct"])
+@pytest.mark.parametrize("name", named("tma", "specialized", "direct"))
 def test_transposed_sliced_and_expanded_views(name):
     hidden, w_up, w_down, weights, ids = layer_inputs(20, 4, 4, 64, 64)
     views = [hidden.T.contiguous().T[::2], w_up.mT.contiguous().mT, w_down.mT.contiguous().mT]
@@ -125,7 +136,7 @@ def test_transposed_sliced_and_expanded_views(name):
 
 @pytest.mark.parametrize(("block", "threads"), [(32, 64), (256, 512)])
 def test_scheduler_sizes_with_a_counting_pass(block, threads):
-    check(layer_inputs(1100, 3, 2, 16, 16), layer_config("tma", 0, block, threads))
+    check(layer_inputs(275, 9, 8, 16, 16), layer_config("tma", 0, block, threads))
 
 
 def test_an_empty_batch():
@@ -149,7 +160,7 @@ def test_direct_gemms_read_nothing_beyond_their_rows(top_k):
     check(inputs, layer_config("direct"))
 
 
-@pytest.mark.parametrize("name", ["pointer-swap", "specialized-swap"])
+@pytest.mark.parametrize("name", named("pointer-swap", "specialized-swap"))
 def test_experts_of_several_bands_of_tiles(name):
     height = gemm_config(name).block_m
     sizes = torch.tensor([16 * height + 1, 0, 3, 35 * height - 5])
@@ -159,7 +170,7 @@ def test_experts_of_several_bands_of_tiles(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["tma", "specialized"])
+@pytest.mark.parametrize("name", named("tma", "specialized"))
 @pytest.mark.parametrize(("hidden", "top_k"), [(64, 2), (96, 2), (1088, 11), (2048, 8)])
 def test_cache_hints_change_no_value(name, hidden, top_k):
     inputs = layer_inputs(3001, 16, top_k, hidden, 64)
@@ -211,7 +222,7 @@ def test_cpu_tensors_are_refused_without_the_interpreter():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", GEMMS)
+@pytest.mark.parametrize("name", named(*GEMMS))
 def test_a_layer_of_many_waves_is_right_and_repeats_bit_for_bit(name):
     inputs = layer_inputs(2000, 32, 4, 1024, 512)
     first = check(inputs, layer_config(name))
@@ -220,7 +231,7 @@ def test_a_layer_of_many_waves_is_right_and_repeats_bit_for_bit(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "inline"), PATHS)
+@pytest.mark.parametrize(("name", "inline"), PATH_CASES)
 def test_a_graph_replays_with_changed_routing(name, inline):
     inputs, config = layer_inputs(32, 4, 2, 64, 64), layer_config(name, inline)
     assert_replays_with_changed_routing(inputs, config)

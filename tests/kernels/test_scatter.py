@@ -7,14 +7,17 @@ from moetune.kernels import cache
 from moetune.kernels.layer import fused_experts
 from moetune.ops import reference
 from tests.kernels.cases import (
-    DEVICE,
     GEMMS,
     HALF,
     among_nans,
     assert_close,
     assert_replays_with_changed_routing,
+    gemm_config,
     layer_config,
     layer_inputs,
+    named,
+    shuffled_ids,
+    sizes_around_tile_edges,
 )
 
 SCATTERING = [name for name, gemm in GEMMS.items() if gemm.splits == 1 and not gemm.overlap]
@@ -26,25 +29,24 @@ def check(inputs, name, **settings):
     return out
 
 
-@pytest.mark.parametrize("name", SCATTERING)
+@pytest.mark.parametrize("name", named(*SCATTERING))
 def test_every_group_size_around_a_tile_edge(name):
-    sizes = torch.tensor([0, 1, 31, 32, 33, 64, 65, 0, 96, 97, 128, 129, 160, 161, 322, 1])
-    inputs = layer_inputs(int(sizes.sum()) // 3, len(sizes), 3, 192, 64)
-    ids = torch.arange(len(sizes)).repeat_interleave(sizes)
-    inputs[4] = ids[torch.randperm(len(ids))].view(-1, 3).int().to(DEVICE)
+    sizes = sizes_around_tile_edges(gemm_config(name).block_m)
+    inputs = layer_inputs(sum(sizes) // 3, len(sizes), 3, 192, 64)
+    inputs[4] = shuffled_ids(sizes, 3)
     check(inputs, name)
 
 
-@pytest.mark.parametrize("name", ["pointer-swap", "specialized"])
+@pytest.mark.parametrize("name", named("pointer-swap", "specialized"))
 @pytest.mark.parametrize("hidden", [63, 100, 328])
 @pytest.mark.parametrize("dtype", [HALF, torch.float16][: 1 + (torch.float16 != HALF)])
 def test_tiles_that_overhang_add_nothing_to_the_next_token(name, hidden, dtype):
-    inputs = layer_inputs(170, 3, 2, hidden, 64, dtype)
+    inputs = layer_inputs(gemm_config(name).block_m + 10, 3, 2, hidden, 64, dtype)
     inputs[:3] = map(among_nans, inputs[:3])
     check(inputs, name)
 
 
-@pytest.mark.parametrize("name", ["tma-swap", "specialized"])
+@pytest.mark.parametrize("name", named("tma-swap", "specialized"))
 @pytest.mark.parametrize("inline", [0, 1])
 def test_ids_outside_the_experts_add_exactly_zero(name, inline):
     hidden, _, _, weights, ids = inputs = layer_inputs(12, 4, 2, 64, 64)
@@ -59,16 +61,17 @@ def test_after_a_direct_up_gemm_and_with_16_bit_weights():
     check(inputs, "direct", down="tma-swap")
 
 
-@pytest.mark.parametrize("name", ["pointer", "tma-persistent", "specialized"])
+@pytest.mark.parametrize("name", named("pointer", "tma-persistent", "specialized"))
 @pytest.mark.parametrize("passes", [2, 99])
 def test_passes_over_the_columns_cover_each_once(name, passes, monkeypatch):
     monkeypatch.setattr(cache, "scatter_passes", lambda *_: passes)
     monkeypatch.setattr(cache, "release", lambda *_: None)
-    check(layer_inputs(200, 3, 2, 1216, 64), name)
+    gemm = gemm_config(name)  # two row tiles to an expert, and a last pass that is narrower
+    check(layer_inputs(2 * gemm.block_m, 3, 2, 5 * gemm.block_n - 16, 64), name)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", SCATTERING)
+@pytest.mark.parametrize("name", named(*SCATTERING))
 def test_two_routes_repeat_bit_for_bit(name):
     inputs = layer_inputs(6000, 32, 2, 2048, 256)
     first = check(inputs, name, pin=1)
@@ -77,7 +80,7 @@ def test_two_routes_repeat_bit_for_bit(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["tma", "specialized"])
+@pytest.mark.parametrize("name", named("tma", "specialized"))
 def test_a_graph_starts_each_replay_from_zero(name):
     inputs, config = layer_inputs(500, 16, 8, 256, 64), layer_config(name, scatter=1)
     assert_replays_with_changed_routing(inputs, config)

@@ -22,6 +22,7 @@ from tests.kernels.cases import (
     assert_close,
     gemm_config,
     layer_inputs,
+    named,
     randn,
 )
 
@@ -60,6 +61,16 @@ def test_topk_breaks_ties_low_and_gives_distinct_ids_for_garbage():
     rows = [[1, 2, 2, 1, 2], [-0.0, 0, -1, 0, 0], [nan] * 5, [-inf, -inf, 3, -inf, -inf]]
     _, ids = fused_topk(tensor(rows, torch.float32), 3)
     assert ids.tolist() == [[1, 2, 4], [0, 1, 3], [0, 1, 2], [2, 0, 1]]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("scoring", ["sigmoid", "softmax"])
+def test_picked_scores_that_all_underflow_renormalise_to_zero(scoring):
+    gating = tensor([[0, -200, -200, -200], [0, 1, 1, -200]], torch.float32)
+    bias = tensor([0, 9, 8, 0], torch.float32)
+    weights, ids = fused_topk(gating, 2, scoring, True, bias=bias)
+    assert ids.tolist() == [[1, 2], [1, 2]]
+    torch.testing.assert_close(weights, tensor([[0, 0], [0.5, 0.5]], torch.float32))
 
 
 def test_topk_refuses_more_picks_than_experts():
@@ -134,7 +145,7 @@ def test_empty_batches():
     assert not grouped_mm(randn(224, 0), randn(2, 0, 4), tensor([9, 224]), GEMMS["tma"]).any()
 
 
-@pytest.mark.parametrize("name", GEMMS)
+@pytest.mark.parametrize("name", named(*GEMMS))
 @pytest.mark.parametrize("k_major", [False, True])
 @pytest.mark.parametrize("k", [96, 128] if GPU else [96])  # only whole steps suit every kernel
 def test_grouped_mm_with_ragged_and_empty_groups(name, k_major, k):
@@ -146,14 +157,14 @@ def test_grouped_mm_with_ragged_and_empty_groups(name, k_major, k):
     assert not out[383:].any()
 
 
-@pytest.mark.parametrize("name", ["pointer", "specialized"])
+@pytest.mark.parametrize("name", named("pointer", "specialized"))
 def test_grouped_mm_with_equal_groups(name):
     a, b = randn(3, 131, 64), randn(3, 40, 64).mT
     assert_close(grouped_mm(a, b, None, gemm_config(name)), reference.grouped_mm(a, b))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["specialized", "overlap", "deep"])
+@pytest.mark.parametrize("name", named("specialized", "overlap", "deep"))
 @pytest.mark.parametrize("rows", [128, 300, 512, 1500])
 def test_grouped_mm_with_many_waves_of_equal_groups(name, rows):
     a, b = randn(24, rows, 320), randn(24, 2000, 320).mT

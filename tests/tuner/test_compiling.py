@@ -3,6 +3,8 @@
 from contextlib import closing
 from types import SimpleNamespace
 
+import pytest
+
 from moetune.spec import Config, Status
 from moetune.tuner.workers.messages import Limits
 from tests.tuner.common import RULES
@@ -14,6 +16,7 @@ SPACE = {
 }
 
 
+@pytest.mark.slow
 def test_kernels_are_built_once_and_failures_cost_their_trial(store, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
