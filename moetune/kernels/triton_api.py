@@ -78,7 +78,22 @@ def _patch_language_once_a_launch() -> None:
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, run_afresh
 
 
+def _find_maxima_with_numpy() -> None:
+    """Triton reduces by any function but its own one element at a time, and FP8 uses `larger`."""
+    from triton.runtime.interpreter import ReduceOps
+
+    init = ReduceOps.__init__
+
+    def init_with_own_maximum(reduction: Any, axis: Any, combine: Any, *more: Any) -> None:
+        if (combine.fn.__module__, combine.fn.__name__) == ("moetune.kernels.jit.common", "larger"):
+            combine = triton.language.standard._elementwise_max
+        init(reduction, axis, combine, *more)
+
+    ReduceOps.__init__ = init_with_own_maximum
+
+
 if INTERPRETED and IS_TESTED:
+    _find_maxima_with_numpy()
     _allow_runtime_loop_bounds()
     _patch_language_once_a_launch()
 if INTERPRETED:

@@ -19,13 +19,14 @@ PUBLIC = re.compile(
 
 def triton_names(source):
     """Each dotted name of Triton's that the source imports, uses, or hands to a function."""
-    for node in ast.walk(ast.parse(source)):
+    imports_triton = "import triton" in source  # elsewhere it may be the name of a variable
+    for node in ast.walk(ast.parse(source if "triton" in source else "")):
         if isinstance(node, ast.Import):
             yield from (one.name for one in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{one.name}" for one in node.names)
-        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "triton":
-            yield f"triton.{node.attr}"
+        elif isinstance(node, ast.Attribute) and imports_triton:
+            yield f"{getattr(node.value, 'id', '')}.{node.attr}"
         elif isinstance(node, ast.Call) and node.args and "import" in ast.unparse(node.func):
             yield str(getattr(node.args[0], "value", ""))
 
@@ -45,7 +46,7 @@ def test_only_one_module_uses_private_or_experimental_api():
     [
         "from triton.experimental import gluon",
         "import triton.runtime.jit",
-        "triton.knobs.runtime.interpret",
+        "import triton; triton.knobs.runtime.interpret",
         "import_module('triton.runtime.cache')",
     ],
 )

@@ -59,6 +59,8 @@ def jit(tmp_path, monkeypatch):
 def edit(folder, name):
     """Change what the function or constant of this name does."""
     for file in folder.rglob("*.py"):
+        if name not in file.read_text():
+            continue
         tree = ast.parse(file.read_text())
         for node in tree.body:
             if isinstance(node, ast.FunctionDef) and node.name == name:
