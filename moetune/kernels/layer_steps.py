@@ -73,7 +73,9 @@ class _Run:
             self.destinations = self.position.new_empty((count, 2))
             destinations = call.topk_weights, self.destinations
         if plan.sort_quantizes:
-            self.rows, self.scales = new_quantized(*call.hidden.shape, like=call.hidden)
+            self.rows, self.scales = new_quantized(
+                len(call.hidden), call.hidden.shape[1], call.hidden
+            )
             quantized = call.hidden, self.rows, self.scales
         sort_routes(
             call.routes,
