@@ -8,10 +8,10 @@ from torch import Tensor
 from moetune.bench.contest import Call
 from moetune.ops import LayerInputs
 from moetune.spec import Config, Shape
-from moetune.targets.engine import installed
 from moetune.targets.vllm import binding as target
+from moetune.targets.vllm.package import PACKAGE
 
-with installed.importing("vllm"):
+with PACKAGE.importing():
     from vllm.model_executor.layers.fused_moe.activation import MoEActivation
     from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
     from vllm.model_executor.layers.fused_moe.moe_permute_unpermute import moe_permute

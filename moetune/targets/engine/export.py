@@ -16,26 +16,14 @@ from moetune.targets.engine.export_report import DEFAULT_RULE, EngineExport, Exp
 from moetune.targets.engine.table import DOWN_OP, EngineTable, source_name
 from moetune.targets.engine.table_name import TableName
 from moetune.targets.engine.tuned_table import TunedLayer
-from moetune.targets.row_filter import choose
-from moetune.targets.table_files import Export
-from moetune.targets.table_owners import load_table_files
 
 if TYPE_CHECKING:
     from moetune.targets.engine.table_files import EngineTableFiles
-
-__all__ = ["choose", "export_engine_tables", "export_tables"]
 
 # What can differ between layers that share a file name. Each has a flag of the same name.
 _UNNAMED_FIELDS = ("hidden", "top_k", "dtype", "activation", "routing", "device")
 
 _Results = tuple[Shape, list[Entry]]  # of one layer
-
-
-def export_engine_tables(
-    entries: Iterable[Entry], engine: str, out: Path, *, devices: Iterable[Device] = ()
-) -> Export:
-    """`TableFiles.export`, by the name of the target."""
-    return load_table_files(engine).export(entries, out, devices=devices)
 
 
 def export_tables(

@@ -3,21 +3,16 @@
 import ast
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import cache
 from importlib import util
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
 
 from moetune.errors import InputError
 from moetune.spec.bulk import collector_paused
 from moetune.spec.versions import installed_version, release
-from moetune.targets import get_target
 from moetune.targets.native.source_hash import source_revision
-
-if TYPE_CHECKING:
-    from moetune.targets.engine.target import EngineTarget
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,8 +74,3 @@ def kernel_revision(package: Package) -> str | None:
     body = ast.parse(path.read_bytes()).body
     found = [n for n in body if isinstance(n, ast.FunctionDef) and n.name == "fused_moe_kernel"]
     return source_revision(map(ast.unparse, found or body))
-
-
-def importing(engine: str) -> AbstractContextManager[None]:
-    """`Package.importing`, by the name of the engine's target."""
-    return cast("EngineTarget", get_target(engine)).package.importing()
