@@ -49,11 +49,8 @@ class Store(Database):
             change = update(schema.runs).filter_by(id=run_id).values(finished_at=time.time())
             connection.execute(change)
 
-    def add_trial(self, trial: Trial) -> None:
-        """Record a trial, unless its run already has one of that number."""
-        self.add_trials([trial])
-
     def add_trials(self, trials: Iterable[Trial]) -> None:
+        """Record trials, but none whose run already has one of that number."""
         with self.write() as connection:
             put_trials(connection, trials)
 
@@ -84,25 +81,6 @@ class Store(Database):
         query = select(schema.trials).filter_by(run_id=run_id).order_by(schema.trials.c.number)
         with self.read() as connection:
             return [encoding.read_trial(row) for row in connection.execute(query)]
-
-    def trials_for(
-        self,
-        shape: Shape | None = None,
-        device: str | None = None,
-        target: str | None = None,
-        routing: str | None = None,
-    ) -> list[tuple[Run, Trial]]:
-        """The trials of every run that matches, oldest first."""
-        matching = _matching_runs(shape, device, target, routing)
-        query = (
-            matching.with_only_columns(schema.trials)
-            .join_from(schema.runs, schema.trials)
-            .order_by(schema.runs.c.started_at, *schema.trials.primary_key)
-        )
-        with self.read() as connection:
-            runs = {run.id: run for run in _runs(connection, matching, shape)}
-            found = (row for row in connection.execute(query) if row.run_id in runs)
-            return [(runs[row.run_id], encoding.read_trial(row)) for row in found]
 
     def best(self, key: Key) -> Entry | None:
         with self.read() as connection:

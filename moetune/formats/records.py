@@ -202,8 +202,17 @@ class TrialRecord(Record):
     detail: StrictStr = ""
 
     def read(self) -> Trial:
-        changed = {"status": Status.named(self.status), "detail": self.detail[:MAX_NOTE_LENGTH]}
-        return Trial(**dict(self) | changed)
+        return Trial(
+            self.run_id,
+            self.number,
+            self.tokens,
+            self.config,
+            Status.named(self.status),
+            self.latency_us,
+            self.noise_us,
+            self.final,
+            self.detail[:MAX_NOTE_LENGTH],
+        )
 
 
 def entry_to_record(entry: Entry) -> dict[str, Any]:

@@ -21,6 +21,7 @@ def batch(index):
     return [entry(index * ROWS + offset + 1, 1e6) for offset in range(ROWS)]
 
 
+@pytest.mark.slow
 def test_kill_9_during_pushes_loses_nothing_acknowledged(location, tmp_path):
     acknowledged, numbers = set(), itertools.count()
 
