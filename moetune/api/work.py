@@ -84,7 +84,7 @@ class MissReports(BaseModel):
 class LeaseRequest(BaseModel):
     """What a worker can tune. The defaults are safe for every worker of the first release."""
 
-    device: Label
+    device: Label = Field(examples=["NVIDIA H100 80GB HBM3"])
     worker: Label = "unnamed"
     ttl_s: Ttl = 60
     targets: list[str] = Field(
