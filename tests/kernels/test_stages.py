@@ -149,12 +149,16 @@ def test_empty_batches():
 @pytest.mark.parametrize("k_major", [False, True])
 @pytest.mark.parametrize("k", [96, 128] if GPU else [96])  # only whole steps suit every kernel
 def test_grouped_mm_with_ragged_and_empty_groups(name, k_major, k):
-    a, offs = among_nans(randn(400, k)), tensor([162, 162, 163, 300, 300, 383])
-    b = among_nans(randn(6, 352, k)).mT if k_major else among_nans(randn(6, k, 352))
-    a[383:] = torch.nan
-    out = grouped_mm(a, b, offs, gemm_config(name))
+    config = gemm_config(name)
+    height, n = (160, 352) if GPU else (config.block_m, config.block_n + 24)
+    offs = tensor([height + 2, 0, 1, height - 7, 0, height // 2 + 3]).cumsum(0).int()
+    used = int(offs[-1])
+    a = among_nans(randn(used + 17, k))
+    b = among_nans(randn(6, n, k)).mT if k_major else among_nans(randn(6, k, n))
+    a[used:] = torch.nan
+    out = grouped_mm(a, b, offs, config)
     assert_close(out, reference.grouped_mm(a, b, offs))
-    assert not out[383:].any()
+    assert not out[used:].any()
 
 
 @pytest.mark.parametrize("name", named("pointer", "specialized"))
