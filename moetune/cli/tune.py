@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,6 +14,7 @@ from typer.core import TyperCommand
 from moetune.cli.ops import GEMM_SYNTAX, Cases, checked_variant, gemm_cases
 from moetune.cli.options import Db, Json, Op, Unordered
 from moetune.cli.output import print_json, say, warn
+from moetune.cli.save_dir import check_save_dir, save_tables
 from moetune.cli.shape import ShapeFlags, with_shape
 from moetune.cli.tuning import (
     Gpus,
@@ -27,8 +28,7 @@ from moetune.cli.tuning import (
 from moetune.errors import InputError, MoetuneError
 from moetune.ops import OPS
 from moetune.spec import GROUPED_MM, UnorderedShape, check_choice, settings
-from moetune.targets import NATIVE, get_target
-from moetune.targets.table_owners import load_table_files
+from moetune.targets import NATIVE
 from moetune.tuner.request import SAMPLERS, TuneRequest, parse_duration_s, parse_shape, parse_tokens
 
 if TYPE_CHECKING:
@@ -243,29 +243,12 @@ def _document(reports: Sequence["TuneReport"]) -> dict[str, Any]:
 def _check_save_dir(folder: Path, requests: Sequence[TuneRequest]) -> None:
     from moetune.formats.sweep import read_sweep
 
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"--save-dir must be a folder, and {folder} is a file")
-    for request in requests:
-        target = read_sweep(request.replay).target if request.replay else request.target
-        if get_target(target or NATIVE).table_files is None:
-            raise InputError("--save-dir writes an engine's table: add --target vllm or sglang")
+    targets = (read_sweep(r.replay).target if r.replay else r.target or NATIVE for r in requests)
+    check_save_dir(folder, targets)
 
 
 def _export(store: "Store", reports: Sequence["TuneReport"], folder: Path, quiet: bool) -> object:
-    from moetune.targets.row_filter import choose
-
-    # The file holds all of a layer's token counts, also those that earlier runs tuned.
-    stored = store.table().entries
-    entries = [
-        entry
-        for run in (report.run for report in reports)
-        for entry in choose(
-            stored, device=run.device.name, routing=run.routing, **asdict(run.shape)
-        )
-    ]
-    devices = [report.run.device for report in reports]
-    files = load_table_files(reports[0].run.target)
-    exported = files.export(dict.fromkeys(entries), folder, devices=devices)
+    exported = save_tables(folder, [report.run for report in reports], store.table().entries)
     for line in () if quiet else exported.lines():
         say(line)
     return exported.to_dict()
