@@ -134,7 +134,9 @@ def test_transposed_sliced_and_expanded_views(name):
     check([*shared, weights, ids], layer_config(name))
 
 
-@pytest.mark.parametrize(("block", "threads"), [(32, 64), (256, 512)])
+@pytest.mark.parametrize(
+    ("block", "threads"), [pytest.param(32, 64, marks=pytest.mark.slow), (256, 512)]
+)
 def test_scheduler_sizes_with_a_counting_pass(block, threads):
     check(layer_inputs(275, 9, 8, 16, 16), layer_config("tma", 0, block, threads))
 
