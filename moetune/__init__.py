@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         unpermute,
     )
     from moetune.runtime.prepare import configure, explain, warmup
+    from moetune.runtime.recording import record_routing
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,18 +28,25 @@ __all__ = [
     "fused_topk",
     "grouped_mm",
     "permute",
+    "record_routing",
     "schedule_tiles",
     "silu_and_mul",
     "unpermute",
     "warmup",
 ]
+_MODULES = {
+    "configure": "prepare",
+    "explain": "prepare",
+    "warmup": "prepare",
+    "record_routing": "recording",
+}
 
 
 def __getattr__(name: str) -> object:
     """Load an op, and with it torch and Triton, when it is first asked for."""
     if name not in __all__:
         raise AttributeError(f"module 'moetune' has no attribute {name!r}")
-    module = "prepare" if name in ("configure", "explain", "warmup") else "ops"
+    module = _MODULES.get(name, "ops")
     globals()[name] = getattr(import_module(f"moetune.runtime.{module}"), name)
     return globals()[name]
 

@@ -72,8 +72,10 @@ def _least_us(key: Key, device: Device) -> float:
     if shape is None:
         return 0.0
     op = get_op(shape.op)
-    active = float(shape.top_k)
+    active = float(shape.top_k // shape.ep_size)
     if key.routing == "uniform":  # five standard deviations below the expected count
         mean = op.active_experts(shape, key.tokens)
         active = max(active, mean - 5 * math.sqrt(mean * (1 - mean / shape.experts)))
-    return FLOOR_MARGIN * (op.floor_us(shape, key.tokens, device, active) or 0.0)
+    # Under skew, one of several ranks may get next to none of the routes.
+    tokens = key.tokens if shape.ep_size == 1 or key.routing == "uniform" else 1
+    return FLOOR_MARGIN * (op.floor_us(shape, tokens, device, active) or 0.0)

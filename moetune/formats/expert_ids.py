@@ -21,7 +21,8 @@ _MAX_HEADER_LINES = 8
 def read_expert_ids(path: Path, shape: Shape) -> NDArray[np.int32]:
     """Ids [tokens, top_k] from .npy, a JSON list of rows, or CSV or plain text.
 
-    An id of -1 is a route to nowhere. A row of nothing else is padding, and is left out.
+    An id of -1 is a route to nowhere. A row of nothing else is padding, and is left out,
+    but for an expert-parallel rank. That one's experts are the first E of all ranks'.
     """
     ids = _read_array(path) if path.suffix.lower() == ".npy" else _read_rows(path, shape.top_k)
     if not ids.size:
@@ -31,12 +32,12 @@ def read_expert_ids(path: Path, shape: Shape) -> NDArray[np.int32]:
     if ids.shape[-1] != shape.top_k and (ids.ndim > 1 or ids.size % shape.top_k):
         raise InputError(f"{path} has {ids.shape[-1]} ids in a row, but top-k is {shape.top_k}")
     for extreme in (int(ids.min()), int(ids.max())):
-        if not -1 <= extreme < shape.experts:
-            raise InputError(f"{path} names expert {extreme}, but there are {shape.experts}")
+        if not -1 <= extreme < (experts := shape.experts * shape.ep_size):
+            raise InputError(f"{path} names expert {extreme}, but there are {experts}")
     if ids.max() < 0:
         raise InputError(f"{path} holds only padding")
     rows = np.array(ids, dtype=np.int32).reshape(-1, shape.top_k)
-    return rows.compress(rows.max(axis=1) >= 0, axis=0)
+    return rows if shape.ep_size > 1 else rows.compress(rows.max(axis=1) >= 0, axis=0)
 
 
 def _read_array(path: Path) -> NDArray[Any]:

@@ -78,6 +78,11 @@ def check_tensor(
         raise InputError(f"{name} is bf16, which Triton's interpreter gets wrong; use fp16 or fp32")
 
 
+def check_number(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise InputError(f"{name} must be a number, not {type(value).__name__}")
+
+
 def check_rows(name: str, rows: int) -> None:
     if rows > MAX_ROWS:
         raise InputError(f"{rows:,} {name} are above the limit of {MAX_ROWS:,}; split the batch")

@@ -3,53 +3,55 @@
 from torch import Tensor
 
 from moetune.kernels import checks
+from moetune.kernels.call import LayerCall
 from moetune.kernels.jit.direct import direct_down, direct_up
 from moetune.kernels.launcher import launch
-from moetune.kernels.schedule import Routes
-from moetune.spec import Device, is_gated
 from moetune.spec.sizes import cdiv, power_of_two
 from moetune.targets.native.config import GemmConfig
 
 _MAX_SLOTS = 8  # routes of one token that a program multiplies side by side
 
 
-def _settings(weights: Tensor, config: GemmConfig, device: Device) -> dict[str, int]:
+def _settings(call: LayerCall, weights: Tensor, config: GemmConfig) -> dict[str, int]:
     experts, _, depth = weights.shape
     return {
-        "E": experts, "K": depth, "BLOCK_K": min(config.block_k, max(power_of_two(depth), 16)),
-        "num_warps": config.warps, "num_stages": 1, **checks.dependent_launch(device),
-    }  # fmt: skip
+        "E": experts,
+        "K": depth,
+        "TOP_K": call.routes.ids.shape[1],
+        "BLOCK_K": min(config.block_k, max(power_of_two(depth), 16)),
+        "SIDE": call.weights.activation_group or 0,
+        "num_warps": config.warps,
+        "num_stages": 1,
+        **checks.dependent_launch(call.device),
+    }
 
 
-def launch_up(
-    hidden: Tensor, weights: Tensor, scales: Tensor | None, out: Tensor, routes: Routes,
-    position: Tensor | None, activation: str, config: GemmConfig, device: Device,
-) -> None:  # fmt: skip
-    """Fill `out`, [routes, F], at the rows in `position`, or with none in the order of routes."""
-    gated = is_gated(activation)
-    (count, ffn), width = out.shape, config.width(gated)
+def launch_up(call: LayerCall, position: Tensor | None, config: GemmConfig) -> Tensor:
+    """The activated rows [routes, F]: at `position`, or with none in the order of the routes."""
+    hidden, routes, weights = call.hidden, call.routes, call.w_up
+    count, ffn, width = routes.ids.numel(), call.w_down.shape[2], config.width(call.gated)
+    out = hidden.new_empty((count, ffn))
     launch(
         direct_up, count * cdiv(ffn, width),
-        hidden, weights, out, scales, position, *routes.arguments, count,
+        hidden, weights, out, call.w_up_scale, position, *routes.arguments, count,
         hidden.stride(0), *weights.stride(),
-        N=ffn, TOP_K=routes.ids.shape[1], ACTIVATION=activation.removesuffix("_no_mul"),
-        GATED=gated, WIDTH=width, **_settings(weights, config, device),
+        N=ffn, ACTIVATION=call.activation, GATED=call.gated, WIDTH=width,
+        **_settings(call, weights, config),
     )  # fmt: skip
+    return out
 
 
 def launch_down(
-    activated: Tensor, weights: Tensor, scales: Tensor | None, topk_weights: Tensor,
-    routes: Routes, position: Tensor | None, config: GemmConfig, device: Device,
-) -> Tensor:  # fmt: skip
-    """The layer's result. `topk_weights` must be contiguous since before the up kernel ran."""
-    tokens, top_k = topk_weights.shape
-    out = activated.new_empty((tokens, weights.shape[1]))
+    call: LayerCall, activated: Tensor, position: Tensor | None, config: GemmConfig
+) -> Tensor:
+    """The layer's result."""
+    (tokens, top_k), weights, out = call.topk_weights.shape, call.w_down, call.output()
     slots = min(power_of_two(top_k), _MAX_SLOTS, config.block_n)
     width = config.block_n // slots
     launch(
         direct_down, tokens * cdiv(out.shape[1], width),
-        activated, weights, out, scales, position, *routes.arguments, topk_weights, tokens,
-        *weights.stride(),
-        N=out.shape[1], TOP_K=top_k, SLOTS=slots, WIDTH=width, **_settings(weights, config, device),
+        activated, weights, out, call.w_down_scale, position, *call.routes.arguments,
+        call.topk_weights, call.scale, tokens, *weights.stride(),
+        N=out.shape[1], SLOTS=slots, WIDTH=width, **_settings(call, weights, config),
     )  # fmt: skip
     return out

@@ -3,7 +3,10 @@
 That search costs more host time than the launch, and a layer has up to seven launches.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +22,26 @@ _ALIGNMENT = 128  # finer than any that Triton compiles for
 
 # What a launch looked like -> its binary, and the values of the parameters passed by name.
 _memo: dict[tuple[object, ...], tuple[Any, list[object]]] = {}
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    arguments: tuple[Any, ...]
+    named: dict[str, Any]
+
+
+_listed: ContextVar[list[Launch] | None] = ContextVar("listed launches", default=None)
+
+
+@contextmanager
+def listing_launches() -> Iterator[list[Launch]]:
+    """Within this, this thread's launches are listed and not made."""
+    launches: list[Launch] = []
+    token = _listed.set(launches)
+    try:
+        yield launches
+    finally:
+        _listed.reset(token)
 
 
 def _likeness(argument: Any) -> object:
@@ -39,6 +62,9 @@ def _may_repeat(kernel: object) -> bool:
 
 def launch(kernel: Any, programs: int, *arguments: Any, **named: Any) -> None:
     """As `kernel[(programs,)](...)`. Only constants and launch options may be passed by name."""
+    if (listed := _listed.get()) is not None:
+        listed.append(Launch(kernel, arguments, named | FLOAT_OPTIONS))
+        return
     if not _may_repeat(kernel):
         kernel[(programs,)](*arguments, **named, **FLOAT_OPTIONS)
         return

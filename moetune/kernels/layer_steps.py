@@ -1,36 +1,19 @@
 """Launches the steps of a layer's plan, and holds the buffers that pass between them."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from moetune.kernels import cache
+from moetune.kernels.call import LayerCall
 from moetune.kernels.direct import launch_down, launch_up
 from moetune.kernels.gemm import Gemm, launch_gemm, launch_whole, new_parts
 from moetune.kernels.permute import cleared, combine
 from moetune.kernels.plan import LayerPlan, Step
 from moetune.kernels.quantize import new_quantized, quantize
 from moetune.kernels.schedule import Routes, Tilings, new_tiling, sort_routes
-from moetune.spec import Device, is_gated
 from moetune.spec.sizes import cdiv
-from moetune.weights import WeightFormat
-
-
-class LayerCall(NamedTuple):
-    """The checked arguments of one call."""
-
-    hidden: Tensor  # each row contiguous
-    w_up: Tensor
-    w_down: Tensor
-    w_up_scale: Tensor | None
-    w_down_scale: Tensor | None
-    weights: WeightFormat
-    topk_weights: Tensor  # contiguous
-    routes: Routes
-    activation: str
-    device: Device
 
 
 def run_plan(plan: LayerPlan, call: LayerCall, after_step: Callable[[Step], None] | None) -> Tensor:
@@ -71,10 +54,10 @@ class _Run:
         destinations = quantized = None
         if plan.down.scatter:
             self.destinations = self.position.new_empty((count, 2))
-            destinations = call.topk_weights, self.destinations
+            destinations = call.topk_weights, call.scale, self.destinations
         if plan.sort_quantizes:
             self.rows, self.scales = new_quantized(
-                len(call.hidden), call.hidden.shape[1], call.hidden
+                len(call.hidden), call.hidden.shape[1], call.weights, call.hidden
             )
             quantized = call.hidden, self.rows, self.scales
         sort_routes(
@@ -89,13 +72,13 @@ class _Run:
         )
 
     def quantize(self) -> None:
-        self.rows, self.scales = quantize(self.rows, self.call.device)
+        self.rows, self.scales = quantize(self.rows, self.call.weights, self.call.device)
 
     def up(self) -> None:
         plan, call = self.plan, self.call
         size, scales = (self.route_count, call.w_down.shape[2]), None
         if plan.up_quantizes:
-            activated, scales = new_quantized(*size, like=call.hidden)
+            activated, scales = new_quantized(*size, call.weights, call.hidden)
         else:
             activated = call.hidden.new_empty(size)
         if plan.inline:  # the GEMM fills it
@@ -109,8 +92,8 @@ class _Run:
             top_k=call.routes.ids.shape[1],
             order=self.order,
             position=self.position if plan.inline else None,
-            activation=call.activation.removesuffix("_no_mul"),
-            gated=is_gated(call.activation),
+            activation=call.activation,
+            gated=call.gated,
             a_scale=self.scales,
             b_scale=call.w_up_scale,
             c_scale=scales,
@@ -119,19 +102,7 @@ class _Run:
         self.rows, self.scales = activated, scales
 
     def up_direct(self) -> None:
-        call = self.call
-        self.rows = call.hidden.new_empty((self.route_count, call.w_down.shape[2]))
-        launch_up(
-            call.hidden,
-            call.w_up,
-            call.w_up_scale,
-            self.rows,
-            call.routes,
-            self.position,
-            call.activation,
-            self.plan.up,
-            call.device,
-        )
+        self.rows = launch_up(self.call, self.position, self.plan.up)
 
     def down(self) -> None:
         plan, call = self.plan, self.call
@@ -144,21 +115,11 @@ class _Run:
         self._launch_down(results, held=self.first_kept is not None)
 
     def down_direct(self) -> None:
-        call = self.call
-        self.rows = launch_down(
-            self.rows,
-            call.w_down,
-            call.w_down_scale,
-            call.topk_weights,
-            call.routes,
-            self.position,
-            self.plan.down,
-            call.device,
-        )
+        self.rows = launch_down(self.call, self.rows, self.position, self.plan.down)
 
     def down_scatter(self) -> None:
         config, device = self.plan.down, self.call.device
-        out = cleared(self.call.hidden, device, self.pinned)
+        out = cleared(self.call.output(), device, self.pinned)
         passes = cache.scatter_passes(out, self.rows, device)
         span = cdiv(cdiv(out.shape[1], config.block_n), passes or 1)
         # The portable kernel's additions take no cache hint.
@@ -191,8 +152,8 @@ class _Run:
             self.rows,
             self.position,
             call.topk_weights,
-            1.0,
-            call.hidden.new_empty(call.hidden.shape),
+            1.0 if call.scale is None else call.scale,
+            call.output(),
             call.device,
             self.first_kept,
             self.pinned,

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from moetune.errors import InputError
 from moetune.kernels import cache, checks
 from moetune.kernels.jit.rows import clear_rows, combine_rows, scatter_rows
 from moetune.kernels.launcher import launch
@@ -68,8 +67,7 @@ def unpermute(rows: Tensor, fwd_idx: Tensor, weights: Tensor, scale: float = 1.0
     flat = not isinstance(fwd_idx, Tensor) or fwd_idx.dim() != 2
     shape = (weights.numel(),) if flat else weights.shape
     checks.check_tensor("fwd_idx", fwd_idx, shape, checks.INDICES, rows)
-    if isinstance(scale, bool) or not isinstance(scale, int | float):
-        raise InputError(f"scale must be a number, not {type(scale).__name__}")
+    checks.check_number("scale", scale)
     if rows.numel() == 0 or weights.numel() == 0:
         return rows.new_zeros((weights.shape[0], rows.shape[1]))
     with checks.on_device_of(rows):
@@ -102,10 +100,9 @@ def combine(
     return out
 
 
-def cleared(hidden: Tensor, device: Device, pinned: cache.Pinned) -> Tensor:
-    """Zeros for a GEMM to add the layer's output into. Lets go of what is `pinned`."""
-    tokens, width = hidden.shape
-    out = hidden.new_empty((tokens, width))
+def cleared(out: Tensor, device: Device, pinned: cache.Pinned) -> Tensor:
+    """Zero the layer's output, for a GEMM to add into. Lets go of what is `pinned`."""
+    tokens, width = out.shape
     launch(
         clear_rows, tokens * cdiv(width, 2 * _BLOCK), out, *pinned,
         H=width, BLOCK=2 * _BLOCK, **checks.dependent_launch(device),

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from moetune.spec import Config, Device
 from moetune.targets.native.config import GemmConfig, SchedConfig
-from moetune.targets.native.limits import INLINE_ROUTES, checked_layer_config
+from moetune.targets.native.limits import INLINE_ROUTES, UNCOUNTED_ROUTES, checked_layer_config
 from moetune.targets.native.resources import portable
 from moetune.weights import WeightFormat
 
@@ -29,10 +29,24 @@ class Step(Enum):
     COMBINE = "combine"
 
 
+class Batch(Enum):
+    """All that the choice of kernels takes from the number of routes."""
+
+    TINY = "tiny"  # GEMM tiles can find their own rows
+    SMALL = "small"  # the sort counts the routes itself
+    LARGE = "large"  # a kernel counts them for the sort
+
+    @classmethod
+    def of(cls, routes: int) -> "Batch":
+        if routes <= INLINE_ROUTES:
+            return cls.TINY
+        return cls.SMALL if routes <= UNCOUNTED_ROUTES else cls.LARGE
+
+
 class LayerProblem(NamedTuple):
     """What the plan depends on, of one call."""
 
-    routes: int  # T * top_k
+    batch: Batch
     gated: bool
     weights: WeightFormat
     # Whether the Hopper kernel can be built here, and can address that GEMM's tensors.
@@ -63,9 +77,9 @@ def runnable(
         config = portable(config, weights)
     if weights.scale_block is not None:
         # The weights of one matrix instruction must have one scale.
-        block_rows = weights.scale_block[0]
-        if config.width(gated and config.splits == 1) > block_rows:
-            return replace(config, block_n=block_rows)
+        widest = weights.scale_block[0] * (2 if gated and config.splits == 1 else 1)
+        if config.block_n > widest:
+            return replace(config, block_n=widest)
     return config
 
 
@@ -76,7 +90,7 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
     layer = checked_layer_config(config, device, weights)
     inline = (
         bool(layer.sched.inline)
-        and problem.routes <= INLINE_ROUTES
+        and problem.batch is Batch.TINY
         and not (layer.up.direct or layer.down.scatter)
     )
     # The Hopper kernel needs a tile table.

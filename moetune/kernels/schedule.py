@@ -12,13 +12,12 @@ from moetune.kernels.launcher import launch
 from moetune.spec import MAX_EXPERTS, Device, check_size
 from moetune.spec.sizes import cdiv, power_of_two
 from moetune.targets.native.config import GemmConfig, SchedConfig
+from moetune.targets.native.limits import UNCOUNTED_ROUTES
 from moetune.weights import WeightFormat
 
-# Up to here each program counts all routes itself, which is quicker than a second launch.
-_UNCOUNTED_ROUTES = 2048
 _MAX_CHUNKS = 64
 _LIST_BLOCK = 16
-_THREADS_PER_GROUP = 4  # of 128 values to quantise
+_THREADS_PER_GROUP = 4  # of values that share a scale
 
 
 class Routes(NamedTuple):
@@ -89,19 +88,19 @@ def sort_routes(
     tilings: Tilings | None = None,
     totals: tuple[Tensor, Tensor, Tensor] | None = None,
     pinned: cache.Pinned = cache.NOTHING,
-    destinations: tuple[Tensor, Tensor] | None = None,
+    destinations: tuple[Tensor, float | None, Tensor] | None = None,
     quantized: tuple[Tensor, Tensor, Tensor] | None = None,
 ) -> None:
     """Fill `position`, and either `tilings` or `totals` (each expert's start, size and offset).
 
     Args:
-        destinations: the routing weights, and room for each row's token and weight.
+        destinations: the routing weights, their factor, and room for rows' tokens and weights.
         quantized: the tokens, and room for their FP8 values and scales.
     """
     count = routes.ids.numel()
     shared = {"E": routes.experts, "BINS": bins(routes.experts), **checks.dependent_launch(device)}
-    if count <= _UNCOUNTED_ROUTES:
-        counts, chunk, chunks = position, _UNCOUNTED_ROUTES, 0
+    if count <= UNCOUNTED_ROUTES:
+        counts, chunk, chunks = position, UNCOUNTED_ROUTES, 0
     else:
         chunk = max(1024, power_of_two(cdiv(count, _MAX_CHUNKS)))
         chunks = cdiv(count, chunk)
@@ -112,19 +111,21 @@ def sort_routes(
     tables: tuple[object, ...] = (None, None, 0, 0, None, 0, 0)
     if tilings is not None:
         tables = (tilings.order, *tilings.up, *tilings.down)
-    weights, into = destinations or (None, None)
-    programs, per_row, groups = cdiv(count, config.block), 0, 0
+    weights, scale, into = destinations or (None, None, None)
+    programs, per_row, groups, side = cdiv(count, config.block), 0, 0, 0
     tokens: tuple[object, ...] = (None, 0, 0, None, None)
     if quantized is not None:
         hidden, values, scales = quantized
         tokens = (hidden, hidden.stride(0), scales.numel(), values, scales)
         per_row, groups = scales.shape[1], config.threads // _THREADS_PER_GROUP
+        side = hidden.shape[1] // per_row
         programs += cdiv(scales.numel(), groups)
     launch(
         jit.sort_routes, programs,
         *routes.arguments, counts, count, chunk, chunks, position, *tables,
-        *(totals or (None, None, None)), *pinned, weights, routes.ids.shape[1], into, *tokens,
-        BLOCK=config.block, PER_ROW=per_row, GROUPS=groups,
+        *(totals or (None, None, None)), *pinned,
+        weights, scale, routes.ids.shape[1], into, *tokens,
+        BLOCK=config.block, PER_ROW=per_row, GROUPS=groups, SIDE=side,
         num_warps=config.threads // device.warp_size, **shared,
     )  # fmt: skip
 

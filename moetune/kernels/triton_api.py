@@ -4,6 +4,7 @@ Nothing here imports torch, and Gluon is imported only on request, so that the p
 outlive a change in it.
 """
 
+import copy
 import os
 import subprocess
 import sys
@@ -219,6 +220,29 @@ class Compilation(NamedTuple):
     options: dict[str, Any]
 
 
+def _describe(function: Any, key: str, *args: Any) -> tuple[str, Compilation]:
+    """From the arguments of `_do_compile`: a text that identifies the binary, and its inputs."""
+    signature, device, constexprs, options, attrs, _ = args
+    target = function.device_caches[device][2]
+    compilation = Compilation(function, target, signature, constexprs, attrs, vars(options))
+    return f"{function.cache_key}{key}", compilation
+
+
+def missing_binary(kernel: Any, *arguments: Any, **named: Any) -> dict[str, Compilation]:
+    """What this launch would have to build, by its identity. Empty if it is loaded already."""
+    found: list[tuple[str, Compilation]] = []
+    # The copy shares the kernel's binaries, and other threads go on launching the original.
+    twin = copy.copy(kernel)
+    twin._do_compile = lambda *args: found.append(_describe(kernel, *args))
+    twin.run(*arguments, grid=(1,), warmup=True, **named)
+    return dict(found)
+
+
+def load_onto_gpu(binary: Any) -> None:
+    """Do now what a binary's first launch would do. Raises if it needs too much of the GPU."""
+    binary._init_handles()
+
+
 def hook_launches(
     on_launch: Callable[[Callable[[bool], Any]], Any],
     on_compile: Callable[[str, Compilation, Callable[[], Any]], Any],
@@ -236,11 +260,8 @@ def hook_launches(
         return on_launch(lambda dry: run(function, *args, warmup=warmup or dry, **kwargs))
 
     def hooked_compile(function: Any, key: str, *args: Any) -> Any:
-        signature, device, constexprs, options, attrs, _ = args
-        target = function.device_caches[device][2]
-        compilation = Compilation(function, target, signature, constexprs, attrs, vars(options))
         build = partial(do_compile, function, key, *args)
-        return on_compile(f"{function.cache_key}{key}", compilation, build)
+        return on_compile(*_describe(function, key, *args), build)
 
     JITFunction.run, JITFunction._do_compile = hooked_run, hooked_compile
 

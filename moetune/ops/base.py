@@ -19,7 +19,7 @@ class Draws(Protocol):
         """In the type of the tokens."""
 
     def expert_ids(self, tokens: int) -> "Tensor":
-        """int32 [tokens, top_k], by the run's routing profile."""
+        """int32 [tokens, top_k], by the run's routing profile. -1 is no expert of this rank."""
 
     def group_ends(self, rows: int) -> "Tensor":
         """int32 [groups]: each group's end row, by the run's routing profile."""
@@ -65,7 +65,7 @@ class Op(ABC, Generic[Inputs]):
         """How many tokens this call really serves, and how many experts it reads."""
 
     def flops(self, shape: Shape, tokens: int) -> int:
-        return 2 * tokens * shape.top_k * shape.expert_weights
+        return 2 * tokens * shape.top_k * shape.expert_weights // shape.ep_size
 
     def moved_bytes(self, shape: Shape, tokens: int, active_experts: float) -> float:
         """The active experts' weights, and the 16-bit input and output, each moved once."""

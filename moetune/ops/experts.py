@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING
 
 from moetune.errors import InputError
 from moetune.ops.base import Draws, Op
-from moetune.spec import EXPERTS, UNORDERED, Key, Shape, UnorderedShape, check_choice
+from moetune.spec import (
+    EXPERTS,
+    LAYER_VARIANTS,
+    UNORDERED,
+    Key,
+    RankShape,
+    Shape,
+    UnorderedShape,
+)
 from moetune.spec.sizes import cdiv
 
 if TYPE_CHECKING:
@@ -33,29 +41,39 @@ class LayerInputs:
     topk_ids: "Tensor"  # [T, top_k] int32
     w_up_scale: "Tensor | None" = None  # as the shape's weight format has them
     w_down_scale: "Tensor | None" = None
+    # For a `RankShape`: each of all ranks' experts' index on this one, or -1. Ids are then global.
+    expert_map: "Tensor | None" = None
+
+    def local_ids(self) -> "Tensor":
+        """The ids on this rank, with -1 for a route that goes elsewhere."""
+        if self.expert_map is None:
+            return self.topk_ids
+        return self.expert_map[self.topk_ids].masked_fill(self.topk_ids < 0, -1)
 
 
 class ExpertsOp(Op[LayerInputs]):
     name = EXPERTS
-    variants = ("", UNORDERED)
+    variants = LAYER_VARIANTS
     variants_change_results = True
 
     def shape(self, key: Key) -> Shape:
         if key.hidden is None or key.top_k is None:
             raise InputError("a layer needs H and top-k")
-        if key.variant:
-            check_choice("a layer's variant", key.variant, self.variants[1:])
-        kind = UnorderedShape if key.variant == UNORDERED else Shape
-        return kind(key.experts, key.top_k, key.hidden, key.ffn, key.dtype, key.activation)
+        if key.variant not in self.variants:
+            raise InputError(f"a layer's variant is like {UNORDERED} or ep8, not {key.variant!r}")
+        sizes = key.experts, key.top_k, key.hidden, key.ffn, key.dtype, key.activation
+        if key.variant.startswith("ep"):
+            return RankShape(*sizes, key.variant)
+        return UnorderedShape(*sizes) if key.variant else Shape(*sizes)
 
     def assumed_top_k(self, experts: int) -> int:
         return min(_USUAL_TOP_K, experts)
 
     def active_experts(self, shape: Shape, tokens: int) -> float:
-        return shape.experts * (1 - (1 - shape.top_k / shape.experts) ** tokens)
+        return shape.experts * (1 - (1 - _share(shape)) ** tokens)
 
     def row_tiles(self, shape: Shape, tokens: int, block_m: float) -> float:
-        return _row_tiles(shape.experts, shape.top_k, tokens, block_m)
+        return _row_tiles(shape.experts, _share(shape), tokens, block_m)
 
     def draw_weights(self, shape: Shape, draws: Draws) -> tuple[_Matrices, _Matrices]:
         up = _draw_matrices(shape, shape.up_width, shape.hidden, draws)
@@ -68,7 +86,13 @@ class ExpertsOp(Op[LayerInputs]):
         hidden = draws.normal(tokens, shape.hidden)
         topk_weights = draws.normal(tokens, shape.top_k).float().softmax(-1)
         ids = draws.expert_ids(tokens)
-        return LayerInputs(hidden, w_up, w_down, topk_weights, ids, up_scale, down_scale)
+        expert_map = None
+        if shape.ep_size > 1:  # this rank is the first, and all other routes go to the last expert
+            expert_map = ids.new_full((shape.experts * shape.ep_size,), -1)
+            expert_map[: shape.experts] = ids.new_tensor(range(shape.experts))
+            ids = ids.masked_fill(ids < 0, len(expert_map) - 1)
+        scales = up_scale, down_scale
+        return LayerInputs(hidden, w_up, w_down, topk_weights, ids, *scales, expert_map)
 
     def reference(self, shape: Shape, inputs: LayerInputs) -> "Tensor":
         from moetune.ops import reference
@@ -82,13 +106,19 @@ class ExpertsOp(Op[LayerInputs]):
             activation=shape.activation,
             w_up_scale=inputs.w_up_scale,
             w_down_scale=inputs.w_down_scale,
+            expert_map=inputs.expert_map,
             weights=shape.weights,
         )
 
     def load(self, shape: Shape, inputs: LayerInputs) -> tuple[int, int]:
-        ids = inputs.topk_ids.cpu()
+        ids = inputs.local_ids().cpu()
         routed = ids[ids >= 0]  # a recording may hold padding, which costs nothing
-        return len(routed) // shape.top_k, len(routed.unique())
+        return min(len(routed) * shape.ep_size // shape.top_k, len(ids)), len(routed.unique())
+
+
+def _share(shape: Shape) -> float:
+    """The share of the tokens that go to one expert."""
+    return shape.top_k / (shape.experts * shape.ep_size)
 
 
 def _draw_matrices(shape: Shape, rows: int, columns: int, draws: Draws) -> _Matrices:
@@ -115,11 +145,10 @@ def _draw_matrices(shape: Shape, rows: int, columns: int, draws: Draws) -> _Matr
 
 
 @lru_cache(maxsize=4096)
-def _row_tiles(experts: int, top_k: int, tokens: int, block_m: float) -> float:
-    """An expert's number of rows is binomial."""
+def _row_tiles(experts: int, p: float, tokens: int, block_m: float) -> float:
+    """An expert gets each token with probability `p`, so its number of rows is binomial."""
     import numpy as np
 
-    p = top_k / experts
     if p == 1:
         return experts * math.ceil(tokens / block_m)
     reach = 7 * math.sqrt(tokens * p) + 7

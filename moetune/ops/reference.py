@@ -120,6 +120,8 @@ def fused_experts(
     topk_ids: Tensor,
     *,
     activation: str = "silu",
+    limit: float | None = None,
+    scale: float = 1.0,
     expert_map: Tensor | None = None,
     w_up_scale: Tensor | None = None,
     w_down_scale: Tensor | None = None,
@@ -143,7 +145,9 @@ def fused_experts(
                 x = function(x)
             else:
                 gate, up = x.chunk(2, dim=1)
+                if limit is not None:
+                    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
                 x = function(gate) * up
             x = x @ _matrix(weights, w_down, w_down_scale, expert).T
             out.index_add_(0, tokens[expert], x * shares[expert])
-    return out
+    return out * scale

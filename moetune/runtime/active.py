@@ -1,17 +1,20 @@
 """This process's resolver, behind a memo that makes a warm call one dictionary lookup."""
 
+import dataclasses
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from moetune.errors import IllegalConfigError, InputError
 from moetune.kernels import checks
-from moetune.kernels.quantize import FP8
+from moetune.kernels.quantize import format_of
 from moetune.runtime.resolver import DEFAULT_RULE, Resolution, Resolver
 from moetune.runtime.sources import is_service, log
+from moetune.runtime.warm_layer import WarmLayer
 from moetune.spec import (
     MAX_EXPERTS,
     MAX_TOKENS,
@@ -20,20 +23,48 @@ from moetune.spec import (
     Device,
     GemmShape,
     Shape,
-    UnorderedShape,
     check_size,
+    rank_share,
     settings,
 )
 from moetune.targets.native import grouped_mm_rules, limits
 from moetune.targets.native import layer_rules as rules
 from moetune.targets.native.config import fields_in_use, flatten
-from moetune.weights import FP32
+from moetune.weights import FP16, FP32, WeightFormat
 
 _MEMO_LIMIT = 2**16
-_DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp16", FP8: "fp8_block"}
 
 # A config, and the call that counts it as a miss if a service wants to know.
 _Memo = dict[tuple[object, ...], tuple[Config, Callable[[], None] | None]]
+
+
+class LayerKey(NamedTuple):
+    """All that the choice of a layer's config depends on, but for the number of tokens."""
+
+    gpu: int
+    weights: WeightFormat
+    sizes: tuple[int, ...]  # E, H and F
+    top_k: int
+    activation: str
+    ep_size: int
+
+    @classmethod
+    def of(
+        cls, w_down: Tensor, w_down_scale: Tensor | None, top_k: int, activation: str, ep_size: int
+    ) -> "LayerKey":
+        checks.check_tensor("w_down", w_down, (None, None, None), tuple(checks.FORMATS))
+        check_size("ep_size", ep_size, MAX_EXPERTS)
+        weights = format_of(w_down, w_down_scale)
+        return cls(w_down.get_device(), weights, tuple(w_down.shape), top_k, activation, ep_size)
+
+
+def ranks_of(w_down: Tensor, expert_map: Tensor | None, ep_size: int | None) -> int:
+    """The EP size as given, or else as the expert map shows it."""
+    if ep_size is not None:
+        return ep_size
+    if expert_map is None or w_down.ndim != 3:
+        return 1
+    return max(round(expert_map.numel() / max(w_down.shape[0], 1)), 1)
 
 
 class Active:
@@ -42,17 +73,29 @@ class Active:
     def __init__(
         self, location: str | None, routing: str | None = None, deterministic: bool = True
     ) -> None:
-        self._layer = Shape if deterministic else UnorderedShape
+        self._unordered = not deterministic
         self._memo: _Memo = {}
         self._compiled: _Memo = {}  # the latest answer to each call, even if the table has changed
+        self._warm: dict[LayerKey, WarmLayer] = {}
         self._reports = location is not None and is_service(location)
         self.resolver = Resolver(location, routing, self._forget)
 
-    def config_for(self, w_down: Tensor, routes: tuple[int, ...], activation: str) -> Config:
+    def config_for(
+        self,
+        w_down: Tensor,
+        routes: tuple[int, ...],
+        activation: str,
+        w_down_scale: Tensor | None = None,
+        ep_size: int = 1,
+    ) -> Config:
         """`routes` is the shape of the expert ids, [T, top_k]."""
-        call = (w_down.get_device(), w_down.dtype, w_down.shape, routes, activation)
+        scales = None if w_down_scale is None else w_down_scale.shape
+        call = w_down.get_device(), w_down.dtype, w_down.shape, scales, routes, activation, ep_size
         config, count_miss = self._memo.get(call) or self._choose(
-            call, w_down, partial(self.explain, w_down, routes, activation), 0 not in routes
+            call,
+            w_down,
+            partial(self._resolve_ready, w_down, w_down_scale, routes, activation, ep_size),
+            0 not in routes,
         )
         if count_miss is not None:
             count_miss()
@@ -69,17 +112,39 @@ class Active:
             count_miss()
         return config
 
-    def explain(self, w_down: Tensor, routes: tuple[int, ...], activation: str) -> Resolution:
-        checks.check_tensor("w_down", w_down, (None, None, None), tuple(_DTYPES))
-        device = checks.tensor_device(w_down)
+    def explain(self, w_down: Tensor, layer: LayerKey, tokens: int) -> Resolution:
+        device, (experts, hidden, ffn) = checks.tensor_device(w_down), layer.sizes
+        check_size("the number of experts", experts, MAX_EXPERTS)
+        # An empty batch still needs a config.
+        top_k, ep_size = rank_share(experts, max(layer.top_k, 1), layer.ep_size)
+        tokens = min(max(tokens, 1), MAX_TOKENS)
+        shape = Shape(experts, top_k, hidden, ffn, _tuned_dtype(layer.weights), layer.activation)
+        shape = shape.in_variant(ep_size, self._unordered)
+        found = self._resolve(w_down, device, shape, tokens)
+        return _for_fp32(found, device, shape, tokens) if layer.weights is FP32 else found
+
+    def warm_layer(self, layer: LayerKey) -> WarmLayer:
+        return self._warm.setdefault(layer, WarmLayer(layer.top_k, layer.gpu, self._forget))
+
+    def _resolve_ready(
+        self,
+        w_down: Tensor,
+        w_down_scale: Tensor | None,
+        routes: tuple[int, ...],
+        activation: str,
+        ep_size: int,
+    ) -> Resolution:
+        """As `explain`, but a warmed-up layer is given only a config that is compiled."""
         if len(routes) != 2:
             raise InputError(f"topk_ids must have shape [T, top_k], not {list(routes)}")
-        experts, hidden, ffn = w_down.shape
-        # A rank can hold fewer experts than top-k, and an empty batch still needs a config.
-        top_k, tokens = min(max(routes[1], 1), experts), min(max(routes[0], 1), MAX_TOKENS)
-        shape = self._layer(experts, top_k, hidden, ffn, _DTYPES[w_down.dtype], activation)
-        found = self._resolve(w_down, device, shape, tokens)
-        return _for_fp32(found, device, shape, tokens) if w_down.dtype == torch.float32 else found
+        tokens, top_k = routes
+        layer = LayerKey.of(w_down, w_down_scale, top_k, activation, ep_size)
+        found = self.explain(w_down, layer, tokens)
+        if layer not in self._warm:
+            return found
+        return dataclasses.replace(
+            found, config=self._warm[layer].ready_config(tokens, found.config)
+        )
 
     def _explain_gemm(self, b: Tensor, rows: int, layout: str) -> Resolution:
         checks.check_tensor("b", b, (None, None, None), checks.FLOATS)
@@ -87,7 +152,7 @@ class Active:
         check_size("the number of groups", groups, MAX_EXPERTS)
         # Sizes that no key can hold still need a config.
         width, depth = (min(max(size, 1), MAX_WIDTH) for size in (n, k))
-        shape = GemmShape.of(groups, width, depth, _DTYPES[b.dtype], layout)
+        shape = GemmShape.of(groups, width, depth, _tuned_dtype(checks.FORMATS[b.dtype]), layout)
         rows = min(max(rows, 1), MAX_TOKENS)
         found = self._resolve(b, device, shape, rows)
         if b.dtype == torch.float32 or (width, depth) != (n, k):
@@ -133,12 +198,18 @@ class Active:
         self._memo = {}
 
 
+def _tuned_dtype(weights: WeightFormat) -> str:
+    return FP16.name if weights is FP32 else weights.name
+
+
 def _for_fp32(found: Resolution, device: Device, shape: Shape, tokens: int) -> Resolution:
     """fp32 is never tuned. It takes fp16's config if that still fits with twice the bytes."""
     with suppress(IllegalConfigError):
         limits.checked_layer_config(found.config, device, FP32)
         return found
-    gemm = partial(rules.default_gemm, device, shape.experts, tokens * shape.top_k, weights=FP32)
+    gemm = partial(
+        rules.default_gemm, device, shape.experts, shape.local_routes(tokens), weights=FP32
+    )
     up, down = gemm(shape.up_width, shape.hidden), gemm(shape.hidden, shape.ffn)
     config = fields_in_use(found.config | flatten("up", up) | flatten("down", down))
     return Resolution(config, "default", DEFAULT_RULE, False, "fp16's tiles do not fit fp32", None)

@@ -14,6 +14,7 @@ Result = TypeVar("Result")
 
 # Any other type may be a tensor subclass that holds no memory of its own, such as DTensor.
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, str})
+_WIDENED = {float: int | float, bool: int | float, float | None: int | float | None}
 
 
 class NoGradientError(MoetuneError, NotImplementedError):
@@ -84,7 +85,7 @@ def forward_only(
 def _name_the_cause(name: str, run: Callable[..., Any], args: tuple[Any, ...]) -> None:
     """Raise a named error if these arguments explain why an operator failed."""
     for (parameter, kind), value in zip(get_type_hints(run).items(), args, strict=False):
-        if not isinstance(value, int | float if kind in (float, bool) else kind):
+        if not isinstance(value, _WIDENED.get(kind, kind)):
             wanted = (get_args(kind) or [kind])[0].__name__
             raise InputError(f"{parameter} must be of type {wanted}, not {type(value).__name__}")
         if isinstance(value, Tensor) and value.layout != torch.strided:
@@ -97,6 +98,11 @@ def _has_tangent(value: object) -> bool:
     if not isinstance(value, Tensor):
         return False
     return forward_ad.unpack_dual(value).tangent is not None
+
+
+def needs_operator(args: tuple[Any, ...]) -> bool:
+    """Whether a call with these arguments has to go through torch's dispatcher."""
+    return torch.compiler.is_compiling() or forward_ad._current_level >= 0 or _is_watched(args)
 
 
 def _is_watched(args: tuple[Any, ...]) -> bool:

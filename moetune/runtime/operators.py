@@ -5,6 +5,7 @@ Choosing inside the operator is what lets one compiled graph serve every token c
 
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,8 +16,8 @@ from moetune.kernels import grouped_mm as grouped_mm_kernel
 from moetune.kernels import layer, schedule, topk
 from moetune.kernels import permute as permute_kernel
 from moetune.kernels.checks import FLOATS, check_tensor
-from moetune.runtime import active
-from moetune.runtime.library import forward_only
+from moetune.runtime import active, recording
+from moetune.runtime.library import forward_only, needs_operator
 from moetune.spec import Config, Value
 from moetune.targets.native.grouped_mm_rules import parse_gemm_config
 
@@ -31,7 +32,7 @@ def config_text(config: Mapping[str, Value] | None) -> str | None:
 
 
 @lru_cache(maxsize=4096)
-def _parse_config(text: str) -> Config:
+def parse_config_text(text: str) -> Config:
     values = {}
     for name, _, value in (field.partition("=") for field in text.split(",") if field):
         if not value.isdecimal() and value not in ("False", "True"):
@@ -44,23 +45,62 @@ def _like_hidden(hidden: Tensor, *_: object) -> Tensor:
     return hidden.new_empty(hidden.shape)
 
 
-def _experts(
+def _layer(
+    hidden: Tensor, w_gate_up: Tensor, w_down: Tensor, topk_weights: Tensor, topk_ids: Tensor,
+    activation: str, expert_map: Tensor | None, w_gate_up_scale: Tensor | None,
+    w_down_scale: Tensor | None, config: str | None, limit: float | None, scale: float,
+    ep_size: int | None, out: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    if config is None:
+        ranks = active.ranks_of(w_down, expert_map, ep_size)
+        chosen = active.current().config_for(
+            w_down, topk_ids.shape, activation, w_down_scale, ranks
+        )
+    else:
+        chosen = parse_config_text(config)
+    result = layer.fused_experts(
+        hidden,
+        w_gate_up,
+        w_down,
+        topk_weights,
+        topk_ids,
+        chosen,
+        activation=activation,
+        limit=limit,
+        expert_map=expert_map,
+        w_up_scale=w_gate_up_scale,
+        w_down_scale=w_down_scale,
+        scale=scale,
+        out=out,
+    )
+    if recording.recorder is not None:
+        recording.recorder.record(hidden, w_down, topk_ids, expert_map)
+    return result
+
+
+@forward_only("fused_experts", _like_hidden)
+def fused_experts(
     hidden: Tensor, w_gate_up: Tensor, w_down: Tensor, topk_weights: Tensor, topk_ids: Tensor,
     activation: str = "silu", expert_map: Tensor | None = None,
     w_gate_up_scale: Tensor | None = None, w_down_scale: Tensor | None = None,
-    config: str | None = None,
+    config: str | None = None, limit: float | None = None, scale: float = 1.0,
+    ep_size: int | None = None,
 ) -> Tensor:  # fmt: skip
-    if config is None:
-        chosen = active.current().config_for(w_down, topk_ids.shape, activation)
-    else:
-        chosen = _parse_config(config)
-    return layer.fused_experts(
-        hidden, w_gate_up, w_down, topk_weights, topk_ids, chosen, activation=activation,
-        expert_map=expert_map, w_up_scale=w_gate_up_scale, w_down_scale=w_down_scale,
+    return _layer(
+        hidden, w_gate_up, w_down, topk_weights, topk_ids, activation, expert_map,
+        w_gate_up_scale, w_down_scale, config, limit, scale, ep_size,
     )  # fmt: skip
 
 
-fused_experts = forward_only("fused_experts", _like_hidden)(_experts)
+def fused_experts_into(out: Tensor, *args: Any) -> Tensor:
+    """`fused_experts`, with the kernels writing into `out`. Only a traced call makes a copy."""
+    hidden = args[0]
+    if not needs_operator((*args, out)):
+        return _layer(*args, out=out)  # type: ignore[misc]
+    result = fused_experts(*args)
+    if not isinstance(out, Tensor) or (out.shape, out.dtype) != (hidden.shape, hidden.dtype):
+        raise InputError("out must be a tensor of the shape and dtype of hidden")
+    return out.copy_(result)
 
 
 @forward_only("fused_moe", _like_hidden)
@@ -69,7 +109,8 @@ def fused_moe(
     scoring: str = "softmax", renormalize: bool = False, bias: Tensor | None = None,
     groups: int = 1, top_groups: int = 1, activation: str = "silu",
     expert_map: Tensor | None = None, w_gate_up_scale: Tensor | None = None,
-    w_down_scale: Tensor | None = None, config: str | None = None,
+    w_down_scale: Tensor | None = None, config: str | None = None, limit: float | None = None,
+    scale: float = 1.0,
 ) -> Tensor:  # fmt: skip
     # Otherwise the routes to the surplus experts would contribute zero without a word.
     experts = (w_down if expert_map is None else expert_map).shape[:1]
@@ -77,9 +118,9 @@ def fused_moe(
     weights, ids = topk.fused_topk(
         gating, top_k, scoring, renormalize, bias=bias, groups=groups, top_groups=top_groups
     )
-    return _experts(
+    return _layer(
         hidden, w_gate_up, w_down, weights, ids,
-        activation, expert_map, w_gate_up_scale, w_down_scale, config,
+        activation, expert_map, w_gate_up_scale, w_down_scale, config, limit, scale, None,
     )  # fmt: skip
 
 
@@ -92,7 +133,7 @@ def grouped_mm(
     a: Tensor, b: Tensor, offs: Tensor | None = None, config: str | None = None
 ) -> Tensor:
     if config is not None:
-        chosen = _parse_config(config)
+        chosen = parse_config_text(config)
     elif b.ndim != 3 or len(b) == 0:
         raise InputError(f"b must have shape [G, K, N] with G above 0, not {list(b.shape)}")
     else:

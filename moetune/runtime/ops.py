@@ -28,11 +28,14 @@ def fused_moe(
     w_gate_up_scale: Tensor | None = None,
     w_down_scale: Tensor | None = None,
     config: Mapping[str, Value] | None = None,
+    limit: float | None = None,
+    scale: float = 1.0,
 ) -> Tensor:
     """The whole layer: `fused_topk` on `gating`, then `fused_experts`. Returns [T, H]."""
     return operators.fused_moe(
         hidden, gating, w_gate_up, w_down, top_k, scoring, renormalize, bias, groups, top_groups,
         activation, expert_map, w_gate_up_scale, w_down_scale, operators.config_text(config),
+        limit, scale,
     )  # fmt: skip
 
 
@@ -48,6 +51,10 @@ def fused_experts(
     w_gate_up_scale: Tensor | None = None,
     w_down_scale: Tensor | None = None,
     config: Mapping[str, Value] | None = None,
+    limit: float | None = None,
+    scale: float = 1.0,
+    ep_size: int | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """The expert layer with routing given. Returns [T, H].
 
@@ -59,14 +66,22 @@ def fused_experts(
         topk_ids: [T, top_k], int32 or int64. An id that names no expert contributes zero.
         activation: One of `moetune.spec.ACTIVATIONS`.
         expert_map: For expert parallelism: each global id's local expert, or -1.
-        w_gate_up_scale: For FP8 weights: one fp32 scale per 128 x 128 block.
+        w_gate_up_scale: For FP8 weights: one fp32 scale per block of 128 x 128, or of 64 x 64.
         w_down_scale: Likewise.
         config: A native config to use in place of the resolved one.
+        limit: Before the activation, the gate is cut off at it, and the up value clipped to it.
+        scale: A factor on the result, such as a model's routed scaling factor.
+        ep_size: Among how many ranks the experts are spread, which decides the config. By default
+            it follows from `expert_map`; give it where the ids are local already.
+        out: Where to write the result. It may be `hidden` itself.
     """
-    return operators.fused_experts(
-        hidden, w_gate_up, w_down, topk_weights, topk_ids,
-        activation, expert_map, w_gate_up_scale, w_down_scale, operators.config_text(config),
+    args = (
+        hidden, w_gate_up, w_down, topk_weights, topk_ids, activation, expert_map,
+        w_gate_up_scale, w_down_scale, operators.config_text(config), limit, scale, ep_size,
     )  # fmt: skip
+    if out is None:
+        return operators.fused_experts(*args)
+    return operators.fused_experts_into(out, *args)
 
 
 def grouped_mm(

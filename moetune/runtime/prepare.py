@@ -1,7 +1,8 @@
 """What to call before serving: choose the source, compile ahead, and see what will be used."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,10 +10,17 @@ from torch import Tensor
 
 from moetune.errors import InputError, NoGpuError
 from moetune.kernels import checks
+from moetune.kernels.call import checked_call
+from moetune.kernels.plan import Batch
+from moetune.kernels.precompile import compile_launches, layer_launches, without_memory
+from moetune.kernels.triton_api import load_onto_gpu
 from moetune.runtime import active, ops
+from moetune.runtime.operators import config_text, parse_config_text
 from moetune.runtime.resolver import Resolution
-from moetune.spec import DEFAULT_TOKENS, MAX_TOKENS, check_size, settings
+from moetune.runtime.warm_layer import configs_at
+from moetune.spec import MAX_TOKENS, Value, check_size, settings
 
+WARMED_TOKENS = 16384  # the largest batch of vLLM's defaults
 _ROUTING_OPTIONS = ("scoring", "renormalize", "bias", "groups", "top_groups")
 
 
@@ -49,11 +57,20 @@ def configure(
     active.replace(chosen)
 
 
-def explain(w_down: Tensor, top_k: int, tokens: int, *, activation: str = "silu") -> Resolution:
+def explain(
+    w_down: Tensor,
+    top_k: int,
+    tokens: int,
+    *,
+    activation: str = "silu",
+    w_down_scale: Tensor | None = None,
+    ep_size: int = 1,
+) -> Resolution:
     """The config that the layer with these down weights would use, and how it was chosen."""
     check_size("top_k", top_k, MAX_TOKENS)
     check_size("tokens", tokens, MAX_TOKENS)
-    return active.current().explain(w_down, (tokens, top_k), activation)
+    layer = active.LayerKey.of(w_down, w_down_scale, top_k, activation, ep_size)
+    return active.current().explain(w_down, layer, tokens)
 
 
 @torch.no_grad()
@@ -61,7 +78,7 @@ def warmup(
     w_gate_up: Tensor,
     w_down: Tensor,
     top_k: int,
-    tokens: int | Iterable[int] = DEFAULT_TOKENS,
+    tokens: int | Iterable[int] = range(1, WARMED_TOKENS + 1),
     *,
     hidden_dtype: torch.dtype | None = None,
     gating_dtype: torch.dtype | None = None,
@@ -71,21 +88,59 @@ def warmup(
 ) -> None:
     """Read the source, and compile what `fused_moe` and `fused_experts` need at each token count.
 
-    Layers of one shape share their kernels, so one layer's weights do for all. Kernels are compiled
-    for the dtypes of the real call: the tokens (by default the weights', or bf16 with FP8), the
-    logits (by default the tokens'), and the routing given to `fused_experts`. `options` are
-    `fused_moe`'s, from `scoring` on.
+    All cores compile. Layers of one shape share their kernels, so one layer's weights do for all.
+    Kernels are compiled for the dtypes of the real call: the tokens (by default the weights', or
+    bf16 with FP8), the logits (by default the tokens'), and the routing given to `fused_experts`.
+    `options` are the two layers' keywords, from `scoring` on.
     """
-    if not isinstance(w_down, Tensor) or w_down.ndim != 3:
-        raise InputError("w_down must be a tensor of shape [E, H, F]")
-    hidden_dtype = hidden_dtype or (torch.bfloat16 if w_down.element_size() == 1 else w_down.dtype)
+    checks.check_tensor("w_down", w_down, (None, None, None), tuple(checks.FORMATS))
+    token_dtype = getattr(torch, checks.FORMATS[w_down.dtype].token_dtype)
+    hidden = w_down.new_zeros((1, w_down.shape[1]), dtype=hidden_dtype or token_dtype)
     routing = {name: options.pop(name) for name in _ROUTING_OPTIONS if name in options}
-    experts = len(w_down if options.get("expert_map") is None else options["expert_map"])
-    for count in tokens if isinstance(tokens, Iterable) else [tokens]:
+    expert_map, ep_size = options.get("expert_map"), options.get("ep_size")
+    experts = len(w_down) * (ep_size or 1) if expert_map is None else len(expert_map)
+    gating = hidden.new_zeros((1, experts), dtype=gating_dtype or hidden.dtype)
+    weights, ids = ops.fused_topk(gating, top_k, **routing)
+    counts = list(tokens) if isinstance(tokens, Iterable) else [tokens]
+    for count in counts:
         check_size("tokens", count, MAX_TOKENS)
-        hidden = w_down.new_zeros((count, w_down.shape[1]), dtype=hidden_dtype)
-        gating = hidden.new_zeros((count, experts), dtype=gating_dtype or hidden_dtype)
-        weights, ids = ops.fused_topk(gating, top_k, **routing)
-        for weights_as, ids_as in {(weights.dtype, ids.dtype), (weights_dtype, ids_dtype)}:
-            given = weights.to(weights_as), ids.to(ids_as)
-            ops.fused_experts(hidden, w_gate_up, w_down, *given, **options)
+    for weights_as, ids_as in {(weights.dtype, ids.dtype), (weights_dtype, ids_dtype)}:
+        given = weights.to(weights_as), ids.to(ids_as)
+        warm_up_like(counts, hidden, w_gate_up, w_down, *given, **options)
+
+
+def warm_up_like(
+    tokens: Sequence[int],
+    hidden: Tensor,
+    w_gate_up: Tensor,
+    w_down: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    activation: str = "silu",
+    w_gate_up_scale: Tensor | None = None,
+    w_down_scale: Tensor | None = None,
+    config: Mapping[str, Value] | None = None,
+    ep_size: int | None = None,
+    **options: Any,
+) -> None:
+    """Compile all that calls of `fused_experts` like this one need, at each of these token counts.
+
+    The arguments are only looked at. For a shape that is warm already, this costs next to nothing.
+    """
+    scales = {"w_up_scale": w_gate_up_scale, "w_down_scale": w_down_scale}
+    tensors = hidden, w_gate_up, w_down, topk_weights, topk_ids
+    call = checked_call(*tensors, activation=activation, **scales, **options)
+    current, ranks = active.current(), active.ranks_of(w_down, call.routes.expert_map, ep_size)
+    layer = active.LayerKey.of(w_down, w_down_scale, topk_ids.shape[1], activation, ranks)
+    if config is not None:
+        chosen, like = parse_config_text(config_text(config)), without_memory(call)
+        batches = {Batch.of(count * layer.top_k): count for count in tokens}
+        launches = [one for n in batches.values() for one in layer_launches(like, n, chosen)]
+    elif (warm := current.warm_layer(layer)).needs(call, tokens):
+        launches = warm.add(call, configs_at(tokens, partial(current.explain, w_down, layer)))
+    else:
+        return
+    with checks.on_device_of(w_down):
+        for binary in compile_launches(launches, call.device, settings.usable_cores()):
+            load_onto_gpu(binary)

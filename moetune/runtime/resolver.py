@@ -8,7 +8,7 @@ from typing import Self
 from moetune.errors import AmbiguousKeyError, MoetuneError
 from moetune.runtime.shipped import shipped_table
 from moetune.runtime.sources import FixedSource, Source, log, open_source, printable
-from moetune.spec import Config, Device, Key, Shape, UnorderedShape
+from moetune.spec import Config, Device, Key, Shape
 from moetune.table import Table
 from moetune.table.query import Answer, Match, Query
 
@@ -26,6 +26,7 @@ class Resolution:
     stale: bool
     reason: str
     miss: Key | None  # what the source should tune, unless it has an exact row
+    tuned_at: int | None = None  # the token count of the row, if the config is a row's
 
 
 class Resolver:
@@ -82,10 +83,13 @@ class Resolver:
             found = shipped.match != "default"
             answer, source = (shipped, SHIPPED) if found else (answer, DEFAULT_RULE)
         untuned = answer.match == "default"
-        if isinstance(shape, UnorderedShape) and untuned and not answer.config.get("down_scatter"):
+        if shape.unordered and untuned and not answer.config.get("down_scatter"):
             # The rule makes no use of the freedom here, so the ordered layer's rows are better.
-            return replace(self.resolve(device, shape.ordered(), tokens), miss=miss)
-        return Resolution(answer.config, answer.match, source, answer.stale, answer.reason, miss)
+            return replace(self.resolve(device, shape.in_variant(shape.ep_size), tokens), miss=miss)
+        tuned_at = answer.entry and answer.entry.key.tokens
+        return Resolution(
+            answer.config, answer.match, source, answer.stale, answer.reason, miss, tuned_at
+        )
 
 
 def _lookup(table: Table, device: Device, shape: Shape, tokens: int, routing: str | None) -> Answer:

@@ -24,12 +24,17 @@ from moetune.spec.shape import (
     DEFAULT_TOKENS,
     EXPERTS,
     GROUPED_MM,
+    LAYER_VARIANTS,
     LAYOUTS,
+    MAX_EP_SIZE,
     UNORDERED,
     GemmShape,
+    RankShape,
     Shape,
     UnorderedShape,
     is_gated,
+    layer_variant,
+    rank_share,
 )
 from moetune.weights.fp8_block import FP8_BLOCK
 
@@ -45,7 +50,9 @@ __all__ = [
     "EXPERTS",
     "FP8_BLOCK",
     "GROUPED_MM",
+    "LAYER_VARIANTS",
     "LAYOUTS",
+    "MAX_EP_SIZE",
     "MAX_EXPERTS",
     "MAX_NAME_LENGTH",
     "MAX_TOKENS",
@@ -60,6 +67,7 @@ __all__ = [
     "GemmShape",
     "Key",
     "Origin",
+    "RankShape",
     "Run",
     "Shape",
     "Status",
@@ -73,4 +81,6 @@ __all__ = [
     "check_top_k",
     "device_id",
     "is_gated",
+    "layer_variant",
+    "rank_share",
 ]

@@ -18,6 +18,22 @@ ACTIVATIONS = (
 )  # fmt: skip
 DEFAULT_TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
 
+MAX_EP_SIZE = 64  # more ranks than this share its rows
+
+
+def layer_variant(ep_size: int = 1, unordered: bool = False) -> str:
+    """A layer's `variant`: "", "unordered", "ep8" or "ep8-unordered"."""
+    words = [f"ep{min(ep_size, MAX_EP_SIZE)}"] if ep_size > 1 else []
+    return "-".join([*words, UNORDERED] if unordered else words)
+
+
+_EP_SIZES = {
+    layer_variant(ep_size, unordered): ep_size
+    for unordered in (False, True)
+    for ep_size in range(1, MAX_EP_SIZE + 1)
+}
+LAYER_VARIANTS = tuple(_EP_SIZES)
+
 
 def is_gated(activation: str) -> bool:
     return not activation.endswith("_no_mul")
@@ -50,6 +66,28 @@ class Shape:
     @property
     def variant(self) -> str:
         return ""
+
+    @property
+    def unordered(self) -> bool:
+        """Whether the sum over a token's routes may take any order."""
+        return self.variant.endswith(UNORDERED)
+
+    @property
+    def ep_size(self) -> int:
+        """Among how many ranks the routes are shared."""
+        return _EP_SIZES.get(self.variant, 1)
+
+    def local_routes(self, tokens: int) -> int:
+        """How many routes are expected to reach this rank's experts."""
+        return -(-tokens * self.top_k // self.ep_size)
+
+    def in_variant(self, ep_size: int = 1, unordered: bool = False) -> "Shape":
+        """The layer of these sizes as one of `ep_size` ranks runs it, in order or not."""
+        sizes = astuple(self)[:6]
+        if ep_size > 1:
+            variant = layer_variant(ep_size, unordered)
+            return RankShape(*sizes, variant=variant)  # type: ignore[misc]
+        return UnorderedShape(*sizes) if unordered else Shape(*sizes)
 
     @property
     def gated(self) -> bool:
@@ -98,13 +136,41 @@ class UnorderedShape(Shape):
         return cls(*astuple(shape)[:6])
 
     def ordered(self) -> Shape:
-        return Shape(*astuple(self)[:6])
+        return self.in_variant()
 
     def as_flags(self) -> str:
         return f"{self.ordered().as_flags()} --{UNORDERED}"
 
     def describe(self) -> str:
         return f"{self.ordered().describe()} {UNORDERED}"
+
+
+@dataclass(frozen=True, slots=True)
+class RankShape(Shape):
+    """One of several expert-parallel ranks. It sees all T tokens, and serves some routes."""
+
+    variant: str = "ep2"
+
+    def __post_init__(self) -> None:
+        Shape.__post_init__(self)
+        if self.ep_size == 1:
+            raise InputError(f"a rank's variant is like ep8, not {self.variant!r}")
+
+    def as_flags(self) -> str:
+        order = f" --{UNORDERED}" if self.unordered else ""
+        return f"{self.in_variant().as_flags()} --ep {self.ep_size}{order}"
+
+    def describe(self) -> str:
+        return f"{self.in_variant().describe()} {self.variant}"
+
+
+def rank_share(experts: int, top_k: int, ep_size: int) -> tuple[int, int]:
+    """The top-k and the EP size under which a rank with this many experts is keyed.
+
+    A key's top-k is at most its E. Where that cuts it, the EP size shrinks to keep the load.
+    """
+    kept = min(top_k, experts)
+    return kept, max(round(ep_size * kept / top_k), 1)
 
 
 @dataclass(frozen=True, slots=True)

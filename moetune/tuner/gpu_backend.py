@@ -20,7 +20,7 @@ from moetune.tuner.routing import parse_routing
 from moetune.tuner.workers.builds import Builds
 from moetune.tuner.workers.measurer_pool import EndedJob, MeasurerPool
 from moetune.tuner.workers.messages import KernelsFound, Limits, Open
-from moetune.tuner.workers.processes import Zygote, usable_cores
+from moetune.tuner.workers.processes import Zygote
 
 _MAX_COMPILERS = 64
 
@@ -71,7 +71,7 @@ class GpuBackend:
             raise InputError(f"there is no GPU {max(gpus)}: {gpu_count} visible, counted from 0")
         pool = MeasurerPool(self._zygote, gpus[: len(self.tokens)], self._opening, self.costs)
         self._measurers = self._pools.enter_context(closing(pool))
-        size = self.costs.compile_workers = min(_MAX_COMPILERS, max(1, usable_cores() - 1))
+        size = self.costs.compile_workers = min(_MAX_COMPILERS, max(1() - 1))
         builds = Builds(self._zygote, size, self._limits, self.costs)
         self._builds = self._pools.enter_context(closing(builds))
         self._kernels = ConfigKernels(builds)

@@ -28,20 +28,31 @@ class Routing:
     recorded: Ids | None = field(default=None, compare=False, repr=False)  # [tokens, top_k]
 
     def draw(self, shape: Shape, tokens: int, seed: int, index: int) -> Ids:
-        """The expert ids [T, top_k] of one call. Equal arguments give equal ids."""
+        """The expert ids [T, top_k] of one call. Equal arguments give equal ids.
+
+        On one of several expert-parallel ranks, a route to another rank has the id -1.
+        """
         rng = np.random.default_rng([seed, tokens, index])
+        ids = self._draw_all_ranks(shape, tokens, rng)
+        ids[ids >= shape.experts] = -1
+        if ids.max() < 0:  # a call with no work would check nothing, and no rank waits for it
+            ids[0, 0] = rng.integers(shape.experts)
+        return ids
+
+    def _draw_all_ranks(self, shape: Shape, tokens: int, rng: np.random.Generator) -> Ids:
         if self.recorded is not None:
             # Consecutive tokens keep the recording's bursts.
             length = len(self.recorded)
             start = int(rng.integers(max(1, length - tokens + 1)))
             return self.recorded[(start + np.arange(tokens)) % length]
-        popularity = (rng.permutation(shape.experts) + 1.0) ** -self.skew
-        step = max(1, _CHUNK_SCORES // shape.experts)
+        experts = shape.experts * shape.ep_size
+        popularity = (rng.permutation(experts) + 1.0) ** -self.skew
+        step = max(1, _CHUNK_SCORES // experts)
         ids = np.empty((tokens, shape.top_k), np.int32)
         for start in range(0, tokens, step):
             rows = ids[start : start + step]
             # The first k of an exponential race are a weighted sample without replacement.
-            arrivals = rng.exponential(size=(len(rows), shape.experts)) / popularity
+            arrivals = rng.exponential(size=(len(rows), experts)) / popularity
             rows[:] = np.argpartition(arrivals, shape.top_k - 1)[:, : shape.top_k]
         return ids
 

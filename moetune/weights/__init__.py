@@ -3,10 +3,11 @@
 from moetune.errors import InputError
 from moetune.weights.base import Quantization, WeightFormat
 from moetune.weights.dense import BF16, FP16, FP32
-from moetune.weights.fp8_block import BLOCK_FP8
+from moetune.weights.fp8_block import BLOCK64_FP8, BLOCK_FP8
 
 __all__ = [
     "BF16",
+    "BLOCK64_FP8",
     "BLOCK_FP8",
     "FP16",
     "FP32",
@@ -19,7 +20,7 @@ __all__ = [
     "weight_format",
 ]
 
-_FORMATS: dict[str, WeightFormat] = {one.name: one for one in (BF16, FP16, BLOCK_FP8)}
+_FORMATS: dict[str, WeightFormat] = {one.name: one for one in (BF16, FP16, BLOCK_FP8, BLOCK64_FP8)}
 
 
 def register(weights: WeightFormat) -> None:

@@ -43,6 +43,12 @@ class WeightFormat(ABC):
         """Whether the weights come with a tensor of scales."""
         return self.scale_block is not None
 
+    def scale_shape(self, experts: int, rows: int, columns: int) -> tuple[int, ...] | None:
+        """Of the scales of such weights, if they have any."""
+        if self.scale_block is None:
+            return None
+        return experts, -(-rows // self.scale_block[0]), -(-columns // self.scale_block[1])
+
     @property
     def flops_multiple(self) -> int:
         """The rate of its matrix instructions over that of the 16-bit ones."""

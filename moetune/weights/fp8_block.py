@@ -1,4 +1,4 @@
-"""FP8 (e4m3) weights with an fp32 scale for each block of 128 x 128, as DeepSeek-V3 has them."""
+"""FP8 (e4m3) weights with an fp32 scale for each square block, as DeepSeek-V3 has them."""
 
 from typing import TYPE_CHECKING
 
@@ -12,14 +12,15 @@ FP8_LARGEST = 448.0
 
 
 class BlockFp8(WeightFormat):
-    name = "fp8_block"
     bits = 8
     storage_dtype = "float8_e4m3fn"
     token_dtype = "bfloat16"
-    scale_block = (FP8_BLOCK, FP8_BLOCK)
-    activation_group = FP8_BLOCK
     # Twice the error of a correct layer, which comes from rounding the activations to FP8.
     tolerance = 0.1
+
+    def __init__(self, name: str, side: int) -> None:
+        self.name, self._side = name, side
+        self.scale_block, self.activation_group = (side, side), side
 
     def announced_by(self, quantization: Quantization) -> bool:
         return (
@@ -31,19 +32,21 @@ class BlockFp8(WeightFormat):
     def quantize(self, weights: "Tensor") -> "tuple[Tensor, Tensor]":
         import torch
 
-        rows, columns = weights.shape[-2:]
-        padding = (0, -columns % FP8_BLOCK, 0, -rows % FP8_BLOCK)
+        side, (rows, columns) = self._side, weights.shape[-2:]
+        padding = (0, -columns % side, 0, -rows % side)
         padded = torch.nn.functional.pad(weights.float(), padding)
-        blocks = padded.unflatten(-1, (-1, FP8_BLOCK)).unflatten(-3, (-1, FP8_BLOCK))
+        blocks = padded.unflatten(-1, (-1, side)).unflatten(-3, (-1, side))
         scales = blocks.abs().amax((-3, -1), keepdim=True).clamp_min(1e-10) / FP8_LARGEST
         values = (blocks / scales).view_as(padded)[..., :rows, :columns]
         return values.to(torch.float8_e4m3fn).contiguous(), scales.squeeze((-3, -1))
 
     def dequantize(self, values: "Tensor", scales: "Tensor | None") -> "Tensor":
         assert scales is not None
-        rows, columns = values.shape[-2:]
-        spread = scales.repeat_interleave(FP8_BLOCK, -2).repeat_interleave(FP8_BLOCK, -1)
+        side, (rows, columns) = self._side, values.shape[-2:]
+        spread = scales.repeat_interleave(side, -2).repeat_interleave(side, -1)
         return values.float() * spread[..., :rows, :columns]
 
 
-BLOCK_FP8 = BlockFp8()
+BLOCK_FP8 = BlockFp8("fp8_block", FP8_BLOCK)
+# Where tensor parallelism cuts through the checkpoint's blocks, engines repeat their scales.
+BLOCK64_FP8 = BlockFp8("fp8_block64", 64)

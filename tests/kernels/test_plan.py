@@ -6,7 +6,7 @@ import torch
 from moetune.errors import IllegalConfigError
 from moetune.kernels import gemm
 from moetune.kernels.layer import fused_experts
-from moetune.kernels.plan import LayerProblem, Step, plan_layer
+from moetune.kernels.plan import Batch, LayerProblem, Step, plan_layer
 from moetune.spec.devices import find_device
 from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig
 from moetune.targets.native.limits import SPECIALIZED_FP8
@@ -22,7 +22,7 @@ HOPPER = GemmConfig(160, 256, 64, 4, 8, tma=1, persistent=1, specialized=1)
 
 def plan(up, down, weights=BF16, routes=64, serves=True, **sched):
     config = LayerConfig(SchedConfig(64, 128, **sched), up, down).flat()
-    return plan_layer(LayerProblem(routes, True, weights, serves, serves), config, H100)
+    return plan_layer(LayerProblem(Batch.of(routes), True, weights, serves, serves), config, H100)
 
 
 @pytest.mark.parametrize(

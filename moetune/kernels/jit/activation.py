@@ -32,13 +32,29 @@ def _nonlinearity(x, ACTIVATION: tl.constexpr, PTX: tl.constexpr):
     return x
 
 
+@triton.constexpr_function
+def _function_of(activation):
+    return activation.partition(":")[0]
+
+
+@triton.constexpr_function
+def _limit_of(activation):
+    return float(activation.partition(":")[2] or 0)
+
+
 @triton.jit
 def activate(gate, up, ACTIVATION: tl.constexpr, PTX: tl.constexpr = False):
     """activation(gate) * up, in fp32. `up` is None in a layer that is not gated.
 
-    PTX allows instructions that only NVIDIA GPUs have.
+    ACTIVATION is a function's name, such as "silu". After a colon it may have a limit, to which
+    both inputs are clamped first: "silu:10.0". PTX allows instructions that only NVIDIA GPUs have.
     """
-    result = _nonlinearity(gate, ACTIVATION, PTX)
+    LIMIT: tl.constexpr = _limit_of(ACTIVATION)
+    if LIMIT > 0:
+        # Unlike a minimum, these comparisons let a NaN through.
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+    result = _nonlinearity(gate, _function_of(ACTIVATION), PTX)
     if up is not None:
         result *= up
     return result

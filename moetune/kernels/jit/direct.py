@@ -1,7 +1,8 @@
 """The layer for a few routes, as matrix-vector products: two launches and no sort.
 
 A program takes a few weight rows and splits their length among its threads, so even one token
-fills the GPU. FP8 weights are widened, and the activations are not quantised.
+fills the GPU. FP8 weights are widened, and the activations are not quantised. SIDE is the
+side of their blocks of scales.
 """
 
 import triton
@@ -9,14 +10,22 @@ import triton.language as tl
 
 from moetune.kernels.jit.activation import activate
 from moetune.kernels.jit.cache import prefetch
-from moetune.kernels.jit.common import FP8_BLOCK, await_inputs, load_experts
+from moetune.kernels.jit.common import await_inputs, load_experts
 
 RUN = tl.constexpr(8)  # neighbouring weights that one thread takes
 
 
 @triton.jit
 def _products(
-    x_rows, w_rows, scale_rows, stride_k, live, first_k, K: tl.constexpr, BLOCK_K: tl.constexpr
+    x_rows,
+    w_rows,
+    scale_rows,
+    stride_k,
+    live,
+    first_k,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SIDE: tl.constexpr,
 ):
     """One step of each pair of rows' dot product, summed within each thread only."""
     # A fixed RUN gives x and w the same layout even if their types differ, so none is converted.
@@ -25,10 +34,10 @@ def _products(
     w = tl.load(w_rows + k.to(tl.int64) * stride_k, inside, 0.0, eviction_policy="evict_first")
     x = tl.load(x_rows + k, inside, 0.0).to(tl.float32)
     if scale_rows is not None:
-        BLOCKS: tl.constexpr = BLOCK_K // FP8_BLOCK
-        block = first_k // FP8_BLOCK + tl.arange(0, BLOCKS)[None, None, :]
-        scale = tl.load(scale_rows + block, live & (block < K // FP8_BLOCK), 0.0)
-        x = x.reshape(x.shape[0], 1, BLOCKS, FP8_BLOCK) * scale[:, :, :, None]
+        BLOCKS: tl.constexpr = BLOCK_K // SIDE
+        block = first_k // SIDE + tl.arange(0, BLOCKS)[None, None, :]
+        scale = tl.load(scale_rows + block, live & (block < K // SIDE), 0.0)
+        x = x.reshape(x.shape[0], 1, BLOCKS, SIDE) * scale[:, :, :, None]
         x = x.reshape(w.shape[0], 1, BLOCK_K)
     return tl.sum((w.to(tl.float32) * x).reshape(w.shape[0], w.shape[1], BLOCK_K // RUN, RUN), 3)
 
@@ -44,7 +53,7 @@ def direct_up(
     stride_a, stride_be, stride_bn, stride_bk,
     E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, SIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """c[row of route] = activation(a[token] @ b[expert].T). With no `position`, row is route."""
     HALVES: tl.constexpr = 2 if GATED else 1
@@ -63,13 +72,13 @@ def direct_up(
         w_rows = b + expert * stride_be + rows * stride_bn
         scale_rows = None
         if b_scale is not None:
-            block_row = (expert * HALVES * N + first + column) // FP8_BLOCK
-            scale_rows = b_scale + block_row * (K // FP8_BLOCK)
+            block_row = (expert * HALVES * N + first + column) // SIDE
+            scale_rows = b_scale + block_row * (K // SIDE)
         x_row = a + (route // TOP_K).to(tl.int64) * stride_a
         sums = tl.zeros([HALVES, WIDTH, BLOCK_K // RUN], tl.float32)
         live = tl.full([1, 1, 1], True, tl.int1)
         for first_k in range(0, K, BLOCK_K):
-            sums += _products(x_row, w_rows, scale_rows, stride_bk, live, first_k, K, BLOCK_K)
+            sums += _products(x_row, w_rows, scale_rows, stride_bk, live, first_k, K, BLOCK_K, SIDE)
         totals = tl.sum(sums, 2)
         if GATED:
             gate, up = totals.T.split()
@@ -82,10 +91,10 @@ def direct_up(
 
 @triton.jit(do_not_specialize=["map_size", "tokens"])
 def direct_down(
-    a, b, c, b_scale, position, ids, expert_map, map_size, weights, tokens,
+    a, b, c, b_scale, position, ids, expert_map, map_size, weights, scale, tokens,
     stride_be, stride_bn, stride_bk,
     E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, SLOTS: tl.constexpr,
-    WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, SIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """c[token] = the weighted sum over its routes of a[row of route] @ b[expert].T.
 
@@ -101,15 +110,17 @@ def direct_down(
         expert = load_experts(ids, expert_map, map_size, route, slot < TOP_K, E).to(tl.int64)
         live = expert < E
         weight = tl.load(weights + route, live, 0.0).to(tl.float32)
+        if scale is not None:
+            weight *= scale
         w_rows = b + expert * stride_be + rows * stride_bn
         scale_rows = None
         if b_scale is not None:
-            scale_rows = b_scale + (expert * N + column) // FP8_BLOCK * (K // FP8_BLOCK)
+            scale_rows = b_scale + (expert * N + column) // SIDE * (K // SIDE)
         await_inputs(PDL)
         x_rows = a + _row_of(position, route, live) * K
         for first_k in range(0, K, BLOCK_K):
             total += weight * _products(
-                x_rows, w_rows, scale_rows, stride_bk, live, first_k, K, BLOCK_K
+                x_rows, w_rows, scale_rows, stride_bk, live, first_k, K, BLOCK_K, SIDE
             )
     result = tl.sum(tl.sum(total, 2), 0).to(c.dtype.element_ty)
     tl.store(c + token.to(tl.int64) * N + n, result, n < N)

@@ -57,7 +57,7 @@ def _accumulate(
         w = b.load([expert, first_k, column]).reshape(BLOCK_K, WIDTH).T
 
     if b_scale is not None:
-        # A step is one block of scales: BLOCK_K is 128, and WIDTH divides it.
+        # A step is one block of scales: BLOCK_K is a block's side, and WIDTH divides it.
         block_row = expert * (B_ROWS // BLOCK_K) + column // BLOCK_K
         scale = x_scale * tl.load(b_scale + block_row * (K // BLOCK_K) + first_k // BLOCK_K)
         acc += tl.dot(w, x.T) * scale[None, :] if SWAP else tl.dot(x, w.T) * scale[:, None]

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from moetune.kernels.jit.activation import activate
 from moetune.kernels.jit.cache import LINE_BYTES, discard, set_pinned
-from moetune.kernels.jit.common import FP8_BLOCK, await_inputs, to_fp8
+from moetune.kernels.jit.common import await_inputs, to_fp8
 
 
 @triton.jit
@@ -118,22 +118,38 @@ def clear_rows(out, pinned, pinned_lines, H: tl.constexpr, BLOCK: tl.constexpr, 
 
 @triton.jit
 def quantize_groups(
-    x, stride, groups, out, scales, block, PER_ROW: tl.constexpr, BLOCK: tl.constexpr
+    x,
+    stride,
+    groups,
+    out,
+    scales,
+    block,
+    PER_ROW: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SIDE: tl.constexpr,
 ):
-    """FP8 values with one scale for each group of 128 columns, for one block of groups."""
+    """FP8 values with one scale for each group of SIDE columns, for one block of groups."""
     group = block.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    column = tl.arange(0, FP8_BLOCK)[None, :]
+    column = tl.arange(0, SIDE)[None, :]
     live = (group < groups)[:, None]
-    first = group // PER_ROW * stride + group % PER_ROW * FP8_BLOCK
+    first = group // PER_ROW * stride + group % PER_ROW * SIDE
     values = tl.load(x + first[:, None] + column, mask=live, other=0.0).to(tl.float32)
     values, scale = to_fp8(values, out.dtype.element_ty)
-    tl.store(out + group[:, None] * FP8_BLOCK + column, values, mask=live)
+    tl.store(out + group[:, None] * SIDE + column, values, mask=live)
     tl.store(scales + group, scale, mask=group < groups)
 
 
 @triton.jit(do_not_specialize=["groups"])
 def quantize_rows(
-    x, stride, groups, out, scales, PER_ROW: tl.constexpr, GROUPS: tl.constexpr, PDL: tl.constexpr
+    x,
+    stride,
+    groups,
+    out,
+    scales,
+    PER_ROW: tl.constexpr,
+    GROUPS: tl.constexpr,
+    SIDE: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     await_inputs(PDL)
-    quantize_groups(x, stride, groups, out, scales, tl.program_id(0), PER_ROW, GROUPS)
+    quantize_groups(x, stride, groups, out, scales, tl.program_id(0), PER_ROW, GROUPS, SIDE)

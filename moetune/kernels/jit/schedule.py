@@ -44,9 +44,9 @@ def sort_routes(
     ids, expert_map, map_size, counts, routes, chunk, chunks,
     position, order, up_tiles, up_m, up_granule, down_tiles, down_m, down_granule,
     expert_starts, expert_sizes, expert_offsets, pinned, pinned_lines,
-    weights, top_k, destinations, hidden, stride, groups, values, scales,
+    weights, scale, top_k, destinations, hidden, stride, groups, values, scales,
     E: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr,
-    PER_ROW: tl.constexpr, GROUPS: tl.constexpr, PDL: tl.constexpr,
+    PER_ROW: tl.constexpr, GROUPS: tl.constexpr, SIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """position[route] = its row once sorted (or -1), order[row] = its route.
 
@@ -58,7 +58,7 @@ def sort_routes(
     if hidden is not None:  # noqa: SIM102 (the outer test is made at compile time)
         if tl.program_id(0) >= programs:
             block = tl.program_id(0) - programs
-            quantize_groups(hidden, stride, groups, values, scales, block, PER_ROW, GROUPS)
+            quantize_groups(hidden, stride, groups, values, scales, block, PER_ROW, GROUPS, SIDE)
             return
     first = tl.program_id(0) * BLOCK
     lane = tl.arange(0, BLOCK)
@@ -98,6 +98,8 @@ def sort_routes(
         tl.store(expert_offsets, 0)
     if destinations is not None:
         weight = tl.load(weights + first + lane, mask=local)
+        if scale is not None:
+            weight = weight.to(tl.float32) * scale
         store_destinations(destinations, sorted_row, (first + lane) // top_k, weight, local)
     if pinned is not None:
         set_pinned(pinned, pinned_lines, True)

@@ -19,4 +19,5 @@ def bind(shape: Shape, inputs: LayerInputs | GemmInputs, config: Config) -> Call
         layer.fused_experts,
         inputs.hidden, inputs.w_up, inputs.w_down, inputs.topk_weights, inputs.topk_ids, config,
         activation=shape.activation, w_up_scale=inputs.w_up_scale, w_down_scale=inputs.w_down_scale,
+        expert_map=inputs.expert_map,
     )  # fmt: skip

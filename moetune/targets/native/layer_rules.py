@@ -15,14 +15,20 @@ from moetune.targets.native.limits import (
     checked_layer_config,
     why_illegal_gemm,
 )
-from moetune.targets.native.space import direct_space, gemm_space, sched_space, specialized_config
-from moetune.weights import BF16, FP32, WeightFormat
+from moetune.targets.native.space import (
+    direct_space,
+    for_narrow_blocks,
+    gemm_space,
+    sched_space,
+    specialized_config,
+)
+from moetune.weights import BF16, BLOCK64_FP8, BLOCK_FP8, FP32, WeightFormat
 from moetune.weights.dense import SIXTEEN_BIT
 
 
 def _problems(shape: Shape, tokens: int) -> dict[str, tuple[int, int, int, int, WeightFormat]]:
     """Each GEMM as groups, rows, n, k and the weights' format."""
-    experts, rows, weights = shape.experts, tokens * shape.top_k, shape.weights
+    experts, rows, weights = shape.experts, shape.local_routes(tokens), shape.weights
     return {
         "up": (experts, rows, shape.up_width, shape.hidden, weights),
         "down": (experts, rows, shape.hidden, shape.ffn, weights),
@@ -89,18 +95,20 @@ def default_gemm(
     device: Device, groups: int, rows: int, n: int, k: int, weights: WeightFormat = BF16
 ) -> GemmConfig:
     """A config for `rows` rows in all, times one [n, k] matrix for each group."""
-    if device.capability >= 90 and weights is not FP32:
+    if weights is BLOCK64_FP8:
+        gemm = for_narrow_blocks(default_gemm(device, groups, rows, n, k, BLOCK_FP8))
+    elif device.capability >= 90 and weights is not FP32:
         gemm = _tma_gemm(device, groups, rows, n, k, weights)
     else:
         block_m = min(max(power_of_two(3 * rows // (2 * groups)), 16), 128)
-        block_k = FP8_BLOCK if weights.scaled else 64
+        block_k = weights.activation_group or 64
         stages = 3 if device.capability else 2
         gemm = GemmConfig(block_m, 128, block_k, stages, 8 if block_m == 128 else 4)
     while why_illegal_gemm(gemm, device, weights):
         if gemm.stages > 2:
             gemm = replace(gemm, stages=gemm.stages - 1)
         else:
-            gemm = GemmConfig(16, 32, FP8_BLOCK if weights.scaled else 32, 2, 2)
+            gemm = GemmConfig(16, 32, weights.activation_group or 32, 2, 2)
             break
     return gemm
 
@@ -114,20 +122,20 @@ def _direct_gemms(shape: Shape) -> tuple[GemmConfig, GemmConfig]:
 
 def _pins(device: Device, shape: Shape, tokens: int) -> int:
     """Whether holding the tokens in the L2 cache is likely to pay."""
-    read_again = shape.top_k > 1 and not shape.weights.scaled
+    read_again = shape.top_k > shape.ep_size and not shape.weights.scaled
     return int(device.capability == 90 and read_again and tokens >= 128)
 
 
 def default_config(device: Device, shape: Shape, tokens: int) -> Config:
     routes = tokens * shape.top_k
     # With more routes than experts, most of the tiles that inline scheduling starts are empty.
-    inline = routes <= min(INLINE_ROUTES, shape.experts)
+    inline = routes <= min(INLINE_ROUTES, shape.experts * shape.ep_size)
     block, fp8 = 128 if routes > 8192 else 64, shape.weights.scaled
     sched = SchedConfig(block, 128, int(inline), _pins(device, shape, tokens), int(fp8))
     if device.capability >= 90 and tokens <= 4 and routes <= shape.experts:
         return LayerConfig(sched, *_direct_gemms(shape)).flat()
     up, down = (default_gemm(device, *problem) for problem in _problems(shape, tokens).values())
-    if shape.variant == UNORDERED and down.specialized and routes >= 64 * shape.experts:
+    if shape.unordered and down.specialized and shape.local_routes(tokens) >= 64 * shape.experts:
         down = replace(down, scatter=1, overlap=0)
     return LayerConfig(sched, replace(up, overlap=0), down).flat()
 
@@ -138,7 +146,7 @@ def _may_scatter(shape: Shape) -> bool:
     Two terms have one sum in either order. But a key whose top-k equals E also serves a rank that
     holds fewer experts than the model's top-k, where a token may have more than two routes.
     """
-    return shape.variant == UNORDERED or shape.top_k <= min(2, shape.experts - 1)
+    return shape.unordered or shape.top_k <= min(2, shape.experts - 1)
 
 
 def check_config(config: Config, device: Device, shape: Shape) -> None:
@@ -155,11 +163,13 @@ def search_space(device: Device, shape: Shape, tokens: int) -> Mapping[str, Sequ
     space = {"sched": [flatten("sched", sched) for sched in scheds]}
     for part, problem in _problems(shape, tokens).items():
         gemms = [default_gemm(device, *problem), *gemm_space(device, *problem)]
-        if fp8 and not (part == "up" and shape.gated):  # the widest would run as narrower ones
+        if shape.weights is BLOCK_FP8 and not (
+            part == "up" and shape.gated
+        ):  # the widest would run as narrower ones
             gemms = [gemm for gemm in gemms if gemm.specialized or gemm.block_n <= FP8_BLOCK]
         if part == "up":
             gemms = [replace(gemm, overlap=0) for gemm in gemms]
-        elif _may_scatter(shape) and routes >= 16 * shape.experts:
+        elif _may_scatter(shape) and shape.local_routes(tokens) >= 16 * shape.experts:
             gemms += [replace(gemm, scatter=1, overlap=0, splits=1) for gemm in gemms]
         direct = direct_space(device, part, tokens, problem[3])
         space[part] = [flatten(part, gemm) for gemm in dict.fromkeys([*gemms, *direct])]

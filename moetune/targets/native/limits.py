@@ -10,6 +10,8 @@ from moetune.targets.native.resources import accumulator_registers, smem_bytes, 
 from moetune.weights import WeightFormat
 
 INLINE_ROUTES = 64  # the most routes that GEMM tiles can schedule for themselves
+# Up to here each program of the sort counts all routes itself, sooner than a second launch could.
+UNCOUNTED_ROUTES = 2048
 _SIZES = (16, 32, 64, 128, 256)
 SPECIALIZED_ROWS = (32, 64, 96, 128, 160)
 SPECIALIZED_FP8 = GemmConfig(128, 256, FP8_BLOCK, 4, 8, tma=1, persistent=1, specialized=1)
@@ -43,8 +45,8 @@ def why_illegal_gemm(gemm: GemmConfig, device: Device, weights: WeightFormat) ->
     if gemm.specialized:
         if reason := _why_not_specialized(gemm, device, weights):
             return reason
-    elif weights.scaled and gemm.block_k != FP8_BLOCK:
-        return "block FP8 needs block_k 128, so that a step has one scale"
+    elif weights.activation_group not in (None, gemm.block_k):
+        return f"block FP8 needs block_k {weights.activation_group}, so that a step has one scale"
     if (needed := smem_bytes(gemm, device, weights)) > device.smem_bytes:
         return (
             f"it needs {needed:,} bytes of shared memory; {device.name} has {device.smem_bytes:,}"
@@ -57,6 +59,8 @@ def why_illegal_gemm(gemm: GemmConfig, device: Device, weights: WeightFormat) ->
 def _why_not_specialized(gemm: GemmConfig, device: Device, weights: WeightFormat) -> str | None:
     if device.capability != 90 and device.arch != "cpu":
         return f"the specialized kernel needs a Hopper GPU, not {device.name}"
+    if weights.activation_group not in (None, FP8_BLOCK):
+        return f"the specialized kernel has no {weights.name}"
     if weights.scaled:
         if gemm != replace(SPECIALIZED_FP8, stages=gemm.stages, scatter=gemm.scatter):
             return "in block FP8 the specialized kernel is 128 x 256 x 128, 8 warps and no swap"
@@ -70,7 +74,7 @@ def _why_not_specialized(gemm: GemmConfig, device: Device, weights: WeightFormat
 def _why_not_direct(gemm: GemmConfig, device: Device, weights: WeightFormat) -> str | None:
     if gemm != GemmConfig(1, gemm.block_n, gemm.block_k, 1, gemm.warps):
         return "with block_m 1, stages and splits must be 1 and every switch 0"
-    shortest = FP8_BLOCK if weights.scaled else 16
+    shortest = weights.activation_group or 16
     if gemm.block_n not in (2, 4, 8, 16, 32, 64) or gemm.warps not in _WARPS:
         return "with block_m 1, block_n must be a power of two from 2 to 64, and warps one up to 16"
     if gemm.block_k not in (*_SIZES, 512, 1024, 2048, 4096) or gemm.block_k < shortest:

@@ -50,7 +50,8 @@ def programs_per_sm(config: GemmConfig, device: Device, weights: WeightFormat = 
 def portable(config: GemmConfig, weights: WeightFormat = BF16) -> GemmConfig:
     """The nearest config of the portable kernel, within the same shared memory."""
     if weights.scaled:
-        return GemmConfig(64, 128, 128, config.stages, 4, tma=1, scatter=config.scatter)
+        step = weights.activation_group or 128
+        return GemmConfig(64, step, step, config.stages, 4, tma=1, scatter=config.scatter)
     block_m = 1 << (config.block_m.bit_length() - 1)
     swap = int(block_m < 64)
     return replace(config, block_m=block_m, swap=swap, persistent=0, specialized=0, overlap=0)

@@ -21,7 +21,7 @@ from moetune.targets.native.resources import (
     programs_per_sm,
     weights_per_thread,
 )
-from moetune.weights import BF16, WeightFormat
+from moetune.weights import BF16, BLOCK64_FP8, BLOCK_FP8, WeightFormat
 from moetune.weights.dense import SIXTEEN_BIT
 
 _KIB = 1024
@@ -97,8 +97,18 @@ def _specialized(device: Device) -> Iterator[GemmConfig | None]:
             yield specialized_config(device, block_m, block_n, swap, programs)
 
 
+def for_narrow_blocks(gemm: GemmConfig) -> GemmConfig:
+    """A block FP8 config, for blocks of 64. A step has half the bytes, so the ring is deeper."""
+    if gemm.specialized:
+        return GemmConfig(128, 128, 64, 4, 8, tma=1)
+    return replace(gemm, block_n=min(gemm.block_n, 128), block_k=64, stages=gemm.stages + 1)
+
+
 @cache
 def _gemms(device: Device, weights: WeightFormat) -> list[GemmConfig]:
+    if weights is BLOCK64_FP8:
+        narrow = dict.fromkeys(map(for_narrow_blocks, _gemms(device, BLOCK_FP8)))
+        return [gemm for gemm in narrow if not why_illegal_gemm(gemm, device, weights)]
     found = [
         gemm for gemm in _portable(device, weights) if not why_illegal_gemm(gemm, device, weights)
     ]

@@ -18,7 +18,7 @@ class NativeTarget(Target):
     name = "native"
     binding = "moetune.targets.native.binding"
     ops = {name: OPS[name].variants for name in _RULES}  # noqa: RUF012
-    dtypes = ("bf16", "fp16", "fp8_block")
+    dtypes = ("bf16", "fp16", "fp8_block", "fp8_block64")
     tile_features = FEATURES
 
     def default_config(self, device: Device, shape: Shape, tokens: int) -> Config:

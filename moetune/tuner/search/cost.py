@@ -112,7 +112,7 @@ class _Gemm:
         self.flops_per_us, self.bytes_per_us = peak_rates(device, shape)
         self.itemsize, self.scaled = shape.weight_itemsize, shape.weights.scaled
         self.m, self.n, self.k = tiles["block_m"], tiles["block_n"], tiles["block_k"]
-        self.rows = tokens * shape.top_k
+        self.rows = shape.local_routes(tokens)
         up, self.gathers = name != Gemm.DOWN, name == Gemm.UP
         self.width, self.depth = (shape.up_width, shape.hidden) if up else (shape.hidden, shape.ffn)
         self.input_rows = tokens if up else self.rows

@@ -35,7 +35,7 @@ def platform(device: Device, shape: Shape) -> str:
 def regimes(tiles: KernelColumns, device: Device, shape: Shape, tokens: int) -> Floats:
     """How far a layer is in each of `REGIMES`, from 0 to 1."""
     flops_per_us, bytes_per_us = peak_rates(device, shape)
-    routes = tokens * shape.top_k
+    routes = shape.local_routes(tokens)
     intensity = 2 * routes / shape.experts / shape.weight_itemsize * bytes_per_us / flops_per_us
     depths = [shape.ffn if gemm == Gemm.DOWN else shape.hidden for gemm in tiles.gemms]
     shallow = sum(1 / (1 + (depth / 512) ** 2) / len(depths) for depth in depths)

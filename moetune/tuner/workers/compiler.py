@@ -3,8 +3,8 @@
 import os
 from multiprocessing.connection import Connection
 
+from moetune.kernels.packing import build
 from moetune.spec import Status
-from moetune.tuner.workers.launches import build
 from moetune.tuner.workers.messages import Built, fault_of
 
 _NICENESS = 10  # the measurer and the parent go first

@@ -1,53 +1,14 @@
-"""A dry run that lists the kernels of a call, and their compilation in another process."""
+"""A dry run that lists the kernels of a call, so that other processes can compile them."""
 
 import hashlib
-import io
-import pickle
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import reduce
-from importlib import import_module
 from typing import Any
 
-import cloudpickle
-
 from moetune.kernels import triton_api
+from moetune.kernels.packing import pack
 from moetune.kernels.triton_api import Compilation
 from moetune.tuner.workers.messages import Kernel
-
-
-def _find_function(module: str, name: str) -> Any:
-    found: Any = reduce(getattr, name.split("."), import_module(module))
-    while not triton_api.is_device_function(found):
-        found = found.fn  # beneath triton.heuristics and the like
-    return found
-
-
-def _restore_function(module: str, name: str, source_hash: str) -> Any:
-    function = _find_function(module, name)
-    # Triton 3.6's hash of a function depends on whether its callees were hashed before it, so two
-    # processes can disagree. The measurer's hash is the one that will be looked up.
-    triton_api.set_source_hash(function, source_hash)
-    return function
-
-
-class _SourcePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
-        if not triton_api.is_device_function(value):
-            return super().reducer_override(value)
-        place = value.fn.__module__, value.fn.__qualname__
-        if _find_function(*place) is not value:
-            raise pickle.PicklingError(f"{place} names another function")
-        return _restore_function, (*place, triton_api.source_hash(value))
-
-
-def _pack(compilation: Compilation) -> bytes | None:
-    buffer = io.BytesIO()
-    try:
-        _SourcePickler(buffer).dump(compilation)
-    except Exception:
-        return None  # such as a kernel defined inside a function; the measurer compiles it
-    return buffer.getvalue()
 
 
 class LaunchHooks:
@@ -71,7 +32,7 @@ class LaunchHooks:
     def _compile(self, identity: str, compilation: Compilation, build: Callable[[], Any]) -> Any:
         name = hashlib.sha256(identity.encode()).hexdigest()[:24]
         if self._found is not None:
-            self._found.append(Kernel(name, _pack(compilation)))
+            self._found.append(Kernel(name, pack(compilation)))
             return None
         with self._compiling():
             binary = build()
@@ -93,11 +54,3 @@ class LaunchHooks:
             yield self._found
         finally:
             self._found = None
-
-
-def build(source: bytes, smem_bytes: int) -> bool:
-    """Compile a dry run's kernel into Triton's cache. True if it was there already."""
-    hits: list[bool] = []
-    triton_api.on_cache_lookup(hits.append)
-    triton_api.compile_offline(pickle.loads(source), smem_bytes)
-    return all(hits)

@@ -21,15 +21,6 @@ _LOG_TAIL_BYTES = 500
 _CLOSE_S = 5.0
 
 
-def usable_cores() -> int:
-    """The cores that this process may use, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
-
-
 def only_gpu(index: int, environment: Mapping[str, str]) -> dict[str, str]:
     """The variables under which the index-th visible GPU is the only one."""
     # ROCm reads either name, and both count within ROCR_VISIBLE_DEVICES.
