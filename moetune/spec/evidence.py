@@ -50,7 +50,12 @@ class OpenEnum(StrEnum):
         return self._value_ in self._value2member_map_
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return type(self).named, (self._value_,)
+        return _unpickle_member, (type(self), self._value_)
+
+
+def _unpickle_member(kind: type[OpenEnum], word: str) -> OpenEnum:
+    """At module level, since Ray cannot pickle the cached method."""
+    return kind.named(word)
 
 
 class Origin(OpenEnum):
