@@ -15,8 +15,9 @@ class BlockFp8(WeightFormat):
     bits = 8
     storage_dtype = "float8_e4m3fn"
     token_dtype = "bfloat16"
-    # Twice the error of a correct layer, which comes from rounding the activations to FP8.
-    tolerance = 0.1
+    # Rounding the activations to FP8 puts a correct layer's worst row up to 0.07 off. A kernel
+    # that reads wrong scales is over 0.5 off.
+    tolerance = 0.15
 
     def __init__(self, name: str, side: int) -> None:
         self.name, self._side = name, side

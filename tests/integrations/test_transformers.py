@@ -10,7 +10,7 @@ from moetune.integrations import transformers_experts
 from moetune.kernels import layer
 from moetune.ops import reference
 from moetune.spec import Shape
-from moetune.weights import BLOCK_FP8, weight_format
+from moetune.weights import BLOCK_FP8
 from tests.runtime.layers import PLACE, Layer
 
 transformers = pytest.importorskip("transformers")
@@ -128,7 +128,7 @@ def test_block_fp8_checkpoint_layout():
         out = experts(x.hidden, x.ids.long(), x.weights)
     # The reference has unrounded weights, and the interpreter rounds to FP8 less well than a GPU.
     error = reference.output_error(out, reference.fused_experts(*x.args))
-    assert error < 3 * weight_format("fp8_block").tolerance
+    assert error < 0.3
 
 
 def test_unsupported_layouts_are_refused_by_name():

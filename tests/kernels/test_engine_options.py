@@ -119,7 +119,7 @@ def test_blocks_of_64(config):
     scales = {"w_up_scale": x.w_up_scale, "w_down_scale": x.w_down_scale}
     out = fused_experts(x.hidden, x.w_up, x.w_down, x.topk_weights, x.topk_ids, config, **scales)
     # The interpreter rounds to FP8 less well than a GPU.
-    limit = NARROW.weights.tolerance * (1 if GPU else 2.5)
+    limit = 0.1 if GPU else 0.25
     assert reference.output_error(out, get_op(NARROW.op).reference(NARROW, x)) < limit
 
 

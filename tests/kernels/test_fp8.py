@@ -42,7 +42,7 @@ PAIRS = [
     if GPU or pair[0] == pair[1] or not {"wide", "split", "specialized"} & set(pair)
 ]
 # The interpreter rounds to FP8 less well than a GPU does.
-QUANTIZED_LIMIT = weight_format("fp8_block").tolerance * (1 if GPU else 3)
+QUANTIZED_LIMIT = 0.1 if GPU else 0.3
 
 
 def fp8_layer(tokens, experts, top_k, hidden, ffn, activation="silu"):
