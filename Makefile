@@ -4,6 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraints requirements.lock
 
+# uv installs no bytecode. If Python may not write it either, each import of torch takes ten seconds.
+unexport PYTHONDONTWRITEBYTECODE
+
 # torch is several gigabytes, so `make run` installs it only where there is a GPU to use it.
 RUN_NEEDS = $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo core)
 
@@ -11,10 +14,13 @@ RUN_NEEDS = $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo core)
 NEWEST_TRITON := 3.9.0
 NEWEST_TRITON_DIR := $(abspath $(VENV))/triton-$(NEWEST_TRITON)
 
+ENGINES := vllm==0.35.0 sglang==1.0.1
+ENGINE_SOURCES_DIR := $(abspath $(VENV))/engines
+
 # One thread to each of two workers. A file's tests stay together, since they share fixtures.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: run test test-slow test-newest-triton lint lock clean
+.PHONY: run test engine-sources test-slow test-newest-triton lint lock clean
 
 run: $(VENV)/.$(RUN_NEEDS)
 	$(BIN)/python examples/tour.py out/tour
@@ -29,6 +35,9 @@ test-slow: $(VENV)/.dev
 test-newest-triton: $(VENV)/.dev $(NEWEST_TRITON_DIR)
 	PYTHONPATH=$(NEWEST_TRITON_DIR) $(PYTEST) tests/kernels tests/tuner/test_compiling.py \
 		-k "not (sm_80 or sm_100 or gfx942)" $(ARGS)
+
+# The engines' Python sources and tables, which some tests read: ENGINE_SOURCES names the folder.
+engine-sources: $(ENGINE_SOURCES_DIR)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -53,6 +62,12 @@ $(BIN)/uv:
 
 $(NEWEST_TRITON_DIR): | $(BIN)/uv
 	$(BIN)/uv pip install --python $(BIN)/python --no-deps --target $@.partial triton==$(NEWEST_TRITON)
+	mv $@.partial $@
+
+$(ENGINE_SOURCES_DIR): | $(BIN)/uv
+	$(BIN)/python -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 \
+		--platform manylinux_2_28_x86_64 --platform manylinux_2_34_x86_64 --dest $@.partial $(ENGINES)
+	for wheel in $@.partial/*.whl; do unzip -qo $$wheel '*.py' '*.json' -d $@.partial && rm $$wheel; done
 	mv $@.partial $@
 
 $(VENV)/.core: pyproject.toml requirements.lock | $(BIN)/uv

@@ -110,7 +110,7 @@ def test_quantising_in_the_scheduler_changes_no_value(kind, tokens):
 def test_fused_quantisation_needs_no_launch_of_its_own(up, monkeypatch):
     if up == "specialized" and not HOPPER:
         pytest.skip("only a Hopper GPU runs the specialized kernel")
-    monkeypatch.delattr("moetune.kernels.layer.quantize")
+    monkeypatch.delattr("moetune.kernels.layer_steps.quantize")
     check(*fp8_layer(9, 3, 2, 256, 256), up, "portable", sched_quantize=1)
 
 
