@@ -1,0 +1,129 @@
+"""Our layer as one of vLLM's experts classes."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.modular_kernel import (
+    FusedMoEActivationFormat,
+    FusedMoEExpertsModular,
+)
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
+
+from moetune.errors import MoetuneError
+from moetune.integrations.vllm.support import UnsupportedLayerError, check_activation
+from moetune.runtime.ops import fused_experts
+from moetune.runtime.prepare import warm_up_like
+from moetune.spec import MAX_TOKENS
+from moetune.spec.sizes import cdiv
+
+
+def _never_offered(*_: object) -> bool:
+    """vLLM's own selection would ask these. It never meets this class: `support.py` decides."""
+    return False
+
+
+class MoetuneExperts(FusedMoEExpertsModular):  # type: ignore[misc]
+    """The routed experts of one layer. Shared experts and the routed scale stay the engine's."""
+
+    expects_unquantized_inputs = True  # our kernels quantise the tokens themselves
+
+    _supports_current_device = staticmethod(_never_offered)
+    _supports_no_act_and_mul = staticmethod(_never_offered)
+    _supports_quant_scheme = staticmethod(_never_offered)
+    _supports_activation = staticmethod(_never_offered)
+    _supports_parallel_config = staticmethod(_never_offered)
+
+    def __init__(self, moe_config: Any, quant_config: Any) -> None:
+        super().__init__(moe_config, quant_config)
+        self._most_tokens = _most_tokens(moe_config)
+        self._warm_dtypes: set[tuple[torch.dtype, torch.dtype]] = set()
+        # The scales are the layer's own parameters, which EPLB and reloads change in place.
+        self._options = {
+            "activation": moe_config.activation.value,
+            "limit": self.activation_config.clamp_limit,
+            "w_gate_up_scale": self.w1_scale,
+            "w_down_scale": self.w2_scale,
+            "ep_size": moe_config.ep_size,
+        }
+
+    @staticmethod
+    def activation_format() -> Any:
+        return FusedMoEActivationFormat.Standard
+
+    def finalize_weight_and_reduce_impl(self) -> Any:
+        return TopKWeightAndReduceNoOP()
+
+    def workspace_shapes(
+        self,
+        M: int,
+        N: int,
+        K: int,
+        topk: int,
+        global_num_experts: int,
+        local_num_experts: int,
+        expert_tokens_meta: object,
+        activation: object,
+    ) -> tuple[tuple[int, ...], ...]:
+        return (0,), (0,), (M, K)
+
+    def apply(
+        self,
+        output: Tensor,
+        hidden_states: Tensor,
+        w1: Tensor,
+        w2: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        activation: Any,
+        global_num_experts: int,
+        expert_map: Tensor | None,
+        a1q_scale: Tensor | None,
+        a2_scale: Tensor | None,
+        workspace13: Tensor,
+        workspace2: Tensor,
+        expert_tokens_meta: object,
+        apply_router_weight_on_input: bool,
+    ) -> None:
+        if apply_router_weight_on_input:  # the engine has done so, and its top-k is then 1
+            tokens = len(hidden_states)
+            topk_weights = _ones(max(tokens, self._most_tokens), hidden_states.device)[:tokens]
+        if topk_ids.dtype is torch.uint32:
+            topk_ids = topk_ids.view(torch.int32)
+        tensors = hidden_states, w1, w2, topk_weights, topk_ids
+        if (dtypes := (topk_weights.dtype, topk_ids.dtype)) not in self._warm_dtypes:
+            # The engine's profiling pass is the first to show what the router gives.
+            self._check_unchanged(activation)
+            counts = range(1, self._most_tokens + 1)
+            warm_up_like(counts, *tensors, expert_map=expert_map, **self._options)
+            self._warm_dtypes.add(dtypes)
+        fused_experts(*tensors, expert_map=expert_map, out=output, **self._options)
+
+    def _check_unchanged(self, activation: Any) -> None:
+        """A model may alter a layer after it was taken. Stopping beats a different answer."""
+        try:
+            check_activation(activation.value, self.activation_config)
+            if activation is not self.moe_config.activation:
+                raise UnsupportedLayerError(f"its activation is now {activation.value}")
+            if self.w1_bias is not None or self.w2_bias is not None:
+                raise UnsupportedLayerError("the experts have biases")
+            if self.post_gemm2_hook is not None:
+                raise UnsupportedLayerError("it needs each expert's output before the sum")
+        except UnsupportedLayerError as reason:
+            raise MoetuneError(
+                f"the model changed an MoE layer after moetune had taken it: {reason}. "
+                "Unset MOETUNE_PLUGIN"
+            ) from None
+
+
+def _most_tokens(moe: Any) -> int:
+    """The largest batch: all that the ranks gather, each padded for sequence parallelism."""
+    own = cdiv(moe.max_num_tokens, moe.sp_size) * moe.sp_size
+    return int(min(own * moe.dp_size * moe.pcp_size, MAX_TOKENS))
+
+
+@cache
+def _ones(tokens: int, device: torch.device) -> Tensor:
+    """Routing weights that change nothing. All layers share them, and graphs rely on their life."""
+    return torch.ones((tokens, 1), dtype=torch.float32, device=device)

@@ -1,0 +1,92 @@
+"""The parts of vLLM that the plug-in wraps, overrides or reads, as vLLM 0.35 has them."""
+
+from moetune.integrations.engine_hooks import Hooks
+
+_MOE = "vllm.model_executor.layers.fused_moe"
+_EXPERTS = f"{_MOE}.modular_kernel:FusedMoEExpertsModular"
+_LOADER = "vllm.model_executor.model_loader"
+
+_APPLY = (
+    "self",
+    "output",
+    "hidden_states",
+    "w1",
+    "w2",
+    "topk_weights",
+    "topk_ids",
+    "activation",
+    "global_num_experts",
+    "expert_map",
+    "a1q_scale",
+    "a2_scale",
+    "workspace13",
+    "workspace2",
+    "expert_tokens_meta",
+    "apply_router_weight_on_input",
+)
+
+_REPORT_HOOKS: Hooks = {
+    f"{_LOADER}.utils:finalize_model_weights": ("model", "target_device"),
+    f"{_MOE}.routed_experts:RoutedExperts": None,
+    "vllm.distributed.parallel_state:get_tensor_model_parallel_rank": (),
+}
+
+KERNEL_HOOKS: Hooks = {
+    **_REPORT_HOOKS,
+    f"{_MOE}.routed_experts:RoutedExperts._get_quant_method": (
+        "self",
+        "prefix",
+        "quant_config",
+        "moe_config",
+    ),
+    f"{_EXPERTS}.__init__": (
+        "self",
+        "moe_config",
+        "quant_config",
+        "max_num_tokens",
+        "num_dispatchers",
+    ),
+    f"{_EXPERTS}.apply": _APPLY,
+    f"{_EXPERTS}.workspace_shapes": (
+        "self",
+        "M",
+        "N",
+        "K",
+        "topk",
+        "global_num_experts",
+        "local_num_experts",
+        "expert_tokens_meta",
+        "activation",
+    ),
+    f"{_EXPERTS}.expects_unquantized_inputs": None,
+    f"{_EXPERTS}.post_gemm2_hook": None,
+    # A new field here would be a new way to vary the activation.
+    f"{_MOE}.activation:ApplyMoEActivationConfig": (
+        "clamp_limit",
+        "alpha",
+        "beta",
+        "activation_situ_beta",
+        "activation_situ_linear_beta",
+    ),
+    f"{_MOE}.activation:ApplyMoEActivationConfig.from_configs": ("moe_config", "quant_config"),
+    f"{_MOE}.config:FUSED_MOE_UNQUANTIZED_CONFIG": None,
+    f"{_MOE}.oracle.fp8:Fp8MoeBackend.TRITON": None,
+    f"{_MOE}.oracle.unquantized:UnquantizedMoeBackend.TRITON": None,
+    f"{_MOE}.topk_weight_and_reduce:TopKWeightAndReduceNoOP": None,
+    f"{_LOADER}.weight_cache.protocol:WeightCacheKey.from_model_config": None,
+    f"{_LOADER}.weight_cache.protocol:WeightCacheKey.moe_backend": None,
+}
+
+TABLE_HOOKS: Hooks = {
+    **_REPORT_HOOKS,
+    f"{_MOE}:get_config": (),
+    f"{_MOE}.experts.triton_moe:TritonExperts.apply": _APPLY,
+    f"{_MOE}.experts.triton_moe:try_get_optimal_moe_config": (
+        "w1_shape",
+        "w2_shape",
+        "top_k",
+        "dtype",
+        "M",
+        "block_shape",
+    ),
+}
