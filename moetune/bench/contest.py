@@ -57,6 +57,7 @@ def compete(
     inputs: Sequence[Inputs],
     error_of: Callable[[Any], float],
     tolerance: float,
+    rounds: int = ROUNDS,
 ) -> Outcome:
     """Each contender binds each of `inputs` to a call; `error_of` judges the last call's output.
 
@@ -80,7 +81,8 @@ def compete(
             outcome.skipped[name] = reason
             continue
         graphs[name], outcome.error[name], outcome.peak_bytes[name] = graph, error, peak_bytes
-    for name, samples_us in zip(graphs, time_in_turns(card, list(graphs.values())), strict=True):
+    timed = time_in_turns(card, list(graphs.values()), rounds)
+    for name, samples_us in zip(graphs, timed, strict=True):
         graphs[name].replay()
         if not error_of(graphs[name].output) <= tolerance:
             raise MoetuneError(f"{name} was right before its timing and wrong after it")
@@ -107,12 +109,12 @@ def capture(card: Card, calls: Sequence[Call]) -> Graph:
     return graph
 
 
-def time_in_turns(card: Card, graphs: Sequence[Graph]) -> list[list[float]]:
+def time_in_turns(card: Card, graphs: Sequence[Graph], rounds: int = ROUNDS) -> list[list[float]]:
     """Each graph's time in each round. The order is shuffled, so that drift favours nobody."""
     samples_us: list[list[float]] = [[] for _ in graphs]
     shuffler = random.Random(0)
     card.time_us([*graphs] * _WARM_ROUNDS)
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         order = shuffler.sample(range(len(graphs)), len(graphs))
         for i, sample_us in zip(order, card.time_us([graphs[i] for i in order]), strict=True):
             samples_us[i].append(sample_us)
