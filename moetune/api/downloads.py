@@ -8,18 +8,22 @@ import threading
 from collections.abc import Iterator
 from typing import Annotated, Literal, NamedTuple
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
+from moetune.api.engine_zip import zip_tables
 from moetune.api.live import LiveTable
 from moetune.api.responses import UnknownSnapshotError
 from moetune.db.store import Store
 from moetune.files.text import MIB
 from moetune.formats import csv_table, json_table
-from moetune.spec import check_name, device_id
+from moetune.spec import check_choice, check_name, device_id
 from moetune.table import Table
 from moetune.table.verdicts import brief_layer
 from moetune.table.vocabulary import first_release_reads
+from moetune.targets.row_filter import choose
+from moetune.targets.table_owners import table_owners
+from moetune.weights import dtype_name
 
 _KEPT_BYTES = 32 * MIB
 _KEPT_TABLES = 256
@@ -110,6 +114,20 @@ class _Downloads:
             del kept[next(iter(kept))]
 
 
+def _filters(
+    experts: int | None = None,
+    hidden: int | None = None,
+    ffn: int | None = None,
+    top_k: int | None = None,
+    dtype: str = "",
+    activation: str = "",
+    routing: str = "",
+) -> dict[str, int | str | None]:
+    sizes = {"experts": experts, "hidden": hidden, "ffn": ffn, "top_k": top_k}
+    words = {"dtype": dtype_name(dtype), "activation": activation, "routing": routing}
+    return sizes | {name: word.lower() or None for name, word in words.items()}
+
+
 def download_routes(store: Store, live: LiveTable) -> APIRouter:
     router, downloads = APIRouter(tags=["lookups"]), _Downloads(store, live)
 
@@ -117,9 +135,11 @@ def download_routes(store: Store, live: LiveTable) -> APIRouter:
     @router.get("/v1/table", responses={304: {"description": "`If-None-Match` holds the ETag."}})
     def download_table(
         request: Request,
+        filters: Annotated[dict[str, int | str | None], Depends(_filters)],
         device: Annotated[str | None, Query(description="Only this GPU model's rows")] = None,
         snapshot: Annotated[int | None, Query(ge=0, description="The table as it then was")] = None,
-        form: Annotated[Literal["json", "csv"], Query(alias="format")] = "json",
+        form: Annotated[str, Query(alias="format")] = "json",
+        triton: str = "",
         rows: Annotated[Literal["all"] | None, Query(description=_ROWS_HELP)] = None,
     ) -> Response:
         """The best configs as a table file. The header `Moetune-Snapshot` gives its number.
@@ -127,6 +147,16 @@ def download_routes(store: Store, live: LiveTable) -> APIRouter:
         Without `rows=all`, JSON leaves out what the first release's clients cannot read, and
         counts that in the header `Moetune-Withheld` and in the field `withheld`.
         """
+        if form not in _MEDIA_TYPES:
+            check_choice("format", form, (*_MEDIA_TYPES, *table_owners()))
+            table = live.current.table
+            if device:
+                table.check_device(device)
+            chosen = choose(table.entries, device=device or None, **filters)
+            packed = zip_tables(table_owners()[form], chosen, table.devices, triton or None)
+            name = re.sub(r"[^A-Za-z0-9]+", "_", device or "all")
+            attachment = f'attachment; filename="moetune-{form}-{name}.zip"'
+            return Response(packed, 200, {"Content-Disposition": attachment}, "application/zip")
         # No client asks for CSV, and it has no place to say that rows are missing.
         whole = rows == "all" or form == "csv"
         number, (etag, compressed, withheld) = downloads.get(
