@@ -123,6 +123,7 @@ def work_routes(queue: MissQueue, live: LiveTable) -> APIRouter:
         misses = []
         for miss in pending[:limit]:
             rest = miss._asdict()
+            del rest["toolchain"]
             misses.append({**rest.pop("key")._asdict(), "count": rest.pop("requests"), **rest})
         return {"misses": misses, "total": len(pending)}
 

@@ -1,27 +1,43 @@
-"""The queue of untuned shapes that runtimes have met, and workers' leases on it."""
+"""The queue of what runtimes have asked for, and workers' leases on it.
+
+A miss asks that a key be tuned. A revalidation asks that a key's stored row be re-timed under the
+asker's toolchain. Both are rows of one table, so they are leased, renewed and released alike.
+"""
 
 import json
+import logging
+import threading
 import time
 import uuid
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import astuple
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import Connection, Select, bindparam, delete, insert, select, update
+from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, insert, select, update
 
 from moetune.db.database import Database
 from moetune.db.encoding import key_id
 from moetune.db.errors import decoding
 from moetune.db.results import batches
 from moetune.db.schema import misses
-from moetune.errors import InputError
-from moetune.spec import DEFAULT_TOKENS, Key, device_id
+from moetune.errors import InputError, MoetuneError
+from moetune.spec import DEFAULT_TOKENS, Key, Toolchain, device_id
+from moetune.table.query import Answer
+from moetune.table.retiming import can_retime
+from moetune.table.token_counts import has_close, rounded
 
-MAX_MISSES = 10_000
+__all__ = ["Lease", "Miss", "MissQueue", "QueueFullError", "UnknownLeaseError", "has_close"]
+
+MAX_MISSES = 10_000  # for one device, which may have as many revalidations besides
+MAX_QUEUED = 50_000  # of each kind, for all devices together
+MAX_EXACT_COUNTS = 32  # of one layer; its further token counts are rounded
 FORGET_AFTER_S = 7 * 86_400
-# Prefill brings every token count there is, and counts this close share their best config.
-SAME_TOKENS_RATIO = 1.1
 _FIRST_RETRY_S, _LAST_RETRY_S = 60, 86_400
+_MAX_NOTED, _STORE_NOTED_AFTER_S = 1000, 1.0
+_REVALIDATION = "stale:"  # starts the id of each revalidation
+
+_log = logging.getLogger("moetune.service")
 
 
 class QueueFullError(InputError):
@@ -41,6 +57,7 @@ class Miss(NamedTuple):
     attempts: int
     worker: str | None
     error: str | None
+    toolchain: Toolchain | None = None  # the asker's, if this is a revalidation
 
 
 class Lease(NamedTuple):
@@ -48,10 +65,21 @@ class Lease(NamedTuple):
 
     id: str
     keys: list[Key]
+    toolchain: Toolchain | None = None  # the asker's, if these are revalidations
 
 
-def has_close(tokens: int, others: Iterable[int]) -> bool:
-    return any(max(tokens, other) <= SAME_TOKENS_RATIO * min(tokens, other) for other in others)
+class _Job(NamedTuple):
+    key: Key
+    toolchain: Toolchain | None = None  # None for a miss
+
+    @property
+    def id(self) -> str:
+        if self.toolchain is None:
+            return key_id(self.key)
+        return _REVALIDATION + key_id(self.key) + json.dumps(astuple(self.toolchain))
+
+    def to_json(self) -> str:
+        return json.dumps([*self.key, *(astuple(self.toolchain) if self.toolchain else ())])
 
 
 class MissQueue:
@@ -64,77 +92,96 @@ class MissQueue:
         clock: Callable[[], float] = time.time,
     ) -> None:
         self._database, self._is_tuned, self._clock = database, is_tuned, clock
+        self._noted = Counter[tuple[Key, Toolchain]]()
+        self._noting = threading.Lock()
 
     def add(self, reports: Iterable[tuple[Key, int]]) -> int:
         """Count requests for keys, and return how many keys that was, tuned ones aside.
 
         New keys that would pass the limit are refused together, with no change.
         """
-        keys, requests = {}, Counter[str]()
-        for key, count in reports:
-            if not self._is_tuned(key):
-                keys[name := key_id(key)] = key
-                requests[name] += count
-        if not keys:
+        untuned = [(key, count) for key, count in reports if not self._is_tuned(key)]
+        if not untuned:
             return 0
         with self._database.write() as connection:
-            now = self._clock()
-            stored = set(connection.scalars(select(misses.c.key_id)))
-            if len(stored | set(keys)) > MAX_MISSES:
-                stored = {row.key_id for row, _ in self._prune(connection, now)}
-            if len(stored | set(keys)) > MAX_MISSES:
-                raise QueueFullError(f"the miss list is full: its limit is {MAX_MISSES:,}")
-            blank = {"requests": 0, "first_seen_at": now, "available_at": 0.0, "attempts": 0}
-            new = [
-                {"key_id": name, "device_id": device_id(key.device), "key": json.dumps(key)}
-                for name, key in keys.items()
-                if name not in stored
+            queued = [
+                job.key
+                for device in {device_id(key.device) for key, _ in untuned}
+                for _, job in _read(connection, device, revalidations=False)
             ]
-            if new:
-                connection.execute(insert(misses).values(**blank, last_seen_at=now), new)
-            connection.execute(
-                update(misses)
-                .where(misses.c.key_id == bindparam("name"))
-                .values(requests=misses.c.requests + bindparam("more"), last_seen_at=now),
-                [{"name": name, "more": more} for name, more in requests.items()],
-            )
-        return len(keys)
+            requests = Counter[_Job]()
+            for key, count in _round_crowded(untuned, queued):
+                requests[_Job(key)] += count
+            return self._count(connection, requests, revalidations=False)
+
+    def add_revalidations(self, reports: Iterable[tuple[Key, Toolchain, int]]) -> int:
+        """As `add`, for the keys of rows that were stale under these askers' toolchains."""
+        requests = Counter[_Job]()
+        for key, toolchain, count in reports:
+            requests[_Job(key, toolchain)] += count
+        if not requests:
+            return 0
+        with self._database.write() as connection:
+            return self._count(connection, requests, revalidations=True)
+
+    def note_stale(self, answer: Answer, toolchain: Toolchain | None) -> None:
+        """Ask for a revalidation if a lookup's answer is stale. `toolchain` is as the caller gave.
+
+        For the lookup's hot path: it counts in memory, and a thread stores the counts a second
+        later. A service that takes no writes should not call it.
+        """
+        if not (answer.stale and answer.entry and toolchain and toolchain.triton):
+            return
+        if not can_retime(answer.entry):
+            return
+        with self._noting:
+            if not self._noted:
+                timer = threading.Timer(_STORE_NOTED_AFTER_S, self._store_noted)
+                timer.daemon = True
+                timer.start()
+            if len(self._noted) < _MAX_NOTED:
+                self._noted[answer.entry.key, toolchain] += 1
 
     def pending(self, device: str | None = None) -> list[Miss]:
         """The misses that still need work, most requested first."""
-        with self._database.read() as connection:
-            found = [(row, _read_key(row)) for row in connection.execute(_ranked(device))]
-        now = self._clock()
-        return [_miss(row, key, now) for row, key in found if not self._is_over(row, key, now)]
+        return self._list(device, revalidations=False)
+
+    def revalidations(self, device: str | None = None) -> list[Miss]:
+        """Those asked for since a worker last took them, whatever has become of their rows."""
+        return [one for one in self._list(device, revalidations=True) if one.requests]
 
     def lease(
-        self, device: str, worker: str, ttl_s: float, can_tune: Callable[[Key], bool]
+        self,
+        device: str,
+        worker: str,
+        ttl_s: float,
+        can_tune: Callable[[Key], bool],
+        can_revalidate: Callable[[Key, Toolchain], bool] = lambda key, toolchain: False,
     ) -> Lease | None:
-        """Take the device's most requested layer that `can_tune` and that nobody is tuning."""
+        """Take the device's most requested layer that the worker can do and nobody else is on."""
+
+        def can_do(job: _Job) -> bool:
+            return can_tune(job.key) and (
+                not job.toolchain or can_revalidate(job.key, job.toolchain)
+            )
+
         with self._database.write() as connection:
             now = self._clock()
             queued = self._prune(connection, now, device)
-            busy = {key.layer for row, key in queued if row.lease_id and row.available_at > now}
-            free = [
-                (row, key)
-                for row, key in queued
-                if row.available_at <= now and key.layer not in busy and can_tune(key)
-            ]
+            busy = {job.key.layer for row, job in queued if row.lease_id and row.available_at > now}
+            free = {
+                job: row.requests
+                for row, job in queued
+                if row.requests and row.available_at <= now
+                if job.key.layer not in busy and can_do(job)
+            }
             if not free:
                 return None
-            demand = Counter[Key]()
-            for row, key in free:
-                demand[key.layer] += row.requests
-            [(layer, _)] = demand.most_common(1)
-            taken: dict[int, Key] = {}
-            for _, key in free:
-                has_room = len(taken) < len(DEFAULT_TOKENS)
-                if has_room and key.layer == layer and not has_close(key.tokens, taken):
-                    taken[key.tokens] = key
-            lease = Lease(uuid.uuid4().hex, sorted(taken.values()))
+            jobs = _most_requested(free)
+            lease = Lease(uuid.uuid4().hex, sorted(job.key for job in jobs), jobs[0].toolchain)
             connection.execute(
                 update(misses)
-                .where(misses.c.key_id.in_([key_id(key) for key in lease.keys]))
+                .where(misses.c.key_id.in_([job.id for job in jobs]))
                 .values(lease_id=lease.id, worker=worker, available_at=now + ttl_s)
                 .values(attempts=misses.c.attempts + 1)
             )
@@ -151,54 +198,175 @@ class MissQueue:
         lease_id: str,
         error: str | None = None,
         why_blocked: Callable[[Key], str | None] = lambda key: None,
+        finished: bool = True,
     ) -> None:
         """End a lease. After an error, what is left of it waits, longer with each attempt.
 
         So does a key that tuning did not help, as `why_blocked` tells: it would be taken for ever.
+        A `finished` revalidation waits too, and until it is asked for again. Otherwise askers with
+        two revisions of a kernel would have one row re-timed back and forth.
         """
         with self._database.write() as connection:
             now = self._clock()
             for row in connection.execute(select(misses).filter_by(lease_id=lease_id)).all():
-                why = error or why_blocked(_read_key(row))
+                job = _read_job(row)
+                why = error if job.toolchain else error or why_blocked(job.key)
+                is_retimed = job.toolchain is not None and finished and not why
                 pause_s = min(_FIRST_RETRY_S * 4 ** min(row.attempts - 1, 10), _LAST_RETRY_S)
                 connection.execute(
                     update(misses)
                     .filter_by(key_id=row.key_id)
-                    .values(lease_id=None, error=why, available_at=now + pause_s if why else 0)
+                    .values(lease_id=None, error=why, requests=0 if is_retimed else row.requests)
+                    .values(available_at=now + pause_s if why or is_retimed else 0)
                 )
 
-    def _is_over(self, row: Any, key: Key, now: float) -> bool:
-        return row.last_seen_at < now - FORGET_AFTER_S or self._is_tuned(key)
+    def _store_noted(self) -> None:
+        with self._noting:
+            noted, self._noted = self._noted, Counter()
+        try:
+            self.add_revalidations((*asked, count) for asked, count in noted.items())
+        except MoetuneError as error:  # the next stale answer asks again
+            _log.warning("revalidations not queued", extra={"fields": {"error": str(error)}})
+
+    def _count(
+        self, connection: Connection, requests: Mapping[_Job, int], revalidations: bool
+    ) -> int:
+        """Add requests to jobs of one kind, and return how many jobs that was."""
+        now = self._clock()
+        jobs = {job.id: job for job in requests}
+        if _why_full(connection, _new(connection, jobs), revalidations):
+            self._prune(connection, now)
+        new = _new(connection, jobs)
+        if why := _why_full(connection, new, revalidations):
+            raise QueueFullError(why)
+        if new:
+            blank = {"requests": 0, "first_seen_at": now, "available_at": 0.0, "attempts": 0}
+            connection.execute(
+                insert(misses).values(**blank, last_seen_at=now),
+                [
+                    {"key_id": job.id, "device_id": device_id(job.key.device), "key": job.to_json()}
+                    for job in new
+                ],
+            )
+        connection.execute(
+            update(misses)
+            .where(misses.c.key_id == bindparam("name"))
+            .values(requests=misses.c.requests + bindparam("more"), last_seen_at=now),
+            [{"name": job.id, "more": more} for job, more in requests.items()],
+        )
+        return len(jobs)
+
+    def _list(self, device: str | None, revalidations: bool) -> list[Miss]:
+        with self._database.read() as connection:
+            found = _read(connection, device, revalidations)
+        now = self._clock()
+        return [_miss(row, job, now) for row, job in found if not self._is_over(row, job, now)]
+
+    def _is_over(self, row: Any, job: _Job, now: float) -> bool:
+        is_forgotten: bool = row.last_seen_at < now - FORGET_AFTER_S
+        return is_forgotten or (job.toolchain is None and self._is_tuned(job.key))
 
     def _prune(
         self, connection: Connection, now: float, device: str | None = None
-    ) -> list[tuple[Any, Key]]:
-        """Delete the misses that are over, and return the rest, most requested first."""
+    ) -> list[tuple[Any, _Job]]:
+        """Delete the jobs that are over, and return the rest, most requested first."""
         rest, over = [], []
-        for row in connection.execute(_ranked(device)).all():
-            key = _read_key(row)
-            if self._is_over(row, key, now):
+        for row, job in _read(connection, device):
+            if self._is_over(row, job, now):
                 over.append(row.key_id)
             else:
-                rest.append((row, key))
+                rest.append((row, job))
         for batch in batches(over):
             connection.execute(delete(misses).where(misses.c.key_id.in_(batch)))
         return rest
 
 
-def _ranked(device: str | None) -> Select[*tuple[Any, ...]]:
+def _round_crowded(
+    reports: Iterable[tuple[Key, int]], queued: Iterable[Key]
+) -> Iterator[tuple[Key, int]]:
+    """The reports, with rounded token counts where a layer has its fill of exact ones."""
+    counts = defaultdict[Key, set[int]](set)
+    for key in queued:
+        counts[key.layer].add(key.tokens)
+    for key, requests in reports:
+        held = counts[key.layer]
+        is_exact = key.tokens in held or len(held) < MAX_EXACT_COUNTS
+        tokens = key.tokens if is_exact else rounded(key.tokens)
+        held.add(tokens)
+        yield key._replace(tokens=tokens), requests
+
+
+def _most_requested(requests: Mapping[_Job, int]) -> list[_Job]:
+    """One lease's worth of these jobs, which come most requested first.
+
+    Misses go before revalidations, whose askers have a measured config meanwhile.
+    """
+    candidates = [job for job in requests if job.toolchain is None] or list(requests)
+    demand = Counter[tuple[Key, Toolchain | None]]()
+    for job in candidates:
+        demand[job.key.layer, job.toolchain] += requests[job]
+    [(chosen, _)] = demand.most_common(1)
+    taken: dict[int, _Job] = {}
+    for job in candidates:
+        is_covered = job.toolchain is None and has_close(job.key.tokens, taken)
+        has_room = len(taken) < len(DEFAULT_TOKENS)
+        if has_room and (job.key.layer, job.toolchain) == chosen and not is_covered:
+            taken[job.key.tokens] = job
+    return list(taken.values())
+
+
+def _new(connection: Connection, jobs: Mapping[str, _Job]) -> list[_Job]:
+    ids = select(misses.c.key_id)
+    stored = {
+        name
+        for batch in batches(jobs)
+        for name in connection.scalars(ids.where(misses.c.key_id.in_(batch)))
+    }
+    return [job for name, job in jobs.items() if name not in stored]
+
+
+def _why_full(connection: Connection, new: Iterable[_Job], revalidations: bool) -> str | None:
+    added = Counter(device_id(job.key.device) for job in new)
+    if not added:
+        return None
+    query = select(misses.c.device_id, func.count()).where(_of_kind(revalidations))
+    stored = connection.execute(query.group_by(misses.c.device_id))
+    sizes = added + Counter({row[0]: row[1] for row in stored})
+    kind = "revalidation" if revalidations else "miss"
+    if any(sizes[device] > MAX_MISSES for device in added):
+        return f"the {kind} list is full: its limit is {MAX_MISSES:,} for a device"
+    if sizes.total() > MAX_QUEUED:
+        return f"the {kind} list is full: its limit is {MAX_QUEUED:,} for all devices"
+    return None
+
+
+def _of_kind(revalidations: bool) -> ColumnElement[bool]:
+    is_revalidation = misses.c.key_id.startswith(_REVALIDATION)
+    return is_revalidation if revalidations else ~is_revalidation
+
+
+def _read(
+    connection: Connection, device: str | None, revalidations: bool | None = None
+) -> list[tuple[Any, _Job]]:
+    """Jobs of one kind or of both, most requested first."""
     query = select(misses).order_by(misses.c.requests.desc(), misses.c.first_seen_at, misses.c.key)
-    return query if device is None else query.filter_by(device_id=device_id(device))
+    if device is not None:
+        query = query.filter_by(device_id=device_id(device))
+    if revalidations is not None:
+        query = query.where(_of_kind(revalidations))
+    return [(row, _read_job(row)) for row in connection.execute(query)]
 
 
 @decoding()
-def _read_key(row: Any) -> Key:
-    return Key(*json.loads(row.key))
+def _read_job(row: Any) -> _Job:
+    values, size = json.loads(row.key), len(Key._fields)
+    return _Job(Key(*values[:size]), Toolchain(*values[size:]) if values[size:] else None)
 
 
-def _miss(row: Any, key: Key, now: float) -> Miss:
+def _miss(row: Any, job: _Job, now: float) -> Miss:
     state: Literal["waiting", "leased", "failed"] = "waiting"
-    if row.available_at > now:
+    if row.available_at > now and (row.lease_id or row.error):
         state = "leased" if row.lease_id else "failed"
     times = row.first_seen_at, row.last_seen_at
-    return Miss(key, row.requests, state, *times, row.attempts, row.worker, row.error)
+    progress = row.attempts, row.worker, row.error
+    return Miss(job.key, row.requests, state, *times, *progress, job.toolchain)
