@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from moetune.db.misses import has_close
-from moetune.db.store import Store
+from moetune.db.store import Changes, Store
 from moetune.spec import Entry, Key, device_id
 from moetune.table import Table
 from moetune.table.verdicts import why_unusable
@@ -25,7 +25,19 @@ class Snapshot:
     table: Table = field(default_factory=Table)
     # By device id, a snapshot number since which that device's part has not changed.
     unchanged_since: Mapping[str, int] = field(default_factory=dict)
-    history: int = 0  # grows when the database goes back, after which numbers mean other tables
+    history: int = 0  # grows whenever the table is loaded afresh, as after a restore
+    # The database's. A caller's snapshot number is a base for changes only under the same identity.
+    identity: str = ""
+
+
+def _advanced(old: Snapshot, changes: Changes) -> Snapshot:
+    table = old.table.updated(changes.entries, changes.devices, changes.removed, changes.withdrawn)
+    rows = [*changes.entries, *changes.removed]
+    if changes.withdrawn is not None:
+        rows += set(table.withdrawn).symmetric_difference(old.table.withdrawn)
+    names = {row.key.device for row in rows} | {device.name for device in changes.devices}
+    since = {**old.unchanged_since, **{device_id(name): changes.snapshot for name in names}}
+    return Snapshot(changes.snapshot, table, since, old.history, changes.identity)
 
 
 class LiveTable:
@@ -40,19 +52,17 @@ class LiveTable:
 
     def refresh(self) -> None:
         with self._lock:
-            old, number = self.current, self._store.snapshot_number()
-            if number == old.number:
+            old, identity = self.current, self._store.identity()
+            number = self._store.snapshot_number()
+            if (identity, number) == (old.identity, old.number):
                 return
-            if number < old.number:  # restored from a backup
-                old = Snapshot(history=old.history + 1)
+            if identity != old.identity or number < old.number:
+                old = Snapshot(history=old.history + bool(old.identity))
             changes = self._store.changes_since(old.number)
-            names = {e.key.device for e in changes.entries} | {d.name for d in changes.devices}
-            self.current = Snapshot(
-                changes.snapshot,
-                old.table.updated(changes.entries, changes.devices),
-                {**old.unchanged_since, **{device_id(name): changes.snapshot for name in names}},
-                old.history,
-            )
+            if (
+                changes.identity == identity
+            ):  # else restored just now: the next poll loads it
+                self.current = _advanced(old, changes)
 
     def is_tuned(self, key: Key) -> bool:
         """Whether a row that can be used is stored at, or close to, this token count."""

@@ -8,6 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 from pydantic_core import to_json
 
+from moetune.db.errors import UnknownSnapshotError as UnknownSnapshotError
 from moetune.db.errors import UnusableDatabaseError
 from moetune.db.misses import QueueFullError, UnknownLeaseError
 from moetune.errors import InputError, UnknownDeviceError
@@ -23,10 +24,6 @@ class ReadOnlyError(InputError):
 
 class TooLargeError(InputError):
     """A body with too many bytes or rows."""
-
-
-class UnknownSnapshotError(InputError):
-    """A snapshot number that the database has not reached."""
 
 
 _STATUSES: dict[type, int] = {

@@ -29,6 +29,7 @@ from moetune.spec import (
 )
 from moetune.spec.bulk import once_per_config
 from moetune.spec.evidence import UnknownShape
+from moetune.table.toolchains import release_of
 
 Row = dict[str, Any]
 ENTRY_COLUMNS = [
@@ -74,7 +75,7 @@ def entry_row(entry: Entry) -> Row:
         "incumbent": entry.incumbent and _canonical(entry.incumbent),
     }
     digest = _hash(json.dumps([row["key_id"], *canonical.values()]))
-    return row | evidence | {"digest": digest}
+    return row | evidence | {"digest": digest, "triton_release": release_of(entry)}
 
 
 def read_entry(row: Sequence[Any]) -> Entry:

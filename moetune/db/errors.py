@@ -15,6 +15,10 @@ class UnusableDatabaseError(InputError):
     """Bad input to a command, but not the fault of a service's caller."""
 
 
+class UnknownSnapshotError(InputError):
+    """A snapshot number that the database has not reached, or that a restore has lost."""
+
+
 class DamagedRowError(Exception):
     """A row that cannot be decoded. The transaction around it adds the database's name."""
 

@@ -1,15 +1,16 @@
 """Merging databases from several machines."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Select, select
 
-from moetune.db import encoding, results, schema
+from moetune.db import encoding, results, schema, undo, winners
 from moetune.db.results import Outcome
 from moetune.db.runs import put_run, put_trials
 from moetune.db.store import Store
+from moetune.table.history import Fate
 from moetune.table.promotion import supersedes
 
 _T = TypeVar("_T")
@@ -28,6 +29,7 @@ class Merged:
 def merge(destination: Store, sources: Iterable[Store]) -> Merged:
     """Copy runs, trials and history, and promote the sources' best configs by the usual rule.
 
+    What a source rolled back or withdrew is taken back here too, unless it was allowed here.
     It is one transaction, and merging the same sources again changes nothing.
     """
     merged = Merged()
@@ -47,8 +49,8 @@ def _copy(
             yield from map(read, reading.execute(query.execution_options(yield_per=2000)))
 
     columns = schema.results.c
-    winners = select(*encoding.ENTRY_COLUMNS, columns.rolled_back)
-    winners = winners.order_by(columns.revision, columns.id)
+    every = winners.WINNERS.order_by(columns.revision, columns.id)
+    barred = every.where(columns.barred_at.is_not(None), columns.allowed_at.is_(None))
     trials = select(schema.trials).order_by(*schema.trials.primary_key)
     # Two transactions are open, and an error must name the database at fault.
     with destination.translated():
@@ -56,7 +58,22 @@ def _copy(
             put_run(into, run) for run in fetch(select(schema.runs), encoding.read_run)
         )
         merged.trials += put_trials(into, fetch(trials, encoding.read_trial))
-        best = fetch(winners.where(columns.until.is_(None)), encoding.read_entry)
+        _take_back(into, list(fetch(barred, winners.read_winner)))
+        best = fetch(every.where(columns.until.is_(None)), encoding.read_entry)
         merged.outcomes += results.put(into, best, supersedes)
-        past = fetch(winners, lambda row: (encoding.read_entry(row), row.rolled_back))
-        merged.history += results.add_history(into, past)
+        merged.history += results.add_history(into, fetch(every, encoding.read_entry))
+
+
+def _take_back(into: Connection, barred: Sequence[winners.Winner]) -> None:
+    here = winners.of_key_ids(into, (one.key_id for one in barred))
+    new = [
+        one
+        for one in barred
+        if not any(
+            own.config == one.config and own.fate is not Fate.REPLACED for own in here[one.key_id]
+        )
+    ]
+    undone = [one.entry for one in reversed(new) if one.fate is Fate.ROLLED_BACK]
+    undo.roll_back(into, undone)
+    undo.take_back(into, undone, Fate.ROLLED_BACK)  # those that have no earlier config here
+    undo.take_back(into, [one.entry for one in new if one.fate is Fate.WITHDRAWN], Fate.WITHDRAWN)

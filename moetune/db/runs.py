@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from sqlalchemy import Connection, insert, select, update
 
 from moetune.db import encoding
-from moetune.db.results import batches, put_devices
+from moetune.db.results import put_devices
 from moetune.db.schema import runs, trials
+from moetune.db.winners import batches
 from moetune.errors import InputError
 from moetune.spec import Origin, Run, Trial
 

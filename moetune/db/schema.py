@@ -11,6 +11,7 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    false,
     text,
 )
 
@@ -67,8 +68,9 @@ trials = Table(
     Column("detail", Text, nullable=False),
 )
 
-# Every winner there has been. A row is its key's best config from the snapshot number in `revision`
-# to before that in `until`, so the table of any snapshot can be read. Rows are never deleted.
+# Every winner there has been. A row is the best config of its key and Triton release from the
+# snapshot number in `revision` to before that in `until`, so the table of any snapshot can be read.
+# Rows are never deleted.
 results = Table(
     "results",
     metadata,
@@ -103,14 +105,30 @@ results = Table(
     Column("created_at", Double, nullable=False),
     Column("run_id", Text),  # no foreign key: a table file carries results without their runs
     Column("source", Text),  # JSON
+    Column("triton_release", Text, nullable=False, server_default=""),  # toolchains.release_of
+    Column("withdrawn", Boolean, nullable=False, server_default=false()),
+    # Between these snapshot numbers, nothing promotes a rolled back or withdrawn row's config.
+    Column("barred_at", BigInteger, index=True),
+    Column("allowed_at", BigInteger, index=True),
     Index(
         "uq_results_best",
         "key_id",
+        "triton_release",
         unique=True,
         sqlite_where=text("until IS NULL"),
         postgresql_where=text("until IS NULL"),
     ),
     Index("ix_results_layer", "device_id", "experts", "ffn"),
+)
+
+# See snapshots.py. The numbers between `previous_snapshot` and `first_snapshot` are skipped.
+eras = Table(
+    "eras",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("previous_snapshot", BigInteger, nullable=False),
+    Column("first_snapshot", BigInteger, nullable=False),
+    Column("restored", Boolean, nullable=False),
 )
 
 misses = Table(

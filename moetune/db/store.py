@@ -1,21 +1,26 @@
 """The store: runs, every trial, the best configs and their history."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Select, select, update
 
-from moetune.db import encoding, results, schema
+from moetune.db import encoding, results, schema, snapshots, undo, winners
 from moetune.db.database import Database
-from moetune.db.results import Outcome, Rollback
+from moetune.db.errors import UnknownSnapshotError
+from moetune.db.results import Outcome
 from moetune.db.runs import put_run, put_trials
-from moetune.spec import Device, Entry, Key, Run, Shape, Trial, device_id
+from moetune.spec import Config, Device, Entry, Key, Run, Shape, Toolchain, Trial, device_id
 from moetune.spec.bulk import collector_paused
 from moetune.spec.devices import find_device
+from moetune.spec.versions import installed_triton
 from moetune.table import Table, unknown_device
+from moetune.table.history import Fate, FormerWinner, Rollback
+from moetune.table.lookup import key_order
 from moetune.table.promotion import supersedes
+from moetune.table.toolchains import rows_for, slot_of
 
 __all__ = ["Changes", "Outcome", "Store", "count_outcomes"]
 
@@ -23,12 +28,21 @@ _ENTRIES = select(*encoding.ENTRY_COLUMNS)
 _BEST = _ENTRIES.where(schema.results.c.until.is_(None))
 
 
-class Changes(NamedTuple):
-    """What to pass to `Table.updated`, and the snapshot number of the result."""
-
+class _ChangedRows(NamedTuple):
     snapshot: int
     entries: list[Entry]
     devices: list[Device]
+
+
+class Changes(_ChangedRows):
+    """What to pass to `Table.updated`, and the snapshot number of the result.
+
+    Released programs unpack it into three values, so the rest are attributes only.
+    """
+
+    removed: Sequence[Entry] = ()  # rows that have gone, with no other in their place
+    withdrawn: Sequence[Entry] | None = None  # all of `Table.withdrawn`, if that has changed
+    identity: str = ""  # of the database
 
     @property
     def snapshot_number(self) -> int:
@@ -82,22 +96,47 @@ class Store(Database):
         with self.read() as connection:
             return [encoding.read_trial(row) for row in connection.execute(query)]
 
-    def best(self, key: Key) -> Entry | None:
+    def best(self, key: Key, toolchain: Toolchain | None = None) -> Entry | None:
+        """The key's row for a toolchain, by default this installation's; else another's."""
         with self.read() as connection:
             found = list(_entries(connection, _BEST.filter_by(key_id=encoding.key_id(key))))
-        return found[0] if found else None
+        triton = toolchain.triton if toolchain else installed_triton()
+        return next(iter(rows_for(found, triton)), None)
 
     def history(self, key: Key) -> list[Entry]:
-        """The key's former winners, latest first. The best config is not among them."""
+        """The key's former winners, latest first. Its best configs are not among them."""
         return self.histories([key])[0]
 
     def histories(self, keys: Iterable[Key]) -> list[list[Entry]]:
+        """`history` of each key. `former_winners` also says what became of each winner."""
+        key_ids = [encoding.key_id(key) for key in keys]
         with self.read() as connection:
-            return list(results.histories(connection, keys))
+            stored = winners.of_key_ids(connection, key_ids)
+        return [[past.entry for past in winners.former(stored[name])] for name in key_ids]
 
-    def save_best(self, entry: Entry) -> None:
-        """Make an entry best, whatever it replaces. The replaced winner becomes history."""
-        self.offer([entry], force=True)
+    def former_winners(
+        self, device: str | None = None, *, experts: int | None = None, ffn: int | None = None
+    ) -> list[FormerWinner]:
+        """Those that match the filters, each with its fate: key by key, and latest first.
+
+        Keys whose last row was withdrawn are among them.
+        """
+        columns = schema.results.c
+        filters = _given(device_id=device and device_id(device), experts=experts, ffn=ffn)
+        ended = select(columns.key_id).filter_by(**filters).where(columns.until.is_not(None))
+        with self.read() as connection:
+            stored = winners.by_key(connection, winners.WINNERS.where(columns.key_id.in_(ended)))
+        found = [past for rows in stored.values() for past in winners.former(rows)]
+        return sorted(found, key=lambda past: (key_order(past.entry.key), past.entry.key.tokens))
+
+    def barred_configs(self, key: Key) -> set[Config]:
+        """The key's configs, in brief, that were rolled back or withdrawn and not allowed since."""
+        with self.read() as connection:
+            return winners.barred_configs(winners.of_key(connection, key))
+
+    def save_best(self, entry: Entry) -> Outcome:
+        """Make an entry best for its Triton release, unless its config is barred."""
+        return self.offer([entry], force=True)[0]
 
     def offer(
         self,
@@ -110,7 +149,8 @@ class Store(Database):
     ) -> list[Outcome]:
         """Store results from elsewhere, all or none. Offering them again changes nothing.
 
-        An entry becomes best under the promotion rule, or with `force` regardless.
+        An entry becomes best under the promotion rule, or with `force` regardless of it.
+        A config that was rolled back or withdrawn never does.
         """
         with self.write() as connection:
             results.put_devices(connection, devices, overwrite=force)
@@ -119,10 +159,20 @@ class Store(Database):
             put_trials(connection, trials)
             return results.put(connection, entries, None if force else supersedes)
 
-    def rollback(self, keys: Iterable[Key]) -> list[Rollback]:
-        """Restore each key's previous config. Keys that have none are left as they are."""
+    def rollback(self, keys: Iterable[Key | Entry]) -> list[Rollback]:
+        """Restore the config before each key's latest, or before each row, where there is one."""
         with self.write() as connection:
-            return results.roll_back(connection, keys)
+            return undo.roll_back(connection, keys)
+
+    def withdraw(self, entries: Iterable[Entry]) -> list[Entry]:
+        """Stop serving these rows, stored or shipped. Returns those not withdrawn already."""
+        with self.write() as connection:
+            return undo.take_back(connection, entries, Fate.WITHDRAWN)
+
+    def allow(self, entries: Iterable[Entry]) -> list[Outcome]:
+        """Let rolled back or withdrawn rows compete again, starting now."""
+        with self.write() as connection:
+            return undo.allow(connection, entries)
 
     def table(
         self,
@@ -139,10 +189,13 @@ class Store(Database):
             query = _ENTRIES.where(columns.revision <= revision, standing)
         filters = _given(device_id=device and device_id(device), experts=experts, ffn=ffn)
         with self.read() as connection:
+            if revision is not None and not snapshots.has_snapshot(connection, revision):
+                raise _no_snapshot(connection, revision)
             devices = _devices(connection, 0, revision)
             if device is not None:
                 devices = [d for d in devices if device_id(d.name) == device_id(device)]
-            return Table(_entries(connection, query.filter_by(**filters)), devices)
+            withdrawn = list(_entries(connection, _withdrawn(revision).filter_by(**filters)))
+            return Table(_entries(connection, query.filter_by(**filters)), devices, withdrawn)
 
     def devices(self) -> list[Device]:
         """The devices whose limits were recorded."""
@@ -167,22 +220,60 @@ class Store(Database):
     def snapshot_number(self) -> int:
         """A number that grows whenever a best config or a device changes. Cheap to poll."""
         with self.read() as connection:
-            return results.snapshot_number(connection)
+            return snapshots.snapshot_number(connection)
 
     revision = snapshot_number  # the first release's name
+
+    def identity(self) -> str:
+        """Differs between databases, and changes with a restore."""
+        with self.read() as connection:
+            return snapshots.current_era(connection).id
+
+    def check_snapshot(self, number: int) -> None:
+        """Raise UnknownSnapshotError unless the number is one of this database's snapshots."""
+        with self.read() as connection:
+            if not snapshots.has_snapshot(connection, number):
+                raise _no_snapshot(connection, number)
 
     @collector_paused()
     def changes_since(self, revision: int) -> Changes:
         """The best configs and devices that changed after a snapshot number; 0 gives all."""
-        query = _BEST.where(schema.results.c.revision > revision)
+        columns = schema.results.c
+        barred = columns.barred_at > revision
+        ended = _ENTRIES.where(barred, columns.until == columns.barred_at)
+        # Two queries rather than OR, so that each uses its index.
+        marked = [select(columns.id).where(one) for one in (barred, columns.allowed_at > revision)]
         with self.read() as connection:
-            entries = list(_entries(connection, query))
-            devices = _devices(connection, revision)
-            return Changes(results.snapshot_number(connection), entries, devices)
+            entries = list(_entries(connection, _BEST.where(columns.revision > revision)))
+            number = snapshots.snapshot_number(connection)
+            changes = Changes(number, entries, _devices(connection, revision))
+            changes.identity = snapshots.current_era(connection).id
+            if revision and (gone := {slot_of(row): row for row in _entries(connection, ended)}):
+                refilled = set(map(slot_of, entries))
+                changes.removed = [row for slot, row in gone.items() if slot not in refilled]
+            if any(connection.execute(query.limit(1)).first() for query in marked):
+                changes.withdrawn = list(_entries(connection, _withdrawn(None)))
+            return changes
 
 
 def count_outcomes(outcomes: list[Outcome]) -> dict[str, int]:
     return {outcome.value: outcomes.count(outcome) for outcome in Outcome}
+
+
+def _no_snapshot(connection: Connection, number: int) -> UnknownSnapshotError:
+    latest = snapshots.snapshot_number(connection)
+    why = f"the latest is {latest}" if number > latest else "it is not in the restored backup"
+    return UnknownSnapshotError(f"there is no snapshot {number}: {why}")
+
+
+def _withdrawn(snapshot: int | None) -> Select[*tuple[Any, ...]]:
+    columns = schema.results.c
+    query = _ENTRIES.where(columns.barred_at > 0, columns.withdrawn).order_by(columns.barred_at)
+    query = query.order_by(columns.id)
+    if snapshot is None:
+        return query.where(columns.allowed_at.is_(None))
+    still = columns.allowed_at.is_(None) | (columns.allowed_at > snapshot)
+    return query.where(columns.barred_at <= snapshot, still)
 
 
 def _given(**filters: object) -> dict[str, object]:

@@ -41,6 +41,7 @@ def from_document(document: object) -> Table:
     return Table(
         records.read_all(document.get("entries"), "entries", records.entry_from_record),
         records.read_all(document.get("devices", []), "devices", records.device_from_record),
+        records.read_all(document.get("withdrawn", []), "withdrawn", records.entry_from_record),
     )
 
 
@@ -57,4 +58,7 @@ def check_version(version: object) -> None:
 
 def _head(table: Table) -> dict[str, Any]:
     devices = [records.device_to_record(device) for device in table.devices]
-    return {"format": FORMAT, "format_version": FORMAT_VERSION, "devices": devices}
+    head = {"format": FORMAT, "format_version": FORMAT_VERSION, "devices": devices}
+    if table.withdrawn:
+        head["withdrawn"] = [records.entry_to_record(entry) for entry in table.withdrawn]
+    return head

@@ -14,12 +14,13 @@ from moetune.spec.devices import CATALOGUE, cautious_device, find_device
 from moetune.spec.versions import installed_triton
 from moetune.table.query import Answer, Match, Query
 from moetune.table.series import MAX_TOKEN_RATIO, QUALIFIERS, Series, choose_imported, choose_tuned
+from moetune.table.toolchains import release_of, rows_for
 from moetune.table.verdicts import assumed_shape, why_unusable
 from moetune.table.vocabulary import FIRST_RELEASE, is_engine_key
 from moetune.targets import get_target
 from moetune.weights import dtypes
 
-__all__ = ["Table", "unknown_device", "why_unusable"]
+__all__ = ["Table", "key_order", "unknown_device", "why_unusable"]
 
 _DEFAULT = Key._field_defaults
 # Each op gives the sizes a meaning of its own, so its rows answer only the queries for that op.
@@ -27,9 +28,19 @@ _Layer = tuple[str, int, int | None, int, str]  # device id, E, H, F and op
 
 
 class Table:
-    """Best configs, immutable and indexed. Of two entries with one key, the later is kept."""
+    """Best configs, immutable and indexed: one for each key and Triton release.
 
-    def __init__(self, entries: Iterable[Entry] = (), devices: Iterable[Device] = ()) -> None:
+    Of two entries for one such place, the later is kept. `withdrawn` holds the rows that were
+    taken back, whose configs a shipped table must not supply either.
+    """
+
+    def __init__(
+        self,
+        entries: Iterable[Entry] = (),
+        devices: Iterable[Device] = (),
+        withdrawn: Iterable[Entry] = (),
+    ) -> None:
+        self.withdrawn = tuple(withdrawn)
         self._layers: dict[_Layer, tuple[Series, ...]] = {}
         self._devices: dict[str, Device] = {}
         self._names: dict[str, str] = {}
@@ -44,7 +55,7 @@ class Table:
             grouped[device_id(key.device), key.experts, key[3:]].append(entry)
         for rows in grouped.values():
             key = rows[0].key
-            layer = (device_id(key.device), key.experts, key.hidden, key.ffn, key.op)
+            layer = _layer_of(key)
             self._names.setdefault(layer[0], key.device)
             others = []
             for series in self._layers.get(layer, ()):
@@ -54,18 +65,51 @@ class Table:
                     others.append(series)
             self._layers[layer] = (*others, Series(rows))
 
-    def updated(self, entries: Iterable[Entry], devices: Iterable[Device] = ()) -> "Table":
-        """A table with these rows added or replaced. Only their part of the index is rebuilt."""
-        table = Table((), self.devices)
+    def _remove(self, entries: Iterable[Entry]) -> None:
+        slots: dict[Key, set[tuple[int, str]]] = defaultdict(set)
+        for entry in entries:
+            slots[entry.key.layer].add((entry.key.tokens, release_of(entry)))
+        for key, gone in slots.items():
+            kept = []
+            for series in self._layers.pop(_layer_of(key), ()):
+                if series.key[3:] != key[3:]:
+                    kept.append(series)
+                elif rows := [
+                    e for e in series.entries if (e.key.tokens, release_of(e)) not in gone
+                ]:
+                    kept.append(Series(rows))
+            if kept:
+                self._layers[_layer_of(key)] = tuple(kept)
+        if slots:
+            self._names = {layer[0]: self._names[layer[0]] for layer in self._layers}
+
+    def updated(
+        self,
+        entries: Iterable[Entry],
+        devices: Iterable[Device] = (),
+        removed: Iterable[Entry] = (),
+        withdrawn: Iterable[Entry] | None = None,
+    ) -> "Table":
+        """A table with these rows added or replaced. Only their part of the index is rebuilt.
+
+        The places of the `removed` rows are emptied first. `withdrawn`, if given, is the whole list.
+        """
+        table = Table((), self.devices, self.withdrawn if withdrawn is None else withdrawn)
         table._layers, table._names = dict(self._layers), dict(self._names)
+        table._remove(removed)
         table._add(entries, devices)
         return table
 
+    def for_triton(self, triton: str | None = None) -> "Table":
+        """One row of each key: the one that this Triton gets, by default the installed one."""
+        rows = rows_for(self.entries, triton or installed_triton())
+        return Table(rows, self.devices, self.withdrawn)
+
     @cached_property
     def layers(self) -> Mapping[Key, Sequence[Entry]]:
-        """The rows under each `Key.layer`, by ascending token count."""
+        """The rows under each `Key.layer`, by ascending token count, which may repeat."""
         every = [series for layer in self._layers.values() for series in layer]
-        every.sort(key=lambda series: _order(series.key))
+        every.sort(key=lambda series: key_order(series.key))
         return {series.key.layer: series.entries for series in every}
 
     @cached_property
@@ -96,6 +140,7 @@ class Table:
         """The part of the table that concerns one device."""
         wanted = device_id(name)
         table = Table((), [self._devices[wanted]] if wanted in self._devices else [])
+        table.withdrawn = tuple(e for e in self.withdrawn if device_id(e.key.device) == wanted)
         table._layers = {layer: s for layer, s in self._layers.items() if layer[0] == wanted}
         table._names = {wanted: self._names[wanted]} if wanted in self._names else {}
         return table
@@ -105,8 +150,8 @@ class Table:
     ) -> Answer:
         """The config for a query: a stored one that fits the device, else the default rule's.
 
-        `toolchain` is the caller's, against which staleness is judged; None means this
-        installation's. `device` gives the caller's real limits, where it knows them.
+        `toolchain` is the caller's, which chooses among a key's rows and judges staleness; None
+        means this installation's. `device` gives the caller's real limits, where it knows them.
         """
         name = device_id(query.device)
         device = device or self._devices.get(name) or find_device(query.device)
@@ -154,7 +199,12 @@ def unknown_device(name: str, stored: Iterable[str]) -> UnknownDeviceError:
     return UnknownDeviceError(f"unknown device {name!r}: {hint}")
 
 
-def _order(key: Key) -> tuple[object, ...]:
+def _layer_of(key: Key) -> _Layer:
+    return device_id(key.device), key.experts, key.hidden, key.ffn, key.op
+
+
+def key_order(key: Key) -> tuple[object, ...]:
+    """Sorts keys by device, layer and qualifiers."""
     return device_id(key.device), key.experts, key.hidden or 0, key.ffn, key.top_k or 0, key[6:]
 
 
@@ -188,7 +238,7 @@ def _from_series(
 ) -> Answer | str:
     """The closest row that the device can run, or why there is none."""
     unusable = ""
-    for index in series.near(key.tokens):
+    for index in series.near(key.tokens, toolchain.triton if toolchain else installed_triton()):
         entry = series.entries[index]
         tuned_at = entry.key.tokens
         if not entry.origin.is_known:

@@ -1,13 +1,28 @@
 """When a result replaces the best config of its key."""
 
+import time
 from dataclasses import replace
 
-from moetune.spec import Entry, Origin
+from moetune.spec import Entry
 from moetune.spec.versions import release
+from moetune.table.toolchains import trust
 from moetune.table.verdicts import brief_entry
 
-# A row of any other origin is never used, so it must not displace one that is.
-_TRUST = {Origin.IMPORTED: 1, Origin.REPLAYED: 2, Origin.MEASURED: 3}
+_CLOCK_SKEW_S = 60
+_EARLIEST_DATE = 1e9  # a clock that was never set counts from 1970 or 2000
+
+
+def is_in_future(entry: Entry) -> bool:
+    return entry.created_at > time.time() + _CLOCK_SKEW_S
+
+
+def _is_later(challenger: Entry, incumbent: Entry) -> bool:
+    """By their dates if both can be true, else by their arrival, where the challenger is last."""
+    if any(row.created_at < _EARLIEST_DATE or is_in_future(row) for row in (challenger, incumbent)):
+        return True
+    # A slow clock cannot be told by its dates, but its result may name the one that it followed.
+    follows = challenger.incumbent == incumbent.config != challenger.config != incumbent.incumbent
+    return follows or challenger.created_at >= incumbent.created_at
 
 
 def wins(challenger_us: float, incumbent_us: float, noise_us: float | None) -> bool:
@@ -16,12 +31,14 @@ def wins(challenger_us: float, incumbent_us: float, noise_us: float | None) -> b
 
 
 def supersedes(challenger: Entry, incumbent: Entry) -> bool:
-    """The promotion rule for a result from elsewhere: a push, a merge or an import."""
-    new_trust, old_trust = _TRUST.get(challenger.origin, 0), _TRUST.get(incumbent.origin, 0)
-    if new_trust != old_trust:
-        return new_trust > old_trust
+    """The promotion rule for a result from elsewhere: a push, a merge or an import.
+
+    The store holds a result only against the best row of its own Triton release.
+    """
+    if trust(challenger) != trust(incumbent):
+        return trust(challenger) > trust(incumbent)
     challenger, incumbent = brief_entry(challenger), brief_entry(incumbent)
-    later = challenger.created_at >= incumbent.created_at
+    later = _is_later(challenger, incumbent)
     if challenger.latency_us is None:
         return incumbent.latency_us is None and later
     if incumbent.latency_us is None:

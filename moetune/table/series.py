@@ -8,6 +8,7 @@ from moetune.ops import OPS
 from moetune.spec import Device, Entry, Key, Toolchain
 from moetune.spec.versions import release
 from moetune.table.query import Query
+from moetune.table.toolchains import preference, release_of
 from moetune.table.verdicts import why_stale
 from moetune.table.vocabulary import is_known
 from moetune.weights import BF16, FP16
@@ -17,17 +18,27 @@ MAX_TOKEN_RATIO = 2
 
 # In the order in which omitted qualifiers are settled. An omitted op is always the default one.
 QUALIFIERS = ("target", "dtype", "activation", "routing", "variant", "top_k")
+_KEPT_ORDERS = 8  # a service's callers may name any Triton
 
 
 class Series:
-    """The rows of one device, layer and set of qualifiers, by ascending token count."""
+    """The rows of one device, layer and set of qualifiers, by ascending token count.
 
-    __slots__ = ("_known", "_staleness", "checked_on", "entries", "key", "tokens")
+    A token count has a row for each Triton release. The last is the one for a caller whose Triton
+    is unknown, and so the one that the first release keeps when it reads them from a file.
+    """
+
+    __slots__ = ("_known", "_orders", "_staleness", "checked_on", "entries", "key", "tokens")
 
     def __init__(self, entries: Iterable[Entry]) -> None:
-        by_tokens = {entry.key.tokens: entry for entry in entries}
-        self.tokens = sorted(by_tokens)
-        self.entries = [by_tokens[tokens] for tokens in self.tokens]
+        by_slot = {(entry.key.tokens, release_of(entry)): entry for entry in entries}
+        self.entries = [by_slot[slot] for slot in sorted(by_slot)]
+        self.tokens = [entry.key.tokens for entry in self.entries]
+        # Where token counts repeat: for each caller's Triton, the indices with its choices first.
+        self._orders: dict[str | None, list[int]] | None = None
+        if len(set(self.tokens)) < len(self.tokens):
+            self._orders = {}
+            self.entries.sort(key=lambda entry: (entry.key.tokens, preference(entry, None)))
         self.key = self.entries[0].key
         # For each row, the last device found able to run it, to spare the lookup that check.
         self.checked_on: list[Device | None] = [None] * len(self.tokens)
@@ -49,8 +60,27 @@ class Series:
             self._staleness[index] = last
         return last[1]
 
-    def near(self, tokens: int) -> Iterable[int]:
-        """Indices of the rows within the ratio, closest first; of two equally close, the larger."""
+    def near(self, tokens: int, triton: str | None) -> Iterable[int]:
+        """Indices of the rows within the ratio, closest first; of two equally close, the larger.
+
+        The rows of one token count come in the order in which this Triton prefers them.
+        """
+        if self._orders is None:
+            return self._near(tokens)
+        if (order := self._orders.get(triton)) is None:
+            if len(self._orders) >= _KEPT_ORDERS:
+                self._orders.clear()
+            ranks = [(-row.key.tokens, preference(row, triton)) for row in self.entries]
+            order = sorted(range(len(ranks)), key=ranks.__getitem__, reverse=True)
+            self._orders[triton] = order
+        counts = dict.fromkeys(self.tokens[index] for index in self._near(tokens))
+        return [
+            index
+            for count in counts
+            for index in order[bisect_left(self.tokens, count) : bisect_right(self.tokens, count)]
+        ]
+
+    def _near(self, tokens: int) -> Iterable[int]:
         first = bisect_left(self.tokens, tokens / MAX_TOKEN_RATIO)
         last = bisect_right(self.tokens, tokens * MAX_TOKEN_RATIO)
         above = bisect_left(self.tokens, tokens)
@@ -87,12 +117,12 @@ def choose_imported(stored: Sequence[Series], query: Query, triton: str | None) 
         stored = _prefer_defaults(stored, ("target", "dtype"))
         _refuse_several(stored, ("target", "dtype"))
 
-    def preference(series: Series) -> tuple[object, ...]:
+    def rank(series: Series) -> tuple[object, ...]:
         # As SGLang does: the running Triton's table, else the newest.
         version = release(series.key.variant)
         return version == release(triton), version
 
-    return max(stored, key=preference, default=None)
+    return max(stored, key=rank, default=None)
 
 
 def _serves(key: Key, query: Query) -> bool:

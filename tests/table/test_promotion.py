@@ -18,12 +18,12 @@ def test_a_win_must_exceed_the_noise():
     [
         (entry(512, 32, 98.0), entry()),
         (entry(us=200.0), entry(512, 32, origin=Origin.REPLAYED)),
-        (entry(origin=Origin.REPLAYED), imported(created_at=2e9)),
-        (imported(512, 32, created_at=2e9), imported()),
-        (entry(512, 32, 110.0, toolchain=replace(TOOLS, triton="3.10.0")), entry(created_at=2e9)),
-        (entry(512, 32, 110.0, toolchain=NEW_KERNEL, created_at=2e9), entry()),
-        (entry(us=110.0, toolchain=replace(TOOLS, driver="590"), created_at=2e9), entry()),
-        (entry(512, 32, 110.0, incumbent=tile(), incumbent_us=120.0, created_at=2e9), entry()),
+        (entry(origin=Origin.REPLAYED), imported(created_at=1.5e9)),
+        (imported(512, 32, created_at=1.5e9), imported()),
+        (entry(512, 32, 110.0, toolchain=replace(TOOLS, triton="3.10.0")), entry(created_at=1.5e9)),
+        (entry(512, 32, 110.0, toolchain=NEW_KERNEL, created_at=1.5e9), entry()),
+        (entry(us=110.0, toolchain=replace(TOOLS, driver="590"), created_at=1.5e9), entry()),
+        (entry(512, 32, 110.0, incumbent=tile(), incumbent_us=120.0, created_at=1.5e9), entry()),
     ],
     ids=["faster", "measured", "replayed", "later", "triton", "kernel", "re-timed", "head-to-head"],
 )  # fmt: skip
