@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from moetune.errors import MoetuneError
-from moetune.spec import Device
+from moetune.spec import Device, Shape
 from moetune.tuner.workers.cuda import Card, Graph
 from moetune.tuner.workers.messages import describe
 
@@ -27,6 +27,13 @@ Call = Callable[[], Any]
 
 class UnsupportedError(Exception):
     """A peer that has nothing to run for this case."""
+
+
+def require_plain_swiglu(shape: Shape) -> None:
+    if shape.activation != "silu" or shape.weights.scaled:
+        raise UnsupportedError("it is set up for 16-bit SwiGLU experts")
+    if shape.ep_size > 1:
+        raise UnsupportedError("it takes no expert map")
 
 
 @dataclass

@@ -1,22 +1,23 @@
 """`bench layer`: the whole expert layer, routing given, beside its peers."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
 from importlib import import_module
 from statistics import fmean
-
-import torch
+from typing import Any
 
 from moetune.bench import torch_peers
-from moetune.bench.contest import OURS, Call, UnsupportedError, compete
+from moetune.bench.contest import OURS, Call, UnsupportedError, compete, require_plain_swiglu
 from moetune.bench.report import Report, Row
 from moetune.ops import LayerInputs, get_op, reference
 from moetune.runtime.resolver import Resolution, Resolver
-from moetune.spec import Device, Origin, Shape, UnorderedShape
+from moetune.spec import Origin, Shape
 from moetune.table.query import Query
 from moetune.targets import NATIVE, get_target
 from moetune.targets.native import binding as native
 from moetune.tuner.routing import Routing
+from moetune.tuner.workers.cuda import Card
 from moetune.tuner.workers.workload import Workload, Workloads
 
 UNORDERED = f"{OURS}-unordered"
@@ -26,7 +27,8 @@ PEERS = {
     "vllm-serving": VLLM,
     "vllm-tuned": VLLM,
     "torch": "torch",
-    "flashinfer": "flashinfer.fused_moe",
+    "flashinfer": "moetune.bench.flashinfer_peer",
+    "tileops": "tileops.moe",
 }
 
 
@@ -52,35 +54,85 @@ def run(
         resolver = resolvers[routing.name]
         workloads = Workloads(shape, routing, 0, device, card.place)
         for count in tokens:
-            work, found = workloads[count], resolver.resolve(device, shape, count)
-            contenders: dict[str, Callable[[LayerInputs], Call]] = {
-                OURS: partial(native.bind, shape, config=found.config),
-                "vllm": partial(_vllm, shape),
-                "vllm-serving": partial(_vllm_serving, shape),
-                "vllm-tuned": partial(_vllm_tuned, shape, resolver, device, routing.name),
-                "torch": partial(_torch, shape),
-                "flashinfer": partial(_flashinfer, shape),
-            }
-            details = {"config": dict(found.config), "source": found.source}
-            ours = [OURS]
-            if unordered:
-                config = resolver.resolve(device, UnorderedShape.like(shape), count).config
-                contenders[UNORDERED] = partial(native.bind, shape, config=config)
-                details["unordered_config"] = dict(config)
-                ours.append(UNORDERED)
-            outcome = compete(
-                card,
-                {name: contenders[name] for name in (*ours, *peers)},
-                work.calls,
-                partial(reference.output_error, expected=work.expected),
-                shape.weights.tolerance,
-            )
-            case = case_of(shape, count) | {"routing": routing.name}
-            shown = _rates(shape, work, outcome.latency_us[OURS]) | {"match": match_of(found)}
-            if shape.dtype == "fp8_block":
-                shown |= {f"{name} error": f"{e:.4f}" for name, e in outcome.error.items()}
-            report.add(Row(case, work.floor_us, outcome, shown, details))
-        del workloads, work  # before the next layer's weights are drawn
+            case = _Case(card, shape, routing.name, workloads[count], resolver)
+            report.add(case.measure([OURS, *([UNORDERED] if unordered else []), *peers]))
+        del workloads, case  # before the next layer's weights are drawn
+
+
+@dataclass
+class _Case:
+    """One row: a layer at one token count, and how each contender binds a call of it."""
+
+    card: Card
+    shape: Shape
+    routing: str
+    work: Workload
+    resolver: Resolver
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def measure(self, names: Sequence[str]) -> Row:
+        shape, work = self.shape, self.work
+        found = self._resolve(shape)
+        self.details |= {"config": dict(found.config), "source": found.source}
+        contenders: dict[str, Callable[[LayerInputs], Call]] = {
+            OURS: partial(native.bind, shape, config=found.config),
+            UNORDERED: self._unordered,
+            "vllm": lambda inputs: import_module(VLLM).experts_function(shape, inputs),
+            "vllm-serving": lambda inputs: import_module(VLLM).experts_class(shape, None, inputs),
+            "vllm-tuned": self._vllm_tuned,
+            "torch": lambda inputs: partial(torch_peers.layer, shape, inputs),
+            "flashinfer": lambda inputs: self._flashinfer.bind(inputs),
+            "tileops": self._tileops,
+        }
+        outcome = compete(
+            self.card,
+            {name: contenders[name] for name in names},
+            work.calls,
+            partial(reference.output_error, expected=work.expected),
+            shape.weights.tolerance,
+        )
+        case = case_of(shape, len(work.expected))
+        case |= {"ep": shape.ep_size, "routing": self.routing}
+        shown = _rates(shape, work, outcome.latency_us[OURS]) | {"match": match_of(found)}
+        if shape.weights.scaled:
+            shown |= {f"{name} error": f"{e:.4f}" for name, e in outcome.error.items()}
+        return Row(case, work.floor_us, outcome, shown, self.details)
+
+    def _resolve(self, shape: Shape) -> Resolution:
+        return self.resolver.resolve(self.card.device, shape, len(self.work.expected))
+
+    def _unordered(self, inputs: LayerInputs) -> Call:
+        config = self._resolve(self.shape.in_variant(self.shape.ep_size, unordered=True)).config
+        self.details["unordered_config"] = dict(config)
+        return native.bind(self.shape, inputs, config)
+
+    def _vllm_tuned(self, inputs: LayerInputs) -> Call:
+        device = self.card.device
+        table = self.resolver.open(device).table
+        for profile in (self.routing, "uniform"):
+            query = Query.of(device.name, self.shape, len(inputs.hidden), "vllm", profile)
+            answer = table.lookup(query, device=device)
+            entry = answer.entry
+            if answer.match == "exact" and entry and entry.origin is not Origin.IMPORTED:
+                call: Call = import_module(VLLM).experts_class(self.shape, answer.config, inputs)
+                return call
+        raise UnsupportedError("no row is stored; run moetune tune --target vllm")
+
+    @cached_property
+    def _flashinfer(self) -> Any:
+        layer = import_module(PEERS["flashinfer"]).Layer(self.card, self.shape, self.work.calls)
+        self.details["flashinfer_tactic"] = layer.tactic
+        return layer
+
+    def _tileops(self, x: LayerInputs) -> Call:
+        require_plain_swiglu(self.shape)
+        return partial(_tileops_op(), x.hidden, x.w_up, x.w_down, x.topk_weights, x.topk_ids)
+
+
+@cache
+def _tileops_op() -> Any:
+    """With its default configs. One op takes any sizes, and holds the kernels that it compiled."""
+    return import_module(PEERS["tileops"]).FusedMoEExpertsFwdOp()
 
 
 def case_of(shape: Shape, tokens: int) -> dict[str, object]:
@@ -94,55 +146,10 @@ def match_of(found: Resolution) -> str:
 
 def _rates(shape: Shape, work: Workload, latency_us: float) -> dict[str, object]:
     """Ours, counting useful work only: live routes, and each byte once."""
-    live = [call.topk_ids[call.topk_ids >= 0] for call in work.calls]
-    flops = get_op(shape.op).flops(shape, 1) * fmean(len(ids) for ids in live) / shape.top_k
+    live = [ids[ids >= 0] for ids in (call.local_ids() for call in work.calls)]
+    route_flops = get_op(shape.op).flops(shape.in_variant(), 1) / shape.top_k
+    flops = route_flops * fmean(len(ids) for ids in live)
     moved = get_op(shape.op).moved_bytes(
         shape, len(work.expected), fmean(len(set(ids.tolist())) for ids in live)
     )
     return {"TFLOPS": flops / latency_us / 1e6, "GB/s": moved / latency_us / 1e3}
-
-
-def _vllm(shape: Shape, inputs: LayerInputs) -> Call:
-    call: Call = import_module(VLLM).experts_function(shape, inputs)
-    return call
-
-
-def _vllm_serving(shape: Shape, inputs: LayerInputs) -> Call:
-    call: Call = import_module(VLLM).experts_class(shape, None, inputs)
-    return call
-
-
-def _vllm_tuned(
-    shape: Shape, resolver: Resolver, device: Device, routing: str, inputs: LayerInputs
-) -> Call:
-    table = resolver.open(device).table
-    for profile in (routing, "uniform"):
-        query = Query.of(device.name, shape, len(inputs.hidden), "vllm", profile)
-        answer = table.lookup(query, device=device)
-        if answer.match == "exact" and answer.entry and answer.entry.origin is not Origin.IMPORTED:
-            call: Call = import_module(VLLM).experts_class(shape, answer.config, inputs)
-            return call
-    raise UnsupportedError("no row is stored; run moetune tune --target vllm")
-
-
-def _torch(shape: Shape, inputs: LayerInputs) -> Call:
-    return partial(torch_peers.layer, shape, inputs)
-
-
-def _flashinfer(shape: Shape, inputs: LayerInputs) -> Call:
-    if shape.activation != "silu" or shape.dtype == "fp8_block":
-        raise UnsupportedError("it is set up for 16-bit SwiGLU experts")
-    fused = import_module(PEERS["flashinfer"]).cutlass_fused_moe
-    up_then_gate = torch.roll(inputs.w_up, shape.ffn, 1)  # its layout, made outside the timing
-    output = torch.empty_like(inputs.hidden)
-
-    def call() -> torch.Tensor:
-        fused(
-            input=inputs.hidden, token_selected_experts=inputs.topk_ids,
-            token_final_scales=inputs.topk_weights, fc1_expert_weights=up_then_gate,
-            fc2_expert_weights=inputs.w_down, output_dtype=output.dtype, quant_scales=[],
-            output=output,
-        )  # fmt: skip
-        return output
-
-    return call

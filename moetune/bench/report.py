@@ -15,7 +15,9 @@ from moetune.targets.native.revision import native_revision
 from moetune.tuner.workers.cuda import Card
 from moetune.tuner.workers.messages import describe
 
-_PACKAGES = ("torch", "triton", "vllm", "flashinfer-python", "deep_gemm")
+_PACKAGES = ("torch", "triton", "vllm", "flashinfer-python", "tileops", "deep_gemm")
+# Our modules that need a peer's package.
+_PEER_PACKAGES = {"moetune.bench.vllm_peers": "vllm", "moetune.bench.flashinfer_peer": "flashinfer"}
 
 
 @dataclass
@@ -65,7 +67,7 @@ class Report:
                 import_module(module)
             except Exception as error:
                 cause = str(error) if isinstance(error, InputError) else describe(error)
-                package = "vllm" if "vllm" in module else module.partition(".")[0]
+                package = _PEER_PACKAGES.get(module, module.partition(".")[0])
                 self.missing[name] = cause if util.find_spec(package) else "not installed"
         return [name for name in modules if name not in self.missing]
 

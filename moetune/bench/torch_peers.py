@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from moetune.bench.contest import UnsupportedError
+from moetune.bench.contest import UnsupportedError, require_plain_swiglu
 from moetune.ops import LayerInputs
 from moetune.spec import Shape
 
@@ -27,8 +27,7 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
 
 def layer(shape: Shape, inputs: LayerInputs) -> Tensor:
     """The expert layer on two calls of torch._grouped_mm."""
-    if shape.activation != "silu" or shape.dtype == "fp8_block":
-        raise UnsupportedError("it is written for 16-bit SwiGLU experts")
+    require_plain_swiglu(shape)
     rows, offsets, position = permute(inputs.hidden, inputs.topk_ids, shape.experts)
     gate, up = grouped_mm(rows, inputs.w_up.mT, offsets[1:]).chunk(2, dim=1)
     results = grouped_mm(functional.silu(gate) * up, inputs.w_down.mT, offsets[1:])

@@ -24,6 +24,7 @@ def experts_function(shape: Shape, inputs: LayerInputs) -> Call:
     return partial(
         fused_experts, inputs.hidden, inputs.w_up, inputs.w_down, inputs.topk_weights,
         inputs.topk_ids, activation=MoEActivation(shape.activation),
+        global_num_experts=shape.experts * shape.ep_size, expert_map=inputs.expert_map,
         quant_config=target._quantization(shape, inputs),
     )  # fmt: skip
 

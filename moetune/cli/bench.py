@@ -14,13 +14,17 @@ import typer
 from moetune.bench import cases
 from moetune.cli.options import Db, Json, Unordered
 from moetune.cli.output import note, print_json, print_table, say
-from moetune.cli.shape import with_shape
+from moetune.cli.shape import ShapeFlags, with_shape
 from moetune.errors import InputError, MoetuneError
-from moetune.spec import MAX_TOKENS, Shape, check_choice, check_size, settings
+from moetune.files.text import parse_json, write_atomic
+from moetune.spec import MAX_EXPERTS, MAX_TOKENS, Shape, check_choice, check_size, settings
+from moetune.targets import NATIVE
 from moetune.tuner.request import parse_numbers, parse_shape
+from moetune.weights import dtype_name
 
 if TYPE_CHECKING:
     from moetune.bench.report import Report, Row
+    from moetune.bench.serve import ServeReport
 
 Tokens = Annotated[str | None, typer.Option(metavar="T,...", help="Token counts.")]
 Shapes = Annotated[
@@ -31,19 +35,20 @@ Peers = Annotated[
     str | None, typer.Option(metavar="NAME,...", help="The peers to run, or none. Default: all.")
 ]
 Out = Annotated[Path, typer.Option(metavar="FOLDER", help="Where the table, JSON and plot go.")]
+Table = tuple[list[str], list[list[object]]]
 _OUT = Path("out/bench")
 
 
 def register(app: typer.Typer) -> None:
     bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
-    for command in (layer, breakdown, permute, block_m, grouped_mm):
+    for command in (layer, breakdown, permute, block_m, grouped_mm, serve):
         bench.command(command.__name__.replace("_", "-"))(command)
     app.add_typer(bench, name="bench", help="Time the native kernels beside their peers.")
 
 
 @with_shape
 def layer(
-    shape: Shape | None,
+    shape: ShapeFlags,
     shapes: Shapes = None,
     tokens: Tokens = None,
     routing: Annotated[
@@ -56,7 +61,11 @@ def layer(
     out: Out = _OUT,
     as_json: Json = False,
 ) -> None:
-    """The expert layer, routing given. Peers: vllm, vllm-serving, vllm-tuned, torch, flashinfer."""
+    """The expert layer, routing given.
+
+    Peers: flashinfer, tileops, vllm, vllm-serving, vllm-tuned, torch. With --ep, a --shape is one
+    rank's share of the layer.
+    """
     from moetune.tuner.routing import parse_routing
 
     chosen, counts = _layers(shape, shapes, tokens)
@@ -70,7 +79,7 @@ def layer(
 
 @with_shape
 def breakdown(
-    shape: Shape | None,
+    shape: ShapeFlags,
     shapes: Shapes = None,
     tokens: Tokens = None,
     peers: Peers = None,
@@ -80,6 +89,8 @@ def breakdown(
 ) -> None:
     """Each stage of the staged and of the fused layer, top-k included. Peer: vllm."""
     chosen, counts = _layers(shape, shapes, tokens)
+    if any(one.ep_size > 1 for one in chosen):
+        raise InputError("breakdown routes to all experts, so it takes no --ep")
     with _measuring("breakdown", out) as report:
         from moetune.bench.breakdown import run, stage_table
 
@@ -126,16 +137,69 @@ def grouped_mm(
     _publish(report, out, as_json)
 
 
+def serve(
+    model: Annotated[
+        str | None,
+        typer.Option(
+            help="A config.json, its folder, or a hub id. Default: Qwen3-30B-A3B's sizes."
+        ),
+    ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="The experts' format, like fp8_block. Default: the model's.")
+    ] = None,
+    layers: Annotated[int | None, typer.Option(help="Keep only this many layers.")] = None,
+    engine_args: Annotated[
+        str, typer.Option(metavar="JSON", help="Keywords of vllm.LLM, for both engines.")
+    ] = "{}",
+    together: Annotated[
+        bool, typer.Option("--together", help="Load both engines at once, and time them in turns.")
+    ] = False,
+    out: Out = _OUT,
+    as_json: Json = False,
+) -> None:
+    """Prefill and decode in a real vLLM on seeded weights, with and without the plug-in."""
+    from moetune.bench.seeded_model import QWEN3_30B_A3B, model_config
+    from moetune.bench.serve import run
+    from moetune.models.source import load_model_document
+
+    options = parse_json(engine_args, "--engine-args")
+    if not isinstance(options, dict):
+        raise InputError('--engine-args must be a JSON object, like {"max_num_seqs": 512}')
+    base = QWEN3_30B_A3B if model is None else load_model_document(model)
+    config = model_config(base, dtype and dtype_name(dtype), layers)
+    _check_folder(out)
+    if util.find_spec("vllm") is None:
+        raise InputError("bench serve needs vLLM, which is not installed")
+    out.mkdir(parents=True, exist_ok=True)
+    report = run(config, options, together, out, note)
+    note(f"Wrote {_print_and_save(report, out, as_json)}.txt and .json.")
+    report.check_agreement()
+
+
 def _layers(
-    shape: Shape | None, shapes: Sequence[str] | None, tokens: str | None
+    flags: ShapeFlags, shapes: Sequence[str] | None, tokens: str | None
 ) -> tuple[Sequence[Shape], Sequence[int]]:
-    named = [*filter(None, [shape]), *map(parse_shape, shapes or ())]
+    named = [_on_rank(parse_shape(text), flags.ep) for text in shapes or ()]
+    if flags.given and not (shapes and flags == ShapeFlags(ep=flags.ep)):
+        named.insert(0, flags.settled(NATIVE).complete())
     counts: Sequence[int] = cases.OTHER_TOKENS if named else cases.REFERENCE_TOKENS
     if tokens is not None:
         counts = parse_numbers("token counts", tokens)
     for count in counts:
         check_size("a token count", count, MAX_TOKENS)
     return named or cases.REFERENCE_LAYERS, counts
+
+
+def _on_rank(shape: Shape, ep_size: int | None) -> Shape:
+    if ep_size is None:
+        return shape
+    check_size("--ep", ep_size, MAX_EXPERTS)
+    return shape.in_variant(ep_size)
+
+
+def _check_folder(out: Path) -> None:
+    if any(path.exists() and not path.is_dir() for path in (out, *out.parents)):
+        raise InputError(f"--out must be a folder, and {out} cannot be one")
 
 
 def _names(peers: str | None) -> list[str] | None:
@@ -148,8 +212,7 @@ def _names(peers: str | None) -> list[str] | None:
 def _measuring(benchmark: str, out: Path) -> Iterator["Report"]:
     from moetune.spec.devices import local_device
 
-    if any(path.exists() and not path.is_dir() for path in (out, *out.parents)):
-        raise InputError(f"--out must be a folder, and {out} cannot be one")
+    _check_folder(out)
     local_device()  # says so if torch or a GPU is missing
     import torch
 
@@ -168,11 +231,8 @@ def _show_progress(row: "Row") -> None:
     note(f"{row.label}: {times}")
 
 
-def _publish(
-    report: "Report", out: Path, as_json: bool, *more: tuple[list[str], list[list[object]]]
-) -> None:
-    from moetune.files.text import write_atomic
-
+def _print_and_save(report: "Report | ServeReport", out: Path, as_json: bool, *more: Table) -> Path:
+    """Returns the files' path, less the suffix."""
     with redirect_stdout(io.StringIO()) as text:
         for columns, rows in (*more, report.table()):
             print_table(columns, rows)
@@ -187,6 +247,11 @@ def _publish(
     stem = out / report.benchmark
     write_atomic(stem.with_suffix(".txt"), text.getvalue())
     write_atomic(stem.with_suffix(".json"), json.dumps(document, indent=1))
+    return stem
+
+
+def _publish(report: "Report", out: Path, as_json: bool, *more: Table) -> None:
+    stem = _print_and_save(report, out, as_json, *more)
     if util.find_spec("matplotlib") is None:
         note(f"Wrote {stem}.txt and .json; the plot needs moetune's bench extra.")
         return

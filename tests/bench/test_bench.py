@@ -137,6 +137,14 @@ def test_the_unordered_layer_runs_beside_the_ordered_one(bench):
     assert list(row["latency_us"]) == ["moetune", "moetune-unordered"]
 
 
+def test_an_expert_parallel_rank_counts_its_own_routes(bench):
+    flags = "--shape", f"2,2,64,32,{cases.DTYPE}", "--ep", 4, "--tokens", 16, "--peers", "torch"
+    [row] = bench("layer", *flags)[0]["results"]
+    assert (row["E"], row["ep"], row["skipped"]) == (2, 4, {"torch": "it takes no expert map"})
+    routes = row["TFLOPS"] * 1e6 * row["latency_us"]["moetune"] / (2 * 64 * 96)
+    assert 2 <= routes <= 16  # about a quarter of the 32
+
+
 def test_grouped_mm_in_both_layouts(bench, monkeypatch):
     monkeypatch.setattr(cases, "GROUPED_GEMMS", [(2, 16, 32, 64)])
     found, _ = bench("grouped-mm", "--peers", "torch")
@@ -174,11 +182,13 @@ def test_grouped_mm_uses_stored_rows_and_reports_what_ran(bench, monkeypatch, tm
 
 
 def test_a_missing_peer_is_named(bench, monkeypatch):
-    for module in ("flashinfer", "flashinfer.fused_moe"):
+    monkeypatch.delitem(sys.modules, "moetune.bench.flashinfer_peer", raising=False)
+    for module in ("flashinfer", "tileops", "tileops.moe"):
         monkeypatch.setitem(sys.modules, module, None)
-    found, text = bench("layer", *LAYER, "--peers", "flashinfer")
+    found, text = bench("layer", *LAYER, "--peers", "flashinfer,tileops")
     assert found["speedup"] == {}
     assert "flashinfer was not run: not installed" in text
+    assert "tileops was not run: not installed" in text
 
 
 def test_wrong_output_is_never_timed_and_turns_are_shuffled():
@@ -222,6 +232,8 @@ def test_bad_input(bench, cli, tmp_path):
     assert "token count" in cli.refused("bench", "layer", "--tokens", "0", *out)
     assert "absent.db" in cli.refused("bench", "layer", "--db", tmp_path / "absent.db", *out)
     assert "silu" in cli.refused("bench", "breakdown", "--shape", "4,2,64,32,fp16,gelu", *out)
+    assert "--ep" in cli.refused("bench", "layer", *LAYER, "--ep", "0", *out)
+    assert "no --ep" in cli.refused("bench", "breakdown", *LAYER, "--ep", "2", *out)
     assert not (tmp_path / "out").exists()
 
 
