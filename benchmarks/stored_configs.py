@@ -44,11 +44,10 @@ def check(source: str, db: str, shape_text: str) -> bool:
     passed, native = bool(stored), get_target(NATIVE)
     for tokens, config in stored.items():
         x = workloads[tokens].calls[-1]
-        found = moetune.explain(x.w_down, shape.top_k, tokens, activation=shape.activation)
-        out = moetune.fused_experts(
-            x.hidden, x.w_up, x.w_down, x.topk_weights, x.topk_ids, activation=shape.activation,
-            w_gate_up_scale=x.w_up_scale, w_down_scale=x.w_down_scale,
-        )  # fmt: skip
+        options = {"activation": shape.activation, "w_down_scale": x.w_down_scale}
+        found = moetune.explain(x.w_down, shape.top_k, tokens, **options)
+        operands = (x.hidden, x.w_up, x.w_down, x.topk_weights, x.topk_ids)
+        out = moetune.fused_experts(*operands, w_gate_up_scale=x.w_up_scale, **options)
         error = reference.output_error(out, workloads[tokens].expected)
         right = (found.match, found.source) == ("exact", source)
         right = right and native.brief(shape, found.config) == native.brief(shape, config)

@@ -9,6 +9,7 @@ from multiprocessing.connection import wait
 
 from moetune.errors import InputError, NoGpuError
 from moetune.spec import DEFAULT_TOKENS, Config, Device, Origin
+from moetune.spec.settings import usable_cores
 from moetune.targets import NATIVE, get_target
 from moetune.tuner.backend import Readiness
 from moetune.tuner.blame import Blame
@@ -71,7 +72,7 @@ class GpuBackend:
             raise InputError(f"there is no GPU {max(gpus)}: {gpu_count} visible, counted from 0")
         pool = MeasurerPool(self._zygote, gpus[: len(self.tokens)], self._opening, self.costs)
         self._measurers = self._pools.enter_context(closing(pool))
-        size = self.costs.compile_workers = min(_MAX_COMPILERS, max(1() - 1))
+        size = self.costs.compile_workers = min(_MAX_COMPILERS, max(1, usable_cores() - 1))
         builds = Builds(self._zygote, size, self._limits, self.costs)
         self._builds = self._pools.enter_context(closing(builds))
         self._kernels = ConfigKernels(builds)
