@@ -63,7 +63,8 @@ def compile_launches(launches: Sequence[Launch], device: Device, processes: int)
     """
     if INTERPRETED:
         return []
-    missing, distinct = {}, []
+    missing: dict[Any, Any] = {}
+    distinct = []
     for launch in launches:
         found = missing_binary(launch.kernel, *launch.arguments, **launch.named)
         if found.keys() - missing.keys():

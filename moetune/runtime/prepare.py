@@ -128,9 +128,9 @@ def warm_up_like(
 
     The arguments are only looked at. For a shape that is warm already, this costs next to nothing.
     """
-    scales = {"w_up_scale": w_gate_up_scale, "w_down_scale": w_down_scale}
+    options |= {"w_up_scale": w_gate_up_scale, "w_down_scale": w_down_scale}
     tensors = hidden, w_gate_up, w_down, topk_weights, topk_ids
-    call = checked_call(*tensors, activation=activation, **scales, **options)
+    call = checked_call(*tensors, activation=activation, **options)
     current, ranks = active.current(), active.ranks_of(w_down, call.routes.expert_map, ep_size)
     layer = active.LayerKey.of(w_down, w_down_scale, topk_ids.shape[1], activation, ranks)
     if config is not None:

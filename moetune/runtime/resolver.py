@@ -86,7 +86,7 @@ class Resolver:
         if shape.unordered and untuned and not answer.config.get("down_scatter"):
             # The rule makes no use of the freedom here, so the ordered layer's rows are better.
             return replace(self.resolve(device, shape.in_variant(shape.ep_size), tokens), miss=miss)
-        tuned_at = answer.entry and answer.entry.key.tokens
+        tuned_at = answer.entry.key.tokens if answer.entry else None
         return Resolution(
             answer.config, answer.match, source, answer.stale, answer.reason, miss, tuned_at
         )

@@ -47,7 +47,7 @@ class OpenEnum(StrEnum):
 
     @property
     def is_known(self) -> bool:
-        return self._value_ in self._value2member_map_
+        return type(self).__members__.get(self._name_) is self
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return _unpickle_member, (type(self), self._value_)

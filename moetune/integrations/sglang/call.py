@@ -12,7 +12,7 @@ _UNGATED = {"silu": "silu_no_mul", "gelu": "gelu_no_mul", "relu2": "relu2_no_mul
 _DENSE = {torch.bfloat16: BF16, torch.float16: FP16}
 # By the sides of the two GEMMs' blocks of scales. Where tensor parallelism cuts through a block,
 # SGLang narrows it along F alone: to 64 x 128 in the up weights, and 128 x 64 in the down weights.
-_BLOCK_FP8 = {
+_BLOCK_FP8: dict[tuple[int, ...], WeightFormat] = {
     (128, 128, 128, 128): BLOCK_FP8,
     (64, 128, 128, 64): BLOCK64_FP8,
     (64, 64, 64, 64): BLOCK64_FP8,
