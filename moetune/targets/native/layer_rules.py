@@ -25,6 +25,8 @@ from moetune.targets.native.space import (
 from moetune.weights import BF16, BLOCK64_FP8, BLOCK_FP8, FP32, WeightFormat
 from moetune.weights.dense import SIXTEEN_BIT
 
+_SHORT_K = 1024  # up to here, a tile's start and end are much of its time
+
 
 def _problems(shape: Shape, tokens: int) -> dict[str, tuple[int, int, int, int, WeightFormat]]:
     """Each GEMM as groups, rows, n, k and the weights' format."""
@@ -75,7 +77,7 @@ def _tma_gemm(
     if weights.scaled and device.capability == 90:
         return SPECIALIZED_FP8
     if weights.scaled:
-        short = k <= 1024  # a tile's start and end are then much of its time
+        short = k <= _SHORT_K
         return GemmConfig(64, 128, 128, 3 if short else 4, 4, tma=1, persistent=int(short))
     if device.capability == 90:
         # A tile shrinks to its rows, so spare height costs little. With very many tiles to an
@@ -97,6 +99,8 @@ def default_gemm(
     """A config for `rows` rows in all, times one [n, k] matrix for each group."""
     if weights is BLOCK64_FP8:
         gemm = for_narrow_blocks(default_gemm(device, groups, rows, n, k, BLOCK_FP8))
+        if gemm.block_m == 64 and gemm.tma and k <= _SHORT_K:
+            gemm = replace(gemm, persistent=1)
     elif device.capability >= 90 and weights is not FP32:
         gemm = _tma_gemm(device, groups, rows, n, k, weights)
     else:

@@ -100,7 +100,7 @@ def _specialized(device: Device) -> Iterator[GemmConfig | None]:
 def for_narrow_blocks(gemm: GemmConfig) -> GemmConfig:
     """A block FP8 config, for blocks of 64. A step has half the bytes, so the ring is deeper."""
     if gemm.specialized:
-        return GemmConfig(128, 128, 64, 4, 8, tma=1)
+        return GemmConfig(64, 128, 64, 5, 4, tma=1)
     return replace(gemm, block_n=min(gemm.block_n, 128), block_k=64, stages=gemm.stages + 1)
 
 
