@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from cutlass import cute
+from cutlass import cute  # type: ignore[import-not-found]
 from flashinfer.jit.cute_dsl_core import cute_dsl_cache_disabled
 
 from moetune.spec import settings

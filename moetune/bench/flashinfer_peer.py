@@ -23,6 +23,7 @@ _INTERLEAVED_ROWS = 32
 _SEARCH_ROUNDS = 7
 _MANY_TOKENS = 2**16  # enough for FlashInfer to offer all its tactics
 _MAX_COMPILERS = 16  # each has a CUDA context
+_COMPILERS_EXPERTS = 4
 
 
 class Layer:
@@ -54,7 +55,7 @@ class Layer:
 
 def interleave(w_up: Tensor) -> Tensor:
     """Its layout: 32 up rows, then their 32 gate rows, and so on."""
-    halves = w_up.unflatten(1, (2, -1, _INTERLEAVED_ROWS))
+    halves: Tensor = w_up.unflatten(1, (2, -1, _INTERLEAVED_ROWS))
     return halves.flip(1).transpose(1, 2).reshape(w_up.shape)
 
 
@@ -91,14 +92,13 @@ def _markers(shape: Shape, tactic: Tactic) -> list[Path]:
 
 
 def _compile(shape: Shape, tactic: Tactic) -> None:
-    """Run one token through as few experts as will do."""
+    """Run one token, holding only a few of the experts, as an expert-parallel rank would."""
     flashinfer_cache.install()
-    small = Shape(shape.top_k, shape.top_k, shape.hidden, shape.ffn, shape.dtype)
     zeros = partial(torch.zeros, dtype=getattr(torch, shape.weights.token_dtype), device="cuda")
-    w_up = zeros(small.experts, small.up_width, small.hidden)
-    w_down = zeros(small.experts, small.hidden, small.ffn)
-    ids = torch.arange(small.top_k, dtype=torch.int32, device="cuda")[None]
-    _run(small, LayerInputs(zeros(1, small.hidden), w_up, w_down, ids.float(), ids), w_up, tactic)
+    held = min(shape.experts, _COMPILERS_EXPERTS)
+    w_up, w_down = zeros(held, shape.up_width, shape.hidden), zeros(held, shape.hidden, shape.ffn)
+    ids = torch.arange(shape.top_k, dtype=torch.int32, device="cuda")[None]
+    _run(shape, LayerInputs(zeros(1, shape.hidden), w_up, w_down, ids.float(), ids), w_up, tactic)
     torch.cuda.synchronize()
     for marker in _markers(shape, tactic):
         marker.touch()
@@ -114,7 +114,7 @@ def _run(shape: Shape, inputs: LayerInputs, w_up: Tensor, tactic: Tactic) -> Ten
         w2_weight=inputs.w_down,
         num_experts=shape.experts * shape.ep_size,
         top_k=shape.top_k,
-        num_local_experts=shape.experts,
+        num_local_experts=len(w_up),
         use_fused_finalize=False,
         tactic=tactic,
     )
