@@ -1,6 +1,8 @@
 """What moetune must know of a computation in order to tune it, whoever's kernel runs it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from moetune.spec import Device, Key, Shape
@@ -32,6 +34,10 @@ class Op(ABC, Generic[Inputs]):
     variants: tuple[str, ...]  # the values of a key's `variant`, the default first
     # If not, a query that names no variant may be answered from any: they compute the same.
     variants_change_results: bool
+    # What its users call the sizes of a key, in the order in which they write them.
+    size_names: Mapping[str, str] = MappingProxyType(
+        {"experts": "E", "top_k": "top-k", "hidden": "H", "ffn": "F"}
+    )
 
     @abstractmethod
     def shape(self, key: Key) -> Shape:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from moetune.errors import InputError
@@ -25,6 +26,7 @@ class GroupedMmOp(Op[GemmInputs]):
     name = GROUPED_MM
     variants = LAYOUTS
     variants_change_results = False
+    size_names = MappingProxyType({"experts": "G", "ffn": "N", "hidden": "K"})
 
     def shape(self, key: Key) -> Shape:
         if key.hidden is None or key.top_k is None:

@@ -1,5 +1,7 @@
 // The page is built from these alone. Strings become text nodes, so stored text is never markup.
 
+import { addressWith, choose } from "./address.js";
+
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
   node.append(...children.flat().filter((child) => child != null));
@@ -12,24 +14,32 @@ export const html = (tag, attributes, ...children) =>
 export const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
+export const byId = (id) => document.getElementById(id);
+
+// Leaves a part alone if it would be the same, which keeps its focus, scrolling and selected text.
+export function show(id, ...children) {
+  const part = byId(id), drawn = fill(part.cloneNode(), {}, children);
+  if (!part.isEqualNode(drawn)) part.replaceChildren(...drawn.childNodes);
+}
+
 export const note = (text) => html("p", { class: "note" }, text);
 
-export const chip = (text, warn = false) => html("span", { class: warn ? "chip warn" : "chip" }, text);
+// `tone` is "", "good", "warn", "bad" or "plain".
+export const chip = (text, tone = "") => html("span", { class: `chip ${tone}` }, text);
 
-export const number = (value, digits = 0) =>
-  value?.toLocaleString("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits }) ?? "–";
+// A real link, which can be copied or opened in a new tab; a plain click changes the page in place.
+export function link(changes, ...children) {
+  const anchor = html("a", { href: addressWith(changes) }, ...children);
+  anchor.onclick = (event) => {
+    event.stopPropagation();
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    choose(changes);
+  };
+  return anchor;
+}
 
-// `columns` maps each heading to its cell's content; a heading that starts with # holds numbers.
-export function table(columns, rows, { empty, total = rows.length, decorate = () => {} }) {
-  if (!rows.length) return [note(empty)];
-  const headings = Object.keys(columns);
-  const style = (heading) => (heading.startsWith("#") ? { class: "number" } : {});
-  const head = html("tr", {}, headings.map((h) => html("th", style(h), h.replace(/^#/, ""))));
-  const body = rows.map((row) => {
-    const line = html("tr", {}, headings.map((h) => html("td", style(h), columns[h](row))));
-    decorate(line, row);
-    return line;
-  });
-  const rest = total > rows.length ? [note(`The first ${number(rows.length)} of ${number(total)}.`)] : [];
-  return [html("table", {}, html("thead", {}, head), html("tbody", {}, body)), ...rest];
+export function setOptions(id, options, value) {
+  show(id, options.map(([value, text]) => html("option", { value }, text)));
+  byId(id).value = value;
 }
