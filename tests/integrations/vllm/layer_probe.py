@@ -1,0 +1,302 @@
+"""Builds vLLM's real MoE layers with the plug-in loaded, runs them, and saves what happened.
+
+    python layer_probe.py RESULT.json
+
+It is a process of its own because importing vLLM, and the plug-in, change the process for good.
+With no GPU our kernels run in Triton's interpreter, and the engine's do not run at all.
+"""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+
+GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda:0" if GPU else "cpu")
+DTYPE = torch.bfloat16 if GPU else torch.float16
+TOKENS = (1, 37, 700) if GPU else (5,)
+HIDDEN = 512 if GPU else 128
+EXPERTS = 8
+
+if not GPU:
+    import vllm.platforms
+    from vllm.platforms.cpu import CpuPlatform
+
+    CpuPlatform.check_and_update_config = lambda *_: None  # it would ask for a CPU build
+    vllm.platforms._current_platform = CpuPlatform()
+
+from vllm.config import VllmConfig, set_current_vllm_config  # noqa: E402
+from vllm.distributed import init_distributed_environment, initialize_model_parallel  # noqa: E402
+from vllm.model_executor.layers import fused_moe as moe  # noqa: E402
+from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager  # noqa: E402
+from vllm.model_executor.layers.fused_moe.experts import triton_moe  # noqa: E402
+from vllm.model_executor.layers.quantization import fp8  # noqa: E402
+from vllm.model_executor.model_loader import utils as loading  # noqa: E402
+from vllm.plugins import load_general_plugins  # noqa: E402
+from vllm.v1.worker.workspace import init_workspace_manager  # noqa: E402
+
+EP_RANK = {"use_ep": True, "ep_size": 4, "ep_rank": 1}
+RUN = {
+    "plain": {},
+    "fp16": {"dtype": torch.float16},
+    "tp_rank": {"ffn": 384, "ranks": {"tp_size": 2, "tp_rank": 1}},
+    "ep_rank": {"ranks": EP_RANK},
+    "gelu": {"activation": "gelu"},
+    "clamped": {"swiglu_limit": 0.5},
+    "weights_on_input": {"top_k": 1, "on_input": True},
+    "fp8": {"block": [128, 128]},
+    "fp8_refined": {"block": [128, 128], "ffn": 192},
+    "fp8_ep_rank_clamped": {"block": [128, 128], "ranks": EP_RANK, "swiglu_limit": 0.5},
+}
+LEAVE = {
+    "biases": {"has_bias": True},
+    "alpha": {"swiglu_alpha": 1.7},
+    "clamped_gelu": {"activation": "gelu", "swiglu_limit": 7.0},
+    "swigluoai": {"activation": "swigluoai"},
+    "fp32": {"dtype": torch.float32},
+    "lora": {"is_lora_enabled": True},
+    "backend": {"moe_backend": "triton"},
+    "deepep": {"ranks": EP_RANK | {"dp_size": 4, "all2all_backend": "deepep_high_throughput"}},
+    "fp8_tensor": {"block": None},
+    "fp8_32": {"block": [128, 128], "ffn": 96},
+    "own_layer": {"kind": type("ModelsOwn", (moe.RoutedExperts,), {})},
+    "own_method": {"method": type("Int4Method", (moe.UnquantizedFusedMoEMethod,), {})},
+}
+
+
+def choose_as_on_hopper():
+    """The engine's defaults there repack the weights, so a layer that kept one would be wrong."""
+    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as plain
+    from vllm.model_executor.layers.fused_moe.oracle import fp8 as fp8_oracle
+    from vllm.model_executor.layers.fused_moe.oracle import unquantized as oracle
+
+    def select_plain(moe_config):
+        backends = oracle.UnquantizedMoeBackend
+        auto = moe_config.moe_backend == "auto"
+        backend = backends.FLASHINFER_CUTEDSL if auto else backends.TRITON
+        return backend, oracle.backend_to_kernel_cls(backend)[0]
+
+    def select_fp8(config, **_):
+        backends = fp8_oracle.Fp8MoeBackend
+        backend = backends.MARLIN if config.moe_backend == "auto" else backends.TRITON
+        return backend, fp8_oracle.backend_to_kernel_cls(backend)[0]
+
+    plain.select_unquantized_moe_backend, fp8.select_fp8_moe_backend = select_plain, select_fp8
+
+
+class GivenMethod:
+    """A quantisation config that gives each layer a method of this class."""
+
+    online_quantization_config = None
+
+    def __init__(self, kind):
+        self.get_quant_method = lambda layer, prefix: kind(layer.moe_config)
+
+
+def build(name, *, ffn=128, top_k=2, dtype=DTYPE, activation="silu", on_input=False, **fields):
+    ranks = moe.FusedMoEParallelConfig.make_no_parallel()
+    ranks = dataclasses.replace(ranks, **fields.pop("ranks", {}))
+    kind, quantization = fields.pop("kind", moe.RoutedExperts), None
+    if "block" in fields:
+        quantization = fp8.Fp8Config(weight_block_size=fields.pop("block"))
+    if "method" in fields:
+        quantization = GivenMethod(fields.pop("method"))
+    with DEVICE:
+        manager = ExpertMapManager(max(TOKENS), top_k, EXPERTS, 0, None, ranks, "linear", False)
+        config = moe.FusedMoEConfig(
+            num_experts=EXPERTS,
+            experts_per_token=top_k,
+            hidden_dim=HIDDEN,
+            intermediate_size=ffn,
+            num_local_experts=manager.local_num_experts,
+            num_logical_experts=EXPERTS,
+            activation=moe.MoEActivation(activation),
+            device=DEVICE,
+            routing_method=moe.RoutingMethodType.Default,
+            moe_parallel_config=ranks,
+            in_dtype=dtype,
+            max_num_tokens=max(TOKENS),
+            **fields,
+        )
+        options = {"swiglu_limit": config.swiglu_limit, "apply_router_weight_on_input": on_input}
+        return kind(name, dtype, config, quantization, manager, **options)
+
+
+def load(layer):
+    """Seed the weights and let the engine process them. Gives them in fp32, as they were loaded."""
+    torch.manual_seed(0)
+    exact = []
+    for name in ("w13_weight", "w2_weight"):
+        weight = getattr(layer, name)
+        scales = getattr(layer, f"{name}_scale_inv", None)
+        spread = weight.shape[2] ** -0.5
+        weight.copy_(torch.randn(weight.shape) * (spread if scales is None else 1))
+        values = weight.float()
+        if scales is not None:
+            scales.copy_((torch.rand(scales.shape) + 0.5) * spread)
+            side = weight.shape[2] // scales.shape[2]
+            values = values * scales.repeat_interleave(side, 1).repeat_interleave(side, 2)
+        exact.append(values.cpu())
+    layer.quant_method.process_weights_after_loading(layer)
+    return exact
+
+
+def draw_call(layer, tokens):
+    torch.manual_seed(tokens)
+    weights, ids = torch.rand(tokens, EXPERTS).topk(layer.top_k)
+    ids[0, 0] = 2  # which the EP rank holds
+    ids[3::4] = -1  # padding
+    return torch.randn(tokens, HIDDEN).to(layer.params_dtype), weights, ids.int()
+
+
+def reference(layer, exact, hidden, weights, ids):
+    limit, result = layer.swiglu_limit or torch.inf, torch.zeros(hidden.shape)
+    function = getattr(torch.nn.functional, layer.activation.value)
+    first = layer.moe_config.ep_rank * layer.local_num_experts
+    for expert, (w_up, w_down) in enumerate(zip(*exact, strict=True), first):
+        weight = (weights * (ids == expert)).sum(1, keepdim=True)
+        before, after = (weight, 1) if layer.apply_router_weight_on_input else (1, weight)
+        gate, up = (hidden.float() * before @ w_up.T).chunk(2, 1)
+        result += function(gate.clamp(max=limit)) * up.clamp(-limit, limit) @ w_down.T * after
+    return result
+
+
+def run(layer, call):
+    return layer.forward_modular(*(tensor.to(DEVICE) for tensor in call))
+
+
+def error(found, expected):
+    return float((found.cpu().float() - expected.cpu().float()).norm() / expected.float().norm())
+
+
+def run_with_our_kernels(layer, fields):
+    from moetune.kernels import layer as kernels
+
+    before = layer.w13_weight.data_ptr(), layer.w2_weight.data_ptr()
+    exact, written, ours = load(layer), [], kernels.fused_experts
+    kernels.fused_experts = lambda *args, **kw: written.append(ours(*args, **kw)) or written[-1]
+    calls = [draw_call(layer, tokens) for tokens in TOKENS]
+    results = [run(layer, call) for call in calls]
+    kernels.fused_experts = ours
+    facts = {
+        "experts": type(layer.quant_method.moe_kernel.fused_experts).__name__,
+        "method": type(layer.quant_method).__name__,
+        "weights_in_place": before == (layer.w13_weight.data_ptr(), layer.w2_weight.data_ptr()),
+        "output_in_place": [r.data_ptr() for r in results] == [w.data_ptr() for w in written],
+        "errors": [
+            error(result, reference(layer, exact, *call))
+            for result, call in zip(results, calls, strict=True)
+        ],
+    }
+    if GPU:
+        theirs = build("theirs", **fields, moe_backend="triton")
+        load(theirs)
+        # What the engine gives for a padding token is never read.
+        real = [(ids >= 0).all(1) for _, _, ids in calls]
+        facts["errors_to_engine"] = [
+            error(result.cpu()[rows], run(theirs, [part[rows] for part in call]))
+            for result, call, rows in zip(results, calls, real, strict=True)
+        ]
+    return facts
+
+
+def run_after_a_change():
+    layer = build("changed")
+    load(layer)
+    layer.quant_method.moe_kernel.fused_experts.post_gemm2_hook = print
+    run(layer, draw_call(layer, 1))
+
+
+def probe_kernels():
+    layers, facts = torch.nn.ModuleDict(), {}
+
+    def take(name):
+        layers[name] = build(name, **RUN[name])
+        return run_with_our_kernels(layers[name], RUN[name])
+
+    def leave(name):
+        layers[name] = build(name, **LEAVE[name])
+        return {"experts": layers[name].quant_method.experts_cls.__name__}
+
+    facts |= {name: attempt(take, name) for name in RUN}
+    facts |= {name: attempt(leave, name) for name in LEAVE}
+    return layers, facts | {"changed": attempt(run_after_a_change)}
+
+
+class RowChosenError(Exception):
+    """Stops a call of the engine's kernel where it would need a GPU."""
+
+
+def rows_used(layer, token_counts):
+    """The row with which the engine's kernel sorts each batch."""
+    rows, sort = [], triton_moe._prepare_expert_assignment
+
+    def spy(topk_ids, config, *args, **kwargs):
+        rows.append(config)
+        if not GPU:
+            raise RowChosenError
+        return sort(topk_ids, config, *args, **kwargs)
+
+    triton_moe._prepare_expert_assignment = spy
+    for tokens in token_counts:
+        hidden, weights, ids = draw_call(layer, tokens)
+        with contextlib.suppress(RowChosenError):
+            run(layer, (hidden, weights, ids.abs()))
+    triton_moe._prepare_expert_assignment = sort
+    return rows
+
+
+def probe_tables():
+    layers = torch.nn.ModuleDict()
+
+    def look_up(name, **fields):
+        layers[name] = build(name, moe_backend="triton", **fields)
+        load(layers[name])
+        return {"rows": rows_used(layers[name], (16, 20, 300))}
+
+    def other_kernel():
+        layers["other"] = build("other")
+        return {}
+
+    return layers, {
+        "plain": attempt(look_up, "plain"),
+        "other_top_k": attempt(look_up, "other_top_k", top_k=4),
+        "other_activation": attempt(look_up, "other_activation", activation="gelu"),
+        "ep_rank": attempt(look_up, "ep_rank", ranks=EP_RANK),
+        "other": attempt(other_kernel),
+    }
+
+
+def attempt(probe, *args, **kwargs):
+    try:
+        return probe(*args, **kwargs)
+    except Exception:
+        return {"failure": traceback.format_exc()}
+
+
+def main(result):
+    if not GPU:
+        choose_as_on_hopper()
+    load_general_plugins()
+    lines, handler = [], logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    with set_current_vllm_config(VllmConfig()), torch.inference_mode():
+        init_distributed_environment(1, 0, f"file://{result}.group", 0, "nccl" if GPU else "gloo")
+        initialize_model_parallel()
+        init_workspace_manager(DEVICE)
+        logging.getLogger("vllm").addHandler(handler)
+        probe = probe_kernels if os.environ["MOETUNE_PLUGIN"] == "kernels" else probe_tables
+        layers, facts = probe()
+        loading.finalize_model_weights(layers)
+    facts["log"] = [line for line in lines if line.startswith("moetune")]
+    result.write_text(json.dumps(facts))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
