@@ -14,13 +14,15 @@ import os
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import torch
+import triton.language
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if GPU else "cpu")
 DTYPE = torch.bfloat16 if GPU else torch.float16
-TOKENS = (1, 37, 700) if GPU else (5,)
+TOKENS = (1, 37, 300) if GPU else (5,)
 HIDDEN = 512 if GPU else 128
 EXPERTS = 8
 
@@ -33,6 +35,7 @@ if not GPU:
 
 from vllm.config import VllmConfig, set_current_vllm_config  # noqa: E402
 from vllm.distributed import init_distributed_environment, initialize_model_parallel  # noqa: E402
+from vllm.forward_context import set_forward_context  # noqa: E402
 from vllm.model_executor.layers import fused_moe as moe  # noqa: E402
 from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager  # noqa: E402
 from vllm.model_executor.layers.fused_moe.experts import triton_moe  # noqa: E402
@@ -62,7 +65,7 @@ LEAVE = {
     "fp32": {"dtype": torch.float32},
     "lora": {"is_lora_enabled": True},
     "backend": {"moe_backend": "triton"},
-    "deepep": {"ranks": EP_RANK | {"dp_size": 4, "all2all_backend": "deepep_high_throughput"}},
+    "dispatch": {"ranks": EP_RANK | {"dp_size": 4, "all2all_backend": "flashinfer_all2allv"}},
     "fp8_tensor": {"block": None},
     "fp8_32": {"block": [128, 128], "ffn": 96},
     "own_layer": {"kind": type("ModelsOwn", (moe.RoutedExperts,), {})},
@@ -180,10 +183,14 @@ def run_with_our_kernels(layer, fields):
 
     before = layer.w13_weight.data_ptr(), layer.w2_weight.data_ptr()
     exact, written, ours = load(layer), [], kernels.fused_experts
-    kernels.fused_experts = lambda *args, **kw: written.append(ours(*args, **kw)) or written[-1]
     calls = [draw_call(layer, tokens) for tokens in TOKENS]
-    results = [run(layer, call) for call in calls]
-    kernels.fused_experts = ours
+
+    def spy(*args, **options):
+        written.append(ours(*args, **options))
+        return written[-1]
+
+    with mock.patch.object(kernels, "fused_experts", spy):
+        results = [run(layer, call) for call in calls]
     facts = {
         "experts": type(layer.quant_method.moe_kernel.fused_experts).__name__,
         "method": type(layer.quant_method).__name__,
@@ -206,6 +213,34 @@ def run_with_our_kernels(layer, fields):
     return facts
 
 
+def largest_warmed_batch():
+    """Of one of four data-parallel ranks, which all gather each other's tokens."""
+    from moetune.integrations.vllm import experts
+
+    layer, counts = build("gathered", ranks=EP_RANK | {"dp_size": 4}), []
+    quantization = layer.quant_method.get_fused_moe_quant_config(layer)
+    ours = layer.quant_method.experts_cls(layer.moe_config, quantization)
+    hidden, weights, ids = (tensor.to(DEVICE) for tensor in draw_call(layer, 1))
+    unused = dict.fromkeys(["a1q_scale", "a2_scale", "workspace13", "workspace2"])
+    with mock.patch.object(experts, "warm_up_like", lambda tokens, *_, **__: counts.append(tokens)):
+        for _ in range(2):
+            ours.apply(
+                torch.empty_like(hidden),
+                hidden,
+                layer.w13_weight.zero_(),
+                layer.w2_weight.zero_(),
+                weights,
+                ids,
+                layer.activation,
+                EXPERTS,
+                layer.expert_map,
+                **unused,
+                expert_tokens_meta=None,
+                apply_router_weight_on_input=False,
+            )
+    return {"warmed": [[min(tokens), max(tokens)] for tokens in counts], "own": max(TOKENS)}
+
+
 def run_after_a_change():
     layer = build("changed")
     load(layer)
@@ -226,7 +261,8 @@ def probe_kernels():
 
     facts |= {name: attempt(take, name) for name in RUN}
     facts |= {name: attempt(leave, name) for name in LEAVE}
-    return layers, facts | {"changed": attempt(run_after_a_change)}
+    facts |= {"gathered": attempt(largest_warmed_batch), "changed": attempt(run_after_a_change)}
+    return layers, facts
 
 
 class RowChosenError(Exception):
@@ -243,12 +279,11 @@ def rows_used(layer, token_counts):
             raise RowChosenError
         return sort(topk_ids, config, *args, **kwargs)
 
-    triton_moe._prepare_expert_assignment = spy
-    for tokens in token_counts:
-        hidden, weights, ids = draw_call(layer, tokens)
-        with contextlib.suppress(RowChosenError):
-            run(layer, (hidden, weights, ids.abs()))
-    triton_moe._prepare_expert_assignment = sort
+    with mock.patch.object(triton_moe, "_prepare_expert_assignment", spy):
+        for tokens in token_counts:
+            hidden, weights, ids = draw_call(layer, tokens)
+            with contextlib.suppress(RowChosenError):
+                run(layer, (hidden, weights, ids.abs()))
     return rows
 
 
@@ -261,8 +296,10 @@ def probe_tables():
         return {"rows": rows_used(layers[name], (16, 20, 300))}
 
     def other_kernel():
-        layers["other"] = build("other")
-        return {}
+        layers["other"] = layer = build("other", moe_backend="triton")
+        layer.quant_method.experts_cls = type("OtherExperts", (triton_moe.TritonExperts,), {})
+        load(layer)
+        return {"rows": rows_used(layer, (16,))}
 
     return layers, {
         "plain": attempt(look_up, "plain"),
@@ -283,16 +320,19 @@ def attempt(probe, *args, **kwargs):
 def main(result):
     if not GPU:
         choose_as_on_hopper()
+        triton_moe.tl = triton.language  # vLLM has put an empty stand-in there
     load_general_plugins()
     lines, handler = [], logging.Handler()
     handler.emit = lambda record: lines.append(record.getMessage())
-    with set_current_vllm_config(VllmConfig()), torch.inference_mode():
+    config = VllmConfig()
+    with set_current_vllm_config(config), torch.inference_mode():
         init_distributed_environment(1, 0, f"file://{result}.group", 0, "nccl" if GPU else "gloo")
         initialize_model_parallel()
         init_workspace_manager(DEVICE)
         logging.getLogger("vllm").addHandler(handler)
         probe = probe_kernels if os.environ["MOETUNE_PLUGIN"] == "kernels" else probe_tables
-        layers, facts = probe()
+        with set_forward_context(None, config):
+            layers, facts = probe()
         loading.finalize_model_weights(layers)
     facts["log"] = [line for line in lines if line.startswith("moetune")]
     result.write_text(json.dumps(facts))
