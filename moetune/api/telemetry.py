@@ -13,6 +13,7 @@ from prometheus_client.core import GaugeMetricFamily
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from moetune.api.live import LiveTable
+from moetune.api.work import open_revalidations
 from moetune.db.misses import MissQueue
 from moetune.errors import MoetuneError
 from moetune.spec import device_id
@@ -71,13 +72,18 @@ class Metrics:
         yield configs
 
         try:
-            states = Counter(miss.state for miss in self._queue.pending())
+            queued = {
+                "misses": self._queue.pending(),
+                "revalidations": open_revalidations(self._queue, self._live),
+            }
         except MoetuneError:
             return  # a scrape matters most when the database is down
-        misses = GaugeMetricFamily("moetune_misses", "Queued misses.", labels=["state"])
-        for state in ("waiting", "leased", "failed"):
-            misses.add_metric([state], states[state])
-        yield misses
+        for kind, jobs in queued.items():
+            states = Counter(job.state for job in jobs)
+            gauge = GaugeMetricFamily(f"moetune_{kind}", f"Queued {kind}.", labels=["state"])
+            for state in ("waiting", "leased", "failed"):
+                gauge.add_metric([state], states[state])
+            yield gauge
 
 
 class Observer:

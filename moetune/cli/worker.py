@@ -41,7 +41,7 @@ def worker(
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Lease a service's most requested misses for this device, tune them and push the results."""
+    """Tune a service's misses for this device, re-time its stale rows, and push the results."""
     from moetune.db.store import Store
     from moetune.fleet.service import Service
     from moetune.fleet.worker import Worker, gpu_ability, replay_ability

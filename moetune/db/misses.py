@@ -16,11 +16,11 @@ from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, insert, select, update
 
-from moetune.db.database import Database
 from moetune.db.encoding import key_id
 from moetune.db.errors import decoding
 from moetune.db.results import batches
 from moetune.db.schema import misses
+from moetune.db.store import Store
 from moetune.errors import InputError, MoetuneError
 from moetune.spec import DEFAULT_TOKENS, Key, Toolchain, device_id
 from moetune.table.query import Answer
@@ -87,11 +87,11 @@ class MissQueue:
 
     def __init__(
         self,
-        database: Database,
+        store: Store,
         is_tuned: Callable[[Key], bool],
         clock: Callable[[], float] = time.time,
     ) -> None:
-        self._database, self._is_tuned, self._clock = database, is_tuned, clock
+        self.store, self._is_tuned, self._clock = store, is_tuned, clock
         self._noted = Counter[tuple[Key, Toolchain]]()
         self._noting = threading.Lock()
 
@@ -103,7 +103,7 @@ class MissQueue:
         untuned = [(key, count) for key, count in reports if not self._is_tuned(key)]
         if not untuned:
             return 0
-        with self._database.write() as connection:
+        with self.store.write() as connection:
             queued = [
                 job.key
                 for device in {device_id(key.device) for key, _ in untuned}
@@ -121,7 +121,7 @@ class MissQueue:
             requests[_Job(key, toolchain)] += count
         if not requests:
             return 0
-        with self._database.write() as connection:
+        with self.store.write() as connection:
             return self._count(connection, requests, revalidations=True)
 
     def note_stale(self, answer: Answer, toolchain: Toolchain | None) -> None:
@@ -165,7 +165,7 @@ class MissQueue:
                 not job.toolchain or can_revalidate(job.key, job.toolchain)
             )
 
-        with self._database.write() as connection:
+        with self.store.write() as connection:
             now = self._clock()
             queued = self._prune(connection, now, device)
             busy = {job.key.layer for row, job in queued if row.lease_id and row.available_at > now}
@@ -188,7 +188,7 @@ class MissQueue:
             return lease
 
     def renew(self, lease_id: str, ttl_s: float) -> None:
-        with self._database.write() as connection:
+        with self.store.write() as connection:
             change = update(misses).filter_by(lease_id=lease_id)
             if not connection.execute(change.values(available_at=self._clock() + ttl_s)).rowcount:
                 raise UnknownLeaseError("this lease has ended, or has passed to another worker")
@@ -206,7 +206,7 @@ class MissQueue:
         A `finished` revalidation waits too, and until it is asked for again. Otherwise askers with
         two revisions of a kernel would have one row re-timed back and forth.
         """
-        with self._database.write() as connection:
+        with self.store.write() as connection:
             now = self._clock()
             for row in connection.execute(select(misses).filter_by(lease_id=lease_id)).all():
                 job = _read_job(row)
@@ -257,7 +257,7 @@ class MissQueue:
         return len(jobs)
 
     def _list(self, device: str | None, revalidations: bool) -> list[Miss]:
-        with self._database.read() as connection:
+        with self.store.read() as connection:
             found = _read(connection, device, revalidations)
         now = self._clock()
         return [_miss(row, job, now) for row, job in found if not self._is_over(row, job, now)]

@@ -1,4 +1,4 @@
-"""A tuner that works through a service's misses: lease, tune, push."""
+"""A tuner that works through a service's queue: lease, tune or re-time, push."""
 
 import contextlib
 import multiprocessing
@@ -8,17 +8,18 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from moetune.db.store import Store
 from moetune.errors import InputError, MoetuneError
+from moetune.fleet import revalidation
 from moetune.fleet.push import upload_run
 from moetune.fleet.service import RefusedError, Service
 from moetune.formats.sweep import read_sweep
 from moetune.ops import OPS, find_shape, shape_of
-from moetune.spec import ACTIVATIONS, Key
+from moetune.spec import ACTIVATIONS, Key, Origin, Toolchain
 from moetune.spec.devices import local_device
 from moetune.targets import get_target
 from moetune.tuner.request import TuneRequest
@@ -36,6 +37,17 @@ class Ability(NamedTuple):
     gpu: int = 0
     sweep: Path | None = None
     only: Sequence[Key] | None = None
+    recorded_under: Toolchain | None = None  # a sweep's
+
+    def toolchains(self) -> dict[str, Toolchain]:
+        """By target, what its measurements hold for."""
+        return {name: self.recorded_under or get_target(name).toolchain() for name in self.targets}
+
+
+class _Lease(NamedTuple):
+    path: str
+    keys: Sequence[Key]
+    stale: revalidation.StaleRows | None  # if these keys are to be re-timed, not tuned
 
 
 def gpu_ability(gpu: int, targets: Sequence[str]) -> Ability:
@@ -52,7 +64,8 @@ def gpu_ability(gpu: int, targets: Sequence[str]) -> Ability:
 def replay_ability(path: Path) -> Ability:
     sweep = read_sweep(path)
     keys = [Key.of(sweep.device, sweep.shape, tokens, sweep.target) for tokens in sweep.tokens]
-    return Ability(sweep.device, [sweep.target], sweep=path, only=keys)
+    toolchain = Toolchain(sweep.triton)
+    return Ability(sweep.device, [sweep.target], sweep=path, only=keys, recorded_under=toolchain)
 
 
 @dataclass
@@ -91,11 +104,11 @@ class Worker:
             self._unpushed = None
         for ability in self.abilities:
             if lease := self._lease(ability):
-                self._serve(ability, *lease)
+                self._serve(ability, lease)
                 return True
         return False
 
-    def _lease(self, ability: Ability) -> tuple[str, list[Key]] | None:
+    def _lease(self, ability: Ability) -> _Lease | None:
         asked = {
             "device": ability.device,
             "worker": f"{socket.gethostname()}:{os.getpid()}",
@@ -106,49 +119,74 @@ class Worker:
             "activations": ACTIVATIONS,
             "ttl_s": self.lease_s,
             "only": None if ability.only is None else [key._asdict() for key in ability.only],
+            "toolchains": {name: asdict(one) for name, one in ability.toolchains().items()},
+            "origin": Origin.REPLAYED if ability.sweep else Origin.MEASURED,
         }
         answer = self.service.post("/v1/leases", asked, retry=False)
         try:
             keys = [Key(*(miss[name] for name in Key._fields)) for miss in answer["misses"]]
-            return (f"/v1/leases/{answer['id']}", keys) if keys else None
-        except (KeyError, TypeError):
+            stale = None
+            if answer.get("revalidate"):
+                stale = revalidation.read_stale_rows(answer["revalidate"])
+                keys = [row.key for row in stale.entries]
+            return _Lease(f"/v1/leases/{answer['id']}", keys, stale) if keys else None
+        except (KeyError, TypeError, InputError):
             raise MoetuneError(f"{self.service.url} did not answer with a lease") from None
 
-    def _serve(self, ability: Ability, lease: str, keys: Sequence[Key]) -> None:
-        key, tokens = keys[0], tuple(key.tokens for key in keys)
+    def _serve(self, ability: Ability, lease: _Lease) -> None:
+        key, tokens = lease.keys[0], tuple(key.tokens for key in lease.keys)
         shape = find_shape(key)
         what = shape.describe() if shape else "a problem that is unknown here"
-        self.say(
-            f"{'replaying' if ability.sweep else 'tuning'} {key.target} on {key.device}: "
-            f"{what}, T={','.join(map(str, tokens))}"
-        )
+        doing = "re-timing" if lease.stale else "replaying" if ability.sweep else "tuning"
+        self.say(f"{doing} {key.target} on {key.device}: {what}, T={','.join(map(str, tokens))}")
         record: dict[str, Any] = key._asdict() | {"tokens": tokens, "pushed": None, "error": None}
-        with self._holding(lease, record):
-            try:
-                request = TuneRequest(
-                    shape_of(key),
-                    tokens,
-                    get_target(key.target).name,  # a service's text must never name a module
-                    self.budget_s,
-                    self.trials,
-                    routing=key.routing,
-                    gpus=(ability.gpu,),
-                    replay=ability.sweep,
-                )
-                report = tune(request, self.store)
-            except MoetuneError as error:  # one layer that cannot be tuned must not stop the rest
-                record["error"] = str(error)
+        record["revalidation"] = lease.stale is not None
+        with self._holding(lease.path, record):
+            if lease.stale:
+                self._revalidate(ability, lease.stale, record)
             else:
-                for warning in report.warnings:
-                    self.say(f"warning: {warning}")
-                record["error"] = _shortfall(keys, report)
-                try:
-                    record["pushed"] = self._push(report.run.id)
-                except RefusedError as error:
-                    record["error"] = str(error)
+                self._tune(ability, lease.keys, record)
         self.done.append(record)
         if record["error"]:
             self.say(f"failed: {record['error']}")
+
+    def _tune(self, ability: Ability, keys: Sequence[Key], record: dict[str, Any]) -> None:
+        try:
+            request = TuneRequest(
+                shape_of(keys[0]),
+                tuple(key.tokens for key in keys),
+                get_target(keys[0].target).name,  # a service's text must never name a module
+                self.budget_s,
+                self.trials,
+                routing=keys[0].routing,
+                gpus=(ability.gpu,),
+                replay=ability.sweep,
+            )
+            report = tune(request, self.store)
+        except MoetuneError as error:  # one layer that cannot be tuned must not stop the rest
+            record["error"] = str(error)
+            return
+        for warning in report.warnings:
+            self.say(f"warning: {warning}")
+        record["error"] = _shortfall(keys, report)
+        try:
+            record["pushed"] = self._push(report.run.id)
+        except RefusedError as error:
+            record["error"] = str(error)
+
+    def _revalidate(
+        self, ability: Ability, stale: revalidation.StaleRows, record: dict[str, Any]
+    ) -> None:
+        try:
+            with revalidation.store_of(stale) as store:
+                outcome = revalidation.retime(store, stale, ability.gpu, ability.sweep)
+                record["error"] = revalidation.shortfall(outcome)
+                for report in outcome.reports:  # one at most, since a lease is one layer
+                    record["pushed"] = upload_run(self.service, store, report.run.id)
+        except MoetuneError as error:
+            record["error"] = str(error)
+        else:
+            self.say(_describe_push(record["pushed"]) if record["pushed"] else "nothing re-timed")
 
     def _push(self, run_id: str) -> dict[str, int]:
         try:
@@ -156,16 +194,16 @@ class Worker:
         except MoetuneError as error:
             self._unpushed = None if isinstance(error, InputError) else run_id
             raise
-        self.say("pushed: " + ", ".join(f"{count} {name}" for name, count in outcomes.items()))
+        self.say(_describe_push(outcomes))
         return outcomes
 
     @contextlib.contextmanager
     def _holding(self, lease: str, record: dict[str, Any]) -> Iterator[None]:
         """Keep the lease alive during the block, then release it with the record's error."""
-        finished = threading.Event()
+        ended, finished = threading.Event(), False
 
         def renew() -> None:
-            while not finished.wait(self.lease_s / 4):
+            while not ended.wait(self.lease_s / 4):
                 # If the lease is lost, the result is still worth finishing and pushing.
                 with contextlib.suppress(MoetuneError):
                     self.service.post(f"{lease}/renew", {"ttl_s": self.lease_s}, retry=False)
@@ -173,10 +211,16 @@ class Worker:
         threading.Thread(target=renew, daemon=True).start()
         try:
             yield
+            finished = True
         finally:
-            finished.set()
+            ended.set()
+            release = {"error": record["error"], "finished": finished}
             with contextlib.suppress(MoetuneError):  # then it expires
-                self.service.post(f"{lease}/release", {"error": record["error"]}, retry=False)
+                self.service.post(f"{lease}/release", release, retry=False)
+
+
+def _describe_push(outcomes: dict[str, int]) -> str:
+    return "pushed: " + ", ".join(f"{count} {name}" for name, count in outcomes.items())
 
 
 def _shortfall(keys: Sequence[Key], report: TuneReport) -> str | None:

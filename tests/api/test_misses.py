@@ -6,6 +6,8 @@ import pytest
 from moetune.db import misses
 from moetune.db.misses import MissQueue, UnknownLeaseError
 from moetune.db.store import Store
+from moetune.spec import Toolchain
+from moetune.table import Query, Table
 from tests.api.services import H100, H200, SHAPE, document, entry, eventually, key, report
 
 OTHER = replace(SHAPE, experts=64)
@@ -120,3 +122,72 @@ def test_a_miss_of_another_op_is_not_queued_as_an_expert_layer(http):
     miss = key()._asdict() | {"op": "grouped_mm"}
     assert http.post("/v1/misses", json={"misses": [miss]}).status_code == 422
     assert http.get("/v1/misses").json()["total"] == 0
+
+
+def test_one_layers_token_counts_take_little_room_and_each_keeps_a_close_one(queue):
+    for first in range(1, 10_001, 1000):
+        queue.add((key(tokens), 1) for tokens in range(first, first + 1000))
+    queued = queue.pending()
+    counts = [miss.key.tokens for miss in queued]
+    assert (len(counts) < 120, sum(miss.requests for miss in queued)) == (True, 10_000)
+    assert all(any(1 / 1.1 <= t / count <= 1.1 for count in counts) for t in range(1, 10_001))
+
+
+def test_a_full_device_leaves_room_for_others_up_to_the_overall_limit(queue, monkeypatch):
+    monkeypatch.setattr(misses, "MAX_MISSES", 2)
+    monkeypatch.setattr(misses, "MAX_QUEUED", 3)
+    queue.add_revalidations([(key(tokens), Toolchain("3.8.0"), 1) for tokens in (1, 2)])
+    queue.add([(key(1), 1), (key(2), 1)])
+    assert queue.add([(key(1, H200.name), 1)]) == 1
+    with pytest.raises(misses.QueueFullError, match="all devices"):
+        queue.add([(key(2, H200.name), 1)])
+
+
+def test_a_revalidation_comes_after_misses_and_is_not_repeated_at_once(queue, clock):
+    def take_any():
+        return queue.lease(H100.name, "w", 60, lambda key: True, lambda key, toolchain: True)
+
+    asked = [(key(), Toolchain("3.8.0"), 9)]
+    queue.add_revalidations(asked)
+    queue.add([(key(shape=OTHER), 1)])
+    assert take_any().toolchain is None
+    queue.release(take_any().id, finished=False)
+    queue.release(take_any().id)
+    assert queue.revalidations() == []
+    queue.add_revalidations(asked)
+    assert ([one.state for one in queue.revalidations()], take_any()) == (["waiting"], None)
+    clock.now += 240
+    taken = [take_any(), take_any()]  # the miss's lease has expired by now
+    assert [lease.toolchain for lease in taken] == [None, Toolchain("3.8.0")]
+
+
+def test_a_lookups_stale_answer_is_queued_for_a_caller_that_names_its_triton(queue):
+    table = Table([entry()])
+    for toolchain in (Toolchain("3.6.0"), Toolchain("3.8.0"), Toolchain("3.8.0"), None):
+        queue.note_stale(table.lookup(Query.of(H100.name, SHAPE, 20, "vllm"), toolchain), toolchain)
+    [asked] = eventually(queue.revalidations)
+    assert (asked.key, asked.toolchain, asked.requests) == (key(16), Toolchain("3.8.0"), 2)
+
+
+def test_a_revalidation_goes_only_to_a_worker_with_the_askers_toolchain(http):
+    http.post("/v1/results", json=document(entry()))
+    asker = {"triton": "3.8.0", "kernel_revision": "new"}
+    stale = [key(16)._asdict() | {"toolchain": tools} for tools in (asker, {"triton": "3.6.0"})]
+    http.post("/v1/misses", json={"misses": [], "stale": stale}).raise_for_status()
+    listed = http.get("/v1/misses").json()
+    assert (listed["total"], listed["total_revalidations"]) == (0, 1)
+    assert 'moetune_revalidations{state="waiting"} 1.0' in http.get("/metrics").text
+
+    def lease(**more):
+        return http.post(
+            "/v1/leases", json={"device": H100.name, "targets": ["vllm"]} | more
+        ).json()
+
+    assert lease()["id"] is None  # as the first release asks
+    for other in ({"triton": "3.6.0"}, {"kernel_revision": "old"}, {"triton": None}):
+        assert lease(toolchains={"vllm": asker | other})["id"] is None
+    assert lease(toolchains={"vllm": asker}, origin="replayed")["id"] is None
+    taken = lease(toolchains={"vllm": asker | {"triton": "3.8.1"}})
+    assert (taken["misses"], taken["revalidate"]["entries"]) == ([], document(entry())["entries"])
+    http.post("/v1/results", json=document(entry(triton="3.8.0")))
+    assert http.get("/v1/misses").json()["revalidations"] == []
