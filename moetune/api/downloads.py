@@ -1,182 +1,124 @@
-"""GET /v1/table. Each table is written once and kept compressed, however many ranks ask."""
+"""GET /v1/table: a table for a person, a script, an engine or a runtime."""
 
-import gzip
-import hashlib
-import io
 import re
-import threading
-from collections.abc import Iterator
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
+from moetune.api import gzip_parts
 from moetune.api.engine_zip import zip_tables
 from moetune.api.live import LiveTable
-from moetune.api.responses import UnknownSnapshotError
+from moetune.api.served_tables import Form, Question, Served, ServedTables
 from moetune.db.store import Store
-from moetune.files.text import MIB
-from moetune.formats import csv_table, json_table
-from moetune.spec import check_choice, check_name, device_id
+from moetune.errors import InputError
+from moetune.formats import runtime_rows
+from moetune.spec import check_choice, check_name
 from moetune.table import Table
-from moetune.table.verdicts import brief_layer
-from moetune.table.vocabulary import first_release_reads
+from moetune.table.toolchains import rows_for
 from moetune.targets.row_filter import choose
 from moetune.targets.table_owners import table_owners
 from moetune.weights import dtype_name
 
-_KEPT_BYTES = 32 * MIB
-_KEPT_TABLES = 256
 _MEDIA_TYPES = {"json": "application/json", "csv": "text/csv"}
-_ROWS_HELP = "`all` from a caller that passes over the rows whose values it does not know"
+_FORMAT_HELP = "json, csv, or an engine such as vllm or sglang for a zip of its files"
+_ROWS_HELP = "`all` for every row of every Triton release; `runtime` is for moetune's client"
+_TRITON_HELP = "For an engine's files: the server's Triton version"
+_RUNTIME_ETAG = re.compile(r'"([^":]*):([0-9]{1,18})"')  # a database's identity and a snapshot
+_ACCEPTS_GZIP = re.compile(r"gzip(?!\s*;\s*q=0(?!\.\d*[1-9]))")
 
 
-class _Form(NamedTuple):
-    format: str
-    whole: bool  # else only the rows that the first release reads
-
-
-class _Download(NamedTuple):
-    etag: str
-    compressed: bytes
-    withheld: int
-
-
-def _write(table: Table, form: _Form) -> _Download:
-    rows = [row for layer in table.layers.values() for row in brief_layer(layer)]
-    sent = Table(rows if form.whole else filter(first_release_reads, rows), table.devices)
-    withheld = len(rows) - len(sent.entries)
-    if form.format == "csv":
-        lines = csv_table.to_lines(sent)
-    elif withheld:
-        note = f"{withheld} rows that the first release cannot read; ask with rows=all"
-        lines = json_table.to_lines(sent, withheld=note)
-    else:
-        lines = json_table.to_lines(sent)
-    return _Download(*_compress(lines), withheld)
-
-
-def _compress(lines: Iterator[str]) -> tuple[str, bytes]:
-    """The text's ETag, and the text as gzip."""
-    digest, compressed = hashlib.sha256(), io.BytesIO()
-    zipper = gzip.GzipFile(fileobj=compressed, mode="wb", compresslevel=3, mtime=0)
-    with io.BufferedWriter(zipper, MIB) as file:
-        for line in lines:
-            digest.update(data := line.encode())
-            file.write(data)
-    return f'"{digest.hexdigest()[:32]}"', compressed.getvalue()
-
-
-def _unzip(compressed: bytes) -> Iterator[bytes]:
-    with gzip.GzipFile(fileobj=io.BytesIO(compressed)) as file:
-        while chunk := file.read(MIB):
-            yield chunk
-
-
-class _Downloads:
-    def __init__(self, store: Store, live: LiveTable) -> None:
-        self._store, self._live = store, live
-        self._kept: dict[tuple[object, ...], _Download] = {}
-        self._writing = threading.Lock()
-
-    def get(self, device: str | None, form: _Form, pinned: int | None) -> tuple[int, _Download]:
-        if pinned is not None and pinned > self._live.current.number:
-            self._live.refresh()  # another replica may have handed that number out just now
-        now = self._live.current
-        number = now.number if pinned is None else pinned
-        if number > now.number:
-            raise UnknownSnapshotError(f"there is no snapshot {number}: the latest is {now.number}")
-        changed = now.number
-        if device is not None:
-            check_name("device", device)
-            now.table.check_device(device)
-            changed = now.unchanged_since.get(device_id(device), 0)
-        name = (now.history, device and device_id(device), form, min(number, changed))
-        if found := self._kept.get(name):
-            return number, found
-        with self._writing:
-            if (found := self._kept.get(name)) is None:
-                if number < changed:
-                    table = self._store.table(device, number)
-                else:
-                    table = now.table if device is None else now.table.for_device(device)
-                found = _write(table, form)
-                self._make_room(len(found.compressed))
-                self._kept[name] = found
-        return number, found
-
-    def _make_room(self, size: int) -> None:
-        kept = self._kept
-        while kept and (
-            len(kept) >= _KEPT_TABLES
-            or size + sum(len(one.compressed) for one in kept.values()) > _KEPT_BYTES
-        ):
-            del kept[next(iter(kept))]
-
-
-def _filters(
+async def _question(
+    device: Annotated[str, Query(description="Only this GPU model's rows")] = "",
+    snapshot: Annotated[int | None, Query(ge=0, description="The table as it then was")] = None,
     experts: int | None = None,
     hidden: int | None = None,
     ffn: int | None = None,
     top_k: int | None = None,
     dtype: str = "",
     activation: str = "",
+    target: str = "",
+    op: str = "",
     routing: str = "",
-) -> dict[str, int | str | None]:
+) -> Question:
     sizes = {"experts": experts, "hidden": hidden, "ffn": ffn, "top_k": top_k}
-    words = {"dtype": dtype_name(dtype), "activation": activation, "routing": routing}
-    return sizes | {name: word.lower() or None for name, word in words.items()}
+    words = {"dtype": dtype_name(dtype), "activation": activation, "target": target}
+    words |= {"op": op, "routing": routing}
+    for name, word in (words | {"device": device}).items():
+        check_name(name, word)
+    filters = (
+        *((name, size) for name, size in sizes.items() if size is not None),
+        *((name, word.lower()) for name, word in words.items() if word),
+    )
+    return Question(device or None, filters, snapshot)
 
 
 def download_routes(store: Store, live: LiveTable) -> APIRouter:
-    router, downloads = APIRouter(tags=["lookups"]), _Downloads(store, live)
+    router, tables = APIRouter(tags=["lookups"]), ServedTables(store, live)
 
     @router.head("/v1/table", include_in_schema=False)
     @router.get("/v1/table", responses={304: {"description": "`If-None-Match` holds the ETag."}})
-    def download_table(
+    async def download_table(
         request: Request,
-        filters: Annotated[dict[str, int | str | None], Depends(_filters)],
-        device: Annotated[str | None, Query(description="Only this GPU model's rows")] = None,
-        snapshot: Annotated[int | None, Query(ge=0, description="The table as it then was")] = None,
-        form: Annotated[str, Query(alias="format")] = "json",
-        triton: str = "",
-        rows: Annotated[Literal["all"] | None, Query(description=_ROWS_HELP)] = None,
+        question: Annotated[Question, Depends(_question)],
+        format: Annotated[str, Query(description=_FORMAT_HELP)] = "json",
+        rows: Annotated[Literal["all", "runtime"] | None, Query(description=_ROWS_HELP)] = None,
+        triton: Annotated[str, Query(description=_TRITON_HELP, pattern=r"^[\w.+]{0,64}$")] = "",
     ) -> Response:
         """The best configs as a table file. The header `Moetune-Snapshot` gives its number.
 
-        Without `rows=all`, JSON leaves out what the first release's clients cannot read, and
+        Without `rows=all`, JSON leaves out what the first release's clients cannot use, and
         counts that in the header `Moetune-Withheld` and in the field `withheld`.
         """
-        if form not in _MEDIA_TYPES:
-            check_choice("format", form, (*_MEDIA_TYPES, *table_owners()))
-            table = live.current.table
-            if device:
-                table.check_device(device)
-            chosen = choose(table.entries, device=device or None, **filters)
-            packed = zip_tables(table_owners()[form], chosen, table.devices, triton or None)
-            name = re.sub(r"[^A-Za-z0-9]+", "_", device or "all")
-            attachment = f'attachment; filename="moetune-{form}-{name}.zip"'
-            return Response(packed, 200, {"Content-Disposition": attachment}, "application/zip")
+        if rows == "runtime":
+            return await _for_runtime(tables, request, question)
+        if format not in _MEDIA_TYPES:
+            check_choice("format", format, (*_MEDIA_TYPES, *table_owners()))
+            return await tables.use_rows(
+                question, lambda table: _for_engine(table, question, format, triton or None)
+            )
         # No client asks for CSV, and it has no place to say that rows are missing.
-        whole = rows == "all" or form == "csv"
-        number, (etag, compressed, withheld) = downloads.get(
-            device or None, _Form(form, whole), snapshot
-        )
-        headers = {
-            "ETag": etag,
-            "Moetune-Snapshot": str(number),
-            "Moetune-Withheld": str(withheld),
-            "Cache-Control": "no-cache",
-            "Vary": "Accept-Encoding",
-        }
-        held = re.findall(r'"[^"]*"|\*', request.headers.get("if-none-match", ""))
-        if etag in held or "*" in held:
-            return Response(status_code=304, headers=headers)
-        media_type = _MEDIA_TYPES[form]
-        if re.search(
-            r"gzip(?!\s*;\s*q=0(?!\.\d*[1-9]))", request.headers.get("accept-encoding", "")
-        ):
-            return Response(compressed, 200, headers | {"Content-Encoding": "gzip"}, media_type)
-        return StreamingResponse(_unzip(compressed), 200, headers, media_type)
+        form: Form = "csv" if format == "csv" else "whole" if rows else "first_release"
+        served = await tables.table(question, form)
+        assert served.body is not None
+        headers = {"Moetune-Withheld": str(served.body.withheld), "Cache-Control": "no-cache"}
+        return _respond(request, served, served.body.etag, _MEDIA_TYPES[format], headers)
 
     return router
+
+
+async def _for_runtime(tables: ServedTables, request: Request, question: Question) -> Response:
+    """The device's table; or, to a caller that sends the ETag of one, the changes since."""
+    if question.device is None or question.filters:
+        raise InputError("rows=runtime needs a device, and takes no other filter")
+    served, held = None, _RUNTIME_ETAG.search(request.headers.get("if-none-match", ""))
+    if held and question.pinned is None:
+        served = await tables.changes(question.device, held[1], int(held[2]))
+    served = served or await tables.table(question, "runtime")
+    # No cache may give one caller's changes to another.
+    headers = {"Moetune-Database": served.database, "Cache-Control": "no-store"}
+    etag = f'"{served.database}:{served.snapshot}"'
+    return _respond(request, served, etag, runtime_rows.MEDIA_TYPE, headers)
+
+
+def _for_engine(table: Table, question: Question, engine: str, triton: str | None) -> Response:
+    if question.device is not None:
+        table.check_device(question.device)
+    chosen = choose(table.entries, device=question.device, **dict(question.filters))
+    packed = zip_tables(table_owners()[engine], rows_for(chosen, triton), table.devices, triton)
+    device = re.sub(r"[^A-Za-z0-9]+", "_", question.device or "all")
+    attachment = f'attachment; filename="moetune-{engine}-{device}.zip"'
+    return Response(packed, 200, {"Content-Disposition": attachment}, "application/zip")
+
+
+def _respond(
+    request: Request, served: Served, etag: str, media_type: str, headers: dict[str, str]
+) -> Response:
+    headers |= {"ETag": etag, "Moetune-Snapshot": str(served.snapshot), "Vary": "Accept-Encoding"}
+    held = re.findall(r'"[^"]*"|\*', request.headers.get("if-none-match", ""))
+    if served.body is None or etag in held or "*" in held:
+        return Response(status_code=304, headers=headers)
+    compressed = served.body.compressed
+    if _ACCEPTS_GZIP.search(request.headers.get("accept-encoding", "")):
+        return Response(compressed, 200, headers | {"Content-Encoding": "gzip"}, media_type)
+    return StreamingResponse(gzip_parts.decompress(compressed), 200, headers, media_type)

@@ -1,34 +1,42 @@
 """A process's view of the service: one device's table, kept fresh away from the forward pass."""
 
 import atexit
+import codecs
 import contextlib
 import hashlib
+import io
 import json
 import logging
+import multiprocessing.util
 import os
 import random
 import re
 import threading
 import time
 import weakref
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import httpx
 
 from moetune.errors import InputError, MoetuneError, UnknownDeviceError
-from moetune.files.text import MIB, write_atomic
-from moetune.formats.json_table import from_document, to_lines
+from moetune.files.text import MIB
+from moetune.formats import json_table, runtime_rows
+from moetune.formats.runtime_rows import Rows
+from moetune.runtime import forks, miss_reports
+from moetune.runtime.table_copy import TableCopy, Version
 from moetune.spec import Device, Key, device_id, settings
 from moetune.table import Table
+from moetune.table.token_counts import rounded
+from moetune.table.verdicts import brief_config
 from moetune.table.vocabulary import is_known
 
 MAX_TABLE_BYTES = 128 * MIB
 MAX_PENDING_MISSES = 1000
 MAX_BACKOFF_S = 120.0
 EXCHANGE_TIMEOUT_S = 30.0
+_EXACT_MISSES = 100  # with more than these pending, token counts are rounded
+_URGENT_MISSES = 32  # a forked child reports its first ones at once
 _EXIT_TIMEOUT_S = 1.0
 
 _log = logging.getLogger("moetune")
@@ -54,12 +62,18 @@ def authorization(token: str) -> dict[bytes, bytes]:
     return {b"Authorization": f"Bearer {token}".encode()}
 
 
+class PinError(InputError):
+    """A pinned snapshot that the service lacks, or that is no longer the table that it was."""
+
+
 class Client:
     """Holds the service's table for one device. Only the constructor ever waits for the network.
 
-    `url` may end in `?snapshot=N`, which pins that snapshot. `on_change` is called on the client's
-    thread after `table` has been replaced. Until the service answers, `table` is the copy on disk,
-    or else empty. Lookups in it pass over configs that `device` cannot run.
+    `url` may end in `?snapshot=N`, which pins that snapshot; the constructor raises PinError if the
+    service cannot keep to it. `on_change` is called on the client's thread after `table` has been
+    replaced. Until the service answers, `table` is the copy on disk, or else empty. Lookups in it
+    pass over configs that `device` cannot run. Of their evidence its rows have only origin, time
+    and toolchain.
     """
 
     def __init__(
@@ -75,59 +89,85 @@ class Client:
     ) -> None:
         self.url, self.pinned = split_url(url)
         self.device = device
-        self.table = Table((), [device])
-        self.snapshot: int | None = None  # the service's number for `table`
         self.error: str | None = None  # why the last exchange failed, if it did
         self._on_change = on_change
         self._token = token or settings.token()
         self._refresh_s = refresh_s
-        self._etag = ""
         self._settled = False  # the pinned snapshot is in hand, so there is nothing more to fetch
-        # The first release's copy has another name, since it could not read all of this one.
-        name = hashlib.sha256(f"{self.url} {device_id(device.name)} {self.pinned} all".encode())
-        self._path = (cache_dir or settings.cache_dir()) / f"snapshot-{name.hexdigest()[:16]}.json"
-        with contextlib.suppress(OSError, ValueError, RecursionError):  # damaged is as good as none
-            copy = _parse(self._path.read_bytes())
-            self._adopt(from_document(copy), str(copy.get("etag")), copy.get("snapshot"))
-        self._start()
-        _open_clients.add(self)
-        if not self._attempted.wait(start_timeout_s):
-            self._fail(f"no answer within {start_timeout_s:g} s")
+        self._pin_error: PinError | None = None
+        name = hashlib.sha256(f"{self.url} {device_id(device.name)} {self.pinned}".encode())
+        folder = cache_dir or settings.cache_dir()
+        self._copy = TableCopy(folder / f"snapshot-{name.hexdigest()[:16]}.jsonl")
+        with forks.opening_source:
+            table, self._version = self._copy.load()
+            self.table = self._on_device(table)
+            self._start(is_child=False)
+            _open_clients.add(self)
+            if not self._attempted.wait(start_timeout_s):
+                self._fail(f"no answer within {start_timeout_s:g} s")
+        if self._pin_error:
+            self.close()
+            raise self._pin_error
+
+    @property
+    def snapshot(self) -> int | None:
+        """The service's number for `table`."""
+        return self._version.snapshot
 
     def report_miss(self, key: Key) -> None:
-        """Count a lookup that had no exact answer. Never blocks."""
+        """Count a lookup whose answer was not exact, or was stale. Never blocks.
+
+        The client works out which: it asks for tuning, for a revalidation, or for both.
+        """
         misses = self._misses
-        if key in misses or (len(misses) < MAX_PENDING_MISSES and is_known(key)):
-            misses[key] = misses.get(key, 0) + 1
+        if key not in misses:
+            if len(misses) >= _EXACT_MISSES:
+                key = key._replace(tokens=rounded(key.tokens))
+            if key not in misses and (len(misses) >= MAX_PENDING_MISSES or not is_known(key)):
+                return
+        misses[key] = misses.get(key, 0) + 1
+        # A child may well end by os._exit or by a signal, with no chance to report.
+        if self._is_child and len(self._urgent) < _URGENT_MISSES and key not in self._urgent:
+            self._urgent.add(key)
+            self._wake.set()
 
     def close(self) -> None:
         """Stop refreshing, and report the last misses without waiting. `table` stays usable."""
         _open_clients.discard(self)
-        self._closed.set()
+        self._is_closed = True
+        self._wake.set()
 
-    def _start(self) -> None:
+    def _start(self, is_child: bool) -> None:
         self._misses: dict[Key, int] = {}
-        self._closed, self._attempted = threading.Event(), threading.Event()
+        self._urgent: set[Key] = set()
+        self._is_child, self._is_closed = is_child, False
+        self._wake, self._attempted = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._follow, name="moetune-client", daemon=True)
         self._thread.start()
 
     def _follow(self) -> None:
         http, delay_s = None, self._refresh_s
-        while not self._closed.is_set():
+        while not self._is_closed:
+            delay_s = min(2 * delay_s, MAX_BACKOFF_S)
             try:
-                http = http or httpx.Client(timeout=EXCHANGE_TIMEOUT_S)
+                http = http or _connect()
                 self._refresh(http)
                 delay_s = self._refresh_s  # refused misses must not slow the table's updates
                 self._send_misses(http)
                 self.error = None
+            except PinError as error:
+                if self.error and not self._pin_error:  # too late for the constructor to raise it
+                    _log.error("moetune: %s", error)
+                self._pin_error, self.error = error, str(error)
             except Exception as error:  # whatever the service does, the table in hand stays
                 self._fail(str(error) or type(error).__name__)
-                delay_s = min(2 * delay_s, MAX_BACKOFF_S)
             self._attempted.set()
-            self._closed.wait(delay_s * _jitter.uniform(0.75, 1.0))
-        if http:
-            with contextlib.suppress(Exception), contextlib.closing(http):
-                self._send_misses(http)
+            self._wake.wait(delay_s * _jitter.uniform(0.75, 1.0))
+            self._wake.clear()
+        with contextlib.suppress(Exception):
+            if http or self._misses:
+                with contextlib.closing(http or _connect()) as last:
+                    self._send_misses(last)
 
     def _fail(self, why: str) -> None:
         if self.error is None:
@@ -138,52 +178,65 @@ class Client:
         if self._settled:
             return
         pin = {} if self.pinned is None else {"snapshot": str(self.pinned)}
+        etag = self._version.etag
+        is_sendable = etag and etag.isascii() and etag.isprintable()
         with http.stream(
             "GET",
             f"{self.url}/v1/table",
-            params={"device": self.device.name, "rows": "all"} | pin,
-            headers={"If-None-Match": self._etag} if self._etag else {},
+            params={"device": self.device.name, "rows": "runtime"} | pin,
+            headers={"If-None-Match": etag} if is_sendable else {},
+            follow_redirects=True,  # reads carry no token
         ) as response:
             body = _read(response)
-        number = response.headers.get("Moetune-Snapshot", "")
-        snapshot = int(number) if re.fullmatch("[0-9]{1,18}", number) else None
-        not_found = response.status_code == httpx.codes.NOT_FOUND
-        if not_found and UnknownDeviceError.__name__.encode() in body:
-            return  # nothing has been tuned on this GPU yet, and our misses will say so
+        if response.status_code == httpx.codes.NOT_FOUND:
+            if pin and b"UnknownSnapshotError" in body:
+                raise PinError(f"{self.url}: {json.loads(body)['detail']!s:.300}")
+            if UnknownDeviceError.__name__.encode() in body:
+                return  # the first release's service, on a GPU that nothing has been tuned on
         _check(response, body)
-        if pin and snapshot != self.pinned:
-            raise MoetuneError(f"asked for snapshot {self.pinned} and got {snapshot}")
-        if response.status_code != httpx.codes.NOT_MODIFIED:
-            try:
-                table = from_document(_parse(body))
-            except (ValueError, RecursionError) as error:
-                raise MoetuneError(f"the answer is not a usable table ({error})") from None
-            self._adopt(table, response.headers.get("ETag", ""), snapshot)
-            if self._on_change:
-                self._on_change()
-            self._keep_copy()
-        self.snapshot, self._settled = snapshot, bool(pin)
+        version = _version_of(response)
+        if pin and version.snapshot != self.pinned:
+            raise MoetuneError(f"asked for snapshot {self.pinned} and got {version.snapshot}")
+        if response.status_code == httpx.codes.NOT_MODIFIED:
+            self._version = version._replace(etag=version.etag or etag)
+        else:
+            self._receive(response, body, version)
+        self._settled = bool(pin)
 
-    def _adopt(self, table: Table, etag: str, snapshot: int | None) -> None:
-        # Lookups check each config against the table's device, so that must be the real one.
-        self.table = table.for_device(self.device.name).updated((), [self.device])
-        self._etag = etag if etag.isascii() and etag.isprintable() else ""
-        self.snapshot = snapshot
-
-    def _keep_copy(self) -> None:
+    def _receive(self, response: httpx.Response, body: bytes, version: Version) -> None:
+        with forks.client_working:
+            rows = _parse(response, body)
+            if rows.since is None:
+                table = self._on_device(rows.applied_to(Table()))
+            elif (version.database, rows.since) == (self._version.database, self.snapshot):
+                table = rows.applied_to(self.table)
+            else:
+                raise MoetuneError("the answer holds the changes to another table")
+            self._check_pin(table)
+            self.table, self._version = table, version
+        if self._on_change and (rows.since is None or rows.size or rows.withdrawn is not None):
+            self._on_change()
         try:
-            write_atomic(self._path, to_lines(self.table, etag=self._etag, snapshot=self.snapshot))
+            with forks.client_working:
+                self._copy.keep(table, version, rows)
         except MoetuneError as error:
             _log.warning("moetune: the service's table is not kept on disk: %s", error)
 
+    def _on_device(self, table: Table) -> Table:
+        # Lookups check each config against the table's device, so that must be the real one.
+        return table.for_device(self.device.name).updated((), [self.device])
+
+    def _check_pin(self, table: Table) -> None:
+        is_held = self.pinned is not None and self.snapshot == self.pinned
+        if is_held and _configs(table) != _configs(self.table):
+            raise PinError(
+                f"snapshot {self.pinned} of {self.url} is not the table that it was, so that is "
+                f"another database; to accept it, delete {self._copy.path}"
+            )
+
     def _send_misses(self, http: httpx.Client) -> None:
-        # One request for each kind of problem: an older service refuses a whole report for one
-        # value that it does not know.
-        by_kind = defaultdict[tuple[str, ...], dict[Key, int]](dict)
-        for key, count in self._misses.copy().items():
-            by_kind[key.target, key.op, key.variant, key.dtype, key.activation][key] = count
         refusals = []
-        for pending in by_kind.values():
+        for pending in miss_reports.by_kind(self._misses.copy()) if self._token else ():
             try:
                 self._send(http, pending)
             except MoetuneError as error:
@@ -192,10 +245,9 @@ class Client:
             raise refusals[0]
 
     def _send(self, http: httpx.Client, pending: dict[Key, int]) -> None:
-        if not self._token:
-            return
-        report = {"misses": [key._asdict() | {"count": count} for key, count in pending.items()]}
-        headers = authorization(self._token)
+        with forks.client_working:
+            report = miss_reports.report(pending, self.table, self.device)
+        headers = authorization(self._token or "")
         with http.stream("POST", f"{self.url}/v1/misses", json=report, headers=headers) as response:
             body = _read(response)
         # A report that is malformed would be refused again.
@@ -204,6 +256,12 @@ class Client:
                 if later := self._misses.pop(key) - count:
                     self._misses[key] = later
         _check(response, body)
+
+
+def _connect() -> httpx.Client:
+    with forks.client_working:  # both lines import modules
+        codecs.lookup("idna")  # which the first connection would do
+        return httpx.Client(timeout=EXCHANGE_TIMEOUT_S)
 
 
 def _read(response: httpx.Response) -> bytes:
@@ -219,20 +277,42 @@ def _read(response: httpx.Response) -> bytes:
 
 
 def _check(response: httpx.Response, body: bytes) -> None:
-    if not response.is_success and response.status_code != httpx.codes.NOT_MODIFIED:
-        text = body[:300].decode(errors="replace")
-        raise MoetuneError(f"{response.url.path} answered {response.status_code}: {text!r}")
+    if response.is_success or response.status_code == httpx.codes.NOT_MODIFIED:
+        return
+    why = repr(body[:300].decode(errors="replace"))
+    if response.has_redirect_location:
+        place = response.url.join(response.headers["Location"])
+        place = place.copy_with(userinfo=b"", query=None, fragment=None)
+        why = f"a redirect to {place!s:.300}, where the token is not sent; use that service's URL"
+    raise MoetuneError(f"{response.url.path} answered {response.status_code}: {why}")
 
 
-def _parse(body: bytes) -> Any:
-    # The hook runs Python code, where the parser lets go of the interpreter lock. Without it a
-    # large table would hold up the forward pass for as long as parsing takes.
-    return json.loads(body.decode(), object_hook=lambda record: record)
+def _version_of(response: httpx.Response) -> Version:
+    headers = response.headers
+    number = headers.get("Moetune-Snapshot", "")
+    snapshot = int(number) if re.fullmatch("[0-9]{1,18}", number) else None
+    return Version(headers.get("ETag", ""), headers.get("Moetune-Database", ""), snapshot)
+
+
+def _parse(response: httpx.Response, body: bytes) -> Rows:
+    try:
+        if response.headers.get("Content-Type", "").startswith(runtime_rows.MEDIA_TYPE):
+            return runtime_rows.from_lines(io.BytesIO(body))[1]
+        # The first release's service sends a table file. The hook runs Python code, where the
+        # parser lets go of the interpreter lock, or a large one would hold up the forward pass.
+        document = json.loads(body.decode(), object_hook=lambda record: record)
+        return Rows(json_table.from_document(document).entries)
+    except (ValueError, RecursionError) as error:
+        raise MoetuneError(f"the answer is not a usable table ({error})") from None
+
+
+def _configs(table: Table) -> set[object]:
+    return {(row.key.identity, brief_config(row.key, row.config)) for row in table.entries}
 
 
 def _restart_after_fork() -> None:
     for client in list(_open_clients):
-        client._start()
+        client._start(is_child=True)
 
 
 @atexit.register
@@ -244,6 +324,14 @@ def _report_at_exit() -> None:
             client._thread.join(_EXIT_TIMEOUT_S)
 
 
+def _report_when_process_ends(report: Callable[[], None]) -> None:
+    """A forked `multiprocessing` child runs these finalizers, and no `atexit` function."""
+    multiprocessing.util.Finalize(None, report, exitpriority=0)
+
+
 _open_clients: weakref.WeakSet[Client] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_restart_after_fork)
+# A child forgets its parent's finalizers. And this process may itself be such a child.
+multiprocessing.util.register_after_fork(_report_at_exit, _report_when_process_ends)
+_report_when_process_ends(_report_at_exit)

@@ -42,6 +42,14 @@ def entry(tokens=16, latency_us=5000.0, block_m=16, device=H100.name, triton="3.
     )  # fmt: skip
 
 
+def for_runtime(*rows):
+    """The rows as a client holds them."""
+    return tuple(
+        Entry(row.key, row.config, row.origin, row.latency_us, toolchain=row.toolchain)
+        for row in rows
+    )
+
+
 def document(*entries, devices=()):
     return to_document(Table(entries, devices))
 

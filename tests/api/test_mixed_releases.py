@@ -14,7 +14,17 @@ from moetune.spec import Origin, Status
 from moetune.spec.evidence import UnknownShape
 from moetune.table import Table
 from moetune.targets import get_target
-from tests.api.services import H100, SHAPE, document, entry, eventually, key, question, report
+from tests.api.services import (
+    H100,
+    SHAPE,
+    document,
+    entry,
+    eventually,
+    for_runtime,
+    key,
+    question,
+    report,
+)
 from tests.samples import later_rows, run, trial
 
 LATER_KEYS = [row.key for row in later_rows() if row.origin.is_known]
@@ -31,7 +41,7 @@ def test_later_rows_go_only_to_callers_that_can_read_them(http, url):
     assert csv_table.from_text(http.get("/v1/table?format=csv").text, "t").entries == EVERY_ROW
     client = Client(url, H100, start_timeout_s=30)
     client.close()
-    assert client.table.entries == EVERY_ROW
+    assert client.table.entries == for_runtime(*EVERY_ROW)
 
     assert http.get("/v1/config", params=question(512)).json()["match"] == "default"
     layers = http.get("/dashboard/overview").json()["layers"]

@@ -1,5 +1,6 @@
 """Miss, lease, tune, push, and the running client gets `exact`."""
 
+import gzip
 import time
 from dataclasses import replace
 from functools import partial
@@ -12,6 +13,7 @@ from moetune.fleet.service import Service
 from moetune.formats.sweep import read_sweep
 from moetune.runtime.client import Client
 from moetune.spec import GemmShape
+from moetune.spec.versions import installed_triton
 from moetune.table import Query
 from moetune.weights import weight_format
 from tests.api.services import (
@@ -181,3 +183,38 @@ def test_a_grouped_mm_miss_is_tuned_by_a_worker_and_comes_back(url, http, cli, m
         active.replace(None)
     torch.testing.assert_close(out.double(), a.double() @ b.double(), atol=2e-2, rtol=1e-2)
     assert http.get("/v1/misses").json()["total"] == 0
+
+
+def test_a_stale_answer_is_revalidated_beside_its_old_finalists(
+    url, http, store, cli, monkeypatch, tmp_path
+):
+    def under(triton):
+        text = gzip.decompress(SWEEP.read_bytes()).decode().replace(",3.6.0,", f",{triton},")
+        (path := tmp_path / f"{triton}.csv").write_text(text)
+        return path
+
+    def work(triton):
+        options = ["--replay", under(triton), "--trials", 8, "--db", tmp_path / f"{triton}.db"]
+        return cli.json("worker", url, *options, "--once")["leases"]
+
+    monkeypatch.setenv("MOETUNE_TOKEN", TOKEN)
+    http.post("/v1/misses", json=report(key(512)))
+    work("3.0.0")
+    [old] = store.table().entries
+    query = Query.of(H100.name, SHAPE, 512, "vllm")
+    client = Client(url, H100, refresh_s=0.1, start_timeout_s=30)
+    try:
+        assert client.table.lookup(query).stale
+        client.report_miss(key(512))
+        eventually(lambda: http.get("/v1/misses").json()["revalidations"])
+        assert work("3.0.0") == []
+        [lease] = work(installed_triton())
+        assert (lease["revalidation"], lease["pushed"]["added"], lease["error"]) == (True, 1, None)
+        eventually(lambda: not client.table.lookup(query).stale)
+    finally:
+        client.close()
+    [new] = set(store.table().entries) - {old}
+    assert (new.incumbent, store.run(new.run_id).settings["command"]) == (old.config, "revalidate")
+    before, after = ({t.config for t in store.trials(r.run_id) if t.final} for r in (old, new))
+    assert len(before & after) > 2  # more than the row and the default
+    assert http.get("/v1/misses").json()["revalidations"] == []

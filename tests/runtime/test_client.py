@@ -7,12 +7,15 @@ import threading
 from dataclasses import replace
 
 import pytest
-from fastapi import Response
+from fastapi import Request, Response
 
+from moetune.api.app import create_app
+from moetune.db.store import Store
 from moetune.errors import InputError
-from moetune.formats.tables import read_table
+from moetune.formats.runtime_rows import MEDIA_TYPE
 from moetune.runtime import client as client_module
 from moetune.runtime.client import Client
+from moetune.runtime.table_copy import TableCopy
 from moetune.table import Query
 from tests.api.conftest import http, start, store, url
 from tests.api.services import (
@@ -24,6 +27,7 @@ from tests.api.services import (
     document,
     entry,
     eventually,
+    for_runtime,
     key,
     report,
 )
@@ -76,7 +80,7 @@ def test_it_starts_with_its_devices_rows_and_follows_changes(url, http, connect)
     http.post("/v1/results", json=document(entry(), entry(device=H200.name)))
     seen = []
     client = connect(url, on_change=lambda: seen.append(1))
-    assert (client.table.entries, client.error) == ((entry(),), None)
+    assert (client.table.entries, client.error) == (for_runtime(entry()), None)
     http.post("/v1/results", json=document(entry(512)))
     eventually(lambda: match(client, 512) == "exact")
     eventually(lambda: 'route="/v1/table",status="304"' in http.get("/metrics").text)
@@ -89,9 +93,10 @@ def test_a_pinned_client_keeps_its_snapshot(url, http, connect):
     http.post("/v1/results", json=document(entry(16, 4000.0, 32)))
     late, free = connect(f"{url}/?snapshot={number}"), connect(url)
     assert free.table.entries[0].config == config(32)
-    assert early.table.entries == late.table.entries == (entry(),)
+    assert early.table.entries == late.table.entries == for_runtime(entry())
     assert early.snapshot == late.snapshot == number
-    assert "no snapshot 99" in connect(f"{url}?snapshot=99").error
+    with pytest.raises(InputError, match="no snapshot 99"):
+        connect(f"{url}?snapshot=99")
 
 
 def test_a_config_that_the_local_device_cannot_run_is_not_used(url, http, connect):
@@ -132,10 +137,14 @@ def test_garbage_changes_neither_the_table_nor_its_copy(impostor, connect, tmp_p
         Response(good.body + b" " * 500_000),
         Response(b"\xff\x00", headers={"Content-Encoding": "gzip"}),
         Response(good.body, 500),
+        Response(copy.read_bytes()[:-6], media_type=MEDIA_TYPE),
+        Response(copy.read_bytes().replace(b"[[16,0,", b"[[16,1,"), media_type=MEDIA_TYPE),
+        Response(copy.read_bytes().replace(b'"since":null', b'"since":7'), media_type=MEDIA_TYPE),
     ]:
         impostor.response = response
         eventually(lambda: client.error)
-        assert client.table.entries == read_table(copy).entries == (entry(),)
+        assert client.table.entries == (entry(),)
+        assert TableCopy(copy).load()[0].entries == for_runtime(entry())
         impostor.response = good
         eventually(lambda: client.error is None)
 
@@ -173,6 +182,7 @@ def test_a_forked_child_goes_on_and_a_short_job_reports_as_it_exits(url, http):
     script = """
 import os, sys
 from moetune.runtime.client import Client
+from moetune.runtime.table_copy import TableCopy
 from tests.api.conftest import http, start, store, url
 from tests.samples import gemm
 from tests.api.services import H100, eventually, key
@@ -211,3 +221,133 @@ def test_a_refused_gemm_does_not_cost_the_layers_misses(url, http):
     finally:
         client.close()
     assert miss["op"] == "experts"
+
+
+class Switch:
+    """One address, behind which the application can be exchanged."""
+
+    def __init__(self, app):
+        self.app = app
+
+    async def __call__(self, scope, receive, send):
+        await self.app(scope, receive, send)
+
+
+def test_it_follows_withdrawals_and_rollbacks_and_so_does_its_copy(url, store, connect, tmp_path):
+    rows = [entry(), entry(64), entry(64, 7000.0, 32, triton="3.8.0")]
+    store.offer(rows)
+    client = connect(url)
+    eventually(lambda: len(client.table.entries) == 3)
+    for change in [
+        lambda: store.offer([entry(16, 4000.0, 32)]),
+        lambda: store.rollback([key()]),
+        lambda: store.withdraw(rows[2:]),
+        lambda: store.withdraw(rows[:2]),
+        lambda: store.allow(rows),
+    ]:
+        change()
+        stored = store.table()
+        eventually(lambda: client.snapshot == store.snapshot_number())
+        copy = TableCopy(client._copy.path)
+        eventually(lambda copy=copy: copy.load()[1].snapshot == client.snapshot)
+        for held in (client.table, copy.load()[0]):
+            assert held.entries == for_runtime(*stored.entries)
+            assert set(held.withdrawn) == set(for_runtime(*stored.withdrawn))
+
+
+def test_another_database_at_the_address_replaces_the_table_and_breaks_a_pin(
+    store, start, connect, tmp_path
+):
+    store.offer([entry()])
+    switch = Switch(create_app(store))
+    url = start(switch, lifespan="off")
+    pinned = f"{url}?snapshot={store.snapshot_number()}"
+    free, _ = connect(url), connect(pinned)
+    with Store(tmp_path / "other.db") as other:
+        other.offer([entry(64)])
+        assert other.snapshot_number() == store.snapshot_number()
+        switch.app = create_app(other)
+        eventually(lambda: free.table.entries == for_runtime(entry(64)))
+        with pytest.raises(InputError, match="not the table that it was"):
+            connect(pinned)
+
+
+def test_reads_follow_a_redirect_and_writes_name_it(store, start, connect):
+    store.offer([entry()])
+    service, tokens = create_app(store, TOKEN), []
+
+    async def watched(scope, receive, send):
+        tokens.append(Request(scope).headers.get("authorization"))
+        await service(scope, receive, send)
+
+    moved_to = start(watched, lifespan="off")
+
+    async def moved(scope, receive, send):
+        place = f"{moved_to}{scope['path']}?{scope['query_string'].decode()}"
+        await Response("", 301, {"Location": place})(scope, receive, send)
+
+    client = connect(start(moved, lifespan="off"))
+    assert (match(client), client.error) == ("exact", None)
+    client.report_miss(key(512))
+    assert f"a redirect to {moved_to}/v1/misses" in eventually(lambda: client.error)
+    assert (set(tokens), client._misses) == ({None}, {key(512): 1})
+
+
+def test_one_layers_token_counts_leave_room_for_another_layer(url, http, tmp_path):
+    client = Client(url, H100, token=TOKEN, cache_dir=tmp_path, refresh_s=3600, start_timeout_s=30)
+    for tokens in range(1, 10_001):
+        client.report_miss(key(tokens))
+    client.report_miss(key(shape=replace(SHAPE, experts=64)))
+    client.close()
+    queued = eventually(lambda: http.get("/v1/misses").json()["misses"])
+    assert {miss["experts"] for miss in queued} == {64, 128}
+    assert sum(miss["count"] for miss in queued) == 10_001
+
+
+def run_script(script, *args):
+    environment = os.environ | {"MOETUNE_TOKEN": TOKEN, "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", script, *args], env=environment, check=True, timeout=120)
+
+
+def test_children_that_skip_atexit_report_their_misses(url, http):
+    script = """
+import multiprocessing, os, sys
+from moetune.runtime import client as module
+from tests.api.services import H100, eventually, key
+module._EXIT_TIMEOUT_S = 30
+client = module.Client(sys.argv[1], H100, refresh_s=3600, start_timeout_s=30)
+if os.fork() == 0:
+    client._attempted.wait()
+    client.report_miss(key(1))
+    eventually(lambda: not client._misses)
+    os._exit(0)
+os.wait()
+module._URGENT_MISSES = 0
+def work():
+    client._attempted.wait()
+    client.report_miss(key(2))
+child = multiprocessing.get_context("fork").Process(target=work)
+child.start()
+child.join()
+"""
+    run_script(script, url)
+    assert sorted(miss["tokens"] for miss in http.get("/v1/misses").json()["misses"]) == [1, 2]
+
+
+def test_a_fork_while_another_thread_waits_for_the_service_does_not_hang_the_child():
+    script = """
+import os, signal, socket, threading
+import moetune.runtime.client
+from moetune.runtime.resolver import Resolver
+from tests.api.services import H100
+silent = socket.create_server(("127.0.0.1", 0))
+resolver = Resolver(f"http://127.0.0.1:{silent.getsockname()[1]}")
+threading.Thread(target=resolver.open, args=[H100]).start()
+connection = silent.accept()
+if os.fork() == 0:
+    signal.alarm(30)
+    resolver.open(H100)
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+    run_script(script)
