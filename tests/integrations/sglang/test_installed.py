@@ -23,7 +23,7 @@ CASES = {
     "expert_parallel": {"num_experts": 16, "top_k": 4},
     "weights_on_input": {"apply_router_weight_on_input": True, "top_k": 1},
     "fp8": {"blocks": ([128, 128], [128, 128])},
-    "fp8_cut_by_tp": {"ffn": 192, "blocks": ([64, 128], [128, 64])},
+    "fp8_cut_by_tp": {"ffn": 320, "blocks": ([64, 128], [128, 64])},
 }
 
 
