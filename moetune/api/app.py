@@ -19,6 +19,7 @@ from moetune.api.lookups import Lookups
 from moetune.api.responses import REFUSALS, handle_error, json_response
 from moetune.api.results import result_routes
 from moetune.api.telemetry import Metrics, Observer
+from moetune.api.upkeep import upkeep_routes
 from moetune.api.work import work_routes
 from moetune.db.misses import MissQueue
 from moetune.db.store import Store
@@ -48,9 +49,10 @@ def create_app(store: Store, token: str | None = None) -> ASGIApp:
     app.state.token = token
     for kind in (MoetuneError, ValidationError, RequestValidationError):
         app.add_exception_handler(kind, handle_error)
-    lookups = Lookups(app, live, metrics)
+    lookups = Lookups(app, live, metrics, queue if token else None)
     app.include_router(download_routes(store, live))
     app.include_router(result_routes(store, live, metrics))
+    app.include_router(upkeep_routes(store, live))
     app.include_router(work_routes(queue, live))
     app.include_router(dashboard_routes(store, live, queue))
     app.mount("/static", StaticFiles(directory=STATIC))
@@ -58,10 +60,10 @@ def create_app(store: Store, token: str | None = None) -> ASGIApp:
     @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz", tags=["operations"])
     async def check_health() -> Response:
-        """503 while the database cannot be read. Lookups then go on from memory."""
+        """503 while the database is unreadable, deleted or replaced. Lookups go on from memory."""
         status, code = ("ok", 200) if live.is_following else ("database unreachable", 503)
         document = {"status": status, "version": __version__, "snapshot": live.current.number}
-        return json_response(document, code)
+        return json_response(document | ({"detail": live.error} if live.error else {}), code)
 
     @app.get("/metrics", tags=["operations"], response_class=Response)
     def read_metrics() -> Response:

@@ -3,11 +3,12 @@
 import logging
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from moetune.db.misses import has_close
 from moetune.db.store import Changes, Store
+from moetune.errors import MoetuneError
 from moetune.spec import Entry, Key, device_id
 from moetune.table import Table
 from moetune.table.verdicts import why_unusable
@@ -47,8 +48,12 @@ class LiveTable:
         self._store = store
         self._lock = threading.Lock()
         self.current = Snapshot()
-        self.is_following = True
+        self.error: str | None = None  # why the last poll of the database failed, if it did
         self.refresh()
+
+    @property
+    def is_following(self) -> bool:
+        return self.error is None
 
     def refresh(self) -> None:
         with self._lock:
@@ -56,12 +61,14 @@ class LiveTable:
             number = self._store.snapshot_number()
             if (identity, number) == (old.identity, old.number):
                 return
+            if identity == old.identity and number < old.number:  # put back by hand
+                with suppress(MoetuneError):  # a replica cannot write, and hands out no new numbers
+                    self._store.renumber()
+                identity = self._store.identity()
             if identity != old.identity or number < old.number:
                 old = Snapshot(history=old.history + bool(old.identity))
             changes = self._store.changes_since(old.number)
-            if (
-                changes.identity == identity
-            ):  # else restored just now: the next poll loads it
+            if changes.identity == identity:  # else restored just now: the next poll loads it
                 self.current = _advanced(old, changes)
 
     def is_tuned(self, key: Key) -> bool:
@@ -73,6 +80,9 @@ class LiveTable:
         for row in self._close_rows(key):
             if row.key.tokens == key.tokens and (why := self._why_unusable(row)):
                 return f"the stored row stays, and is not usable: {why}"
+        withdrawn = (row.key.identity for row in self.current.table.withdrawn)
+        if key.identity in withdrawn and not self.is_tuned(key):
+            return "tuning gave nothing but a config that was withdrawn"
         return None
 
     def _close_rows(self, key: Key) -> list[Entry]:
@@ -101,8 +111,8 @@ class LiveTable:
             except Exception as error:  # lookups go on from memory, and /healthz tells
                 if self.is_following:
                     _log.error("database lost", extra={"fields": {"error": str(error)}})
-                self.is_following = False
+                self.error = str(error) if isinstance(error, MoetuneError) else "see the log"
             else:
                 if not self.is_following:
                     _log.info("database back")
-                self.is_following = True
+                self.error = None

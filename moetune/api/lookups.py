@@ -10,8 +10,10 @@ from starlette.types import Receive, Scope, Send
 from moetune.api.live import LiveTable
 from moetune.api.responses import error_response, json_response
 from moetune.api.telemetry import Metrics
+from moetune.db.misses import MissQueue
 from moetune.errors import InputError, MoetuneError
 from moetune.spec import ACTIVATIONS, Toolchain
+from moetune.table.answers import look_up
 from moetune.table.query import Query
 from moetune.weights import dtype_name
 
@@ -30,8 +32,8 @@ _PARAMETERS: dict[str, tuple[str, dict[str, Any]]] = {
     "target": ("Whose kernel the config is for: any installed target", _TEXT),
     "op": ("experts; grouped_mm, with G as E, K as H and N as F; or an imported table's", _TEXT),
     "routing": ("The routing profile", _TEXT),
-    "variant": ("For grouped_mm, GNK or GKN; unordered; or an imported table's folder", _TEXT),
-    "triton": ("The caller's Triton version, for `stale`", _TEXT),
+    "variant": ("GNK or GKN; unordered, ep8 and the like; or an imported table's folder", _TEXT),
+    "triton": ("The caller's Triton version, which chooses the row and judges `stale`", _TEXT),
     "kernel_revision": ("The caller's kernel revision, for `stale`", _TEXT),
     "driver": ("The caller's driver version, for `stale`", _TEXT),
 }
@@ -45,7 +47,10 @@ class Lookups:
     FastAPI's middleware, routing and parameter parsing cost several times what a lookup does.
     """
 
-    def __init__(self, app: FastAPI, live: LiveTable, metrics: Metrics) -> None:
+    def __init__(
+        self, app: FastAPI, live: LiveTable, metrics: Metrics, queue: MissQueue | None = None
+    ) -> None:
+        self._queue = queue  # where stale answers ask for a revalidation
         self._app, self._live, self._counters = app, live, metrics.lookups
         parameters = [
             {"name": name, "in": "query", "required": name in _REQUIRED}
@@ -69,10 +74,13 @@ class Lookups:
 
     def _respond(self, scope: Scope) -> Response:
         try:
-            answer = self._live.current.table.lookup(*_question(scope["query_string"]))
+            query, toolchain = _question(scope["query_string"])
+            answer = look_up(self._live.current.table, query, toolchain)
         except MoetuneError as error:
             return error_response(error)
         self._counters[answer.match].inc()
+        if answer.stale and self._queue and not answer.shipped:
+            self._queue.note_stale(answer, toolchain)
         return json_response(answer.to_dict())
 
 

@@ -6,10 +6,11 @@ from typing import Annotated
 
 import typer
 
-from moetune.cli.filters import Selection
-from moetune.cli.options import Db, DeviceName, Json, Layout, Op, Routing, Target
+from moetune.cli.filters import Selection, check_triton
+from moetune.cli.options import DeviceName, Json, Layout, Op, Routing, Target
 from moetune.cli.output import print_json, say, warn
 from moetune.cli.shape import PartialShape, with_shape
+from moetune.cli.stores import DbOrService, open_store
 from moetune.errors import InputError
 from moetune.formats.tables import WRITERS, is_database, write_table
 from moetune.spec import EXPERTS, check_choice, device_id
@@ -45,14 +46,15 @@ def export(
     layout: Layout = None,
     triton: Annotated[
         str | None,
-        typer.Option(help="The server's Triton version, if it names the tables' folder."),
+        typer.Option(
+            metavar="VERSION",
+            help="Only the rows that this Triton gets. For an engine, default: the installed one.",
+        ),
     ] = None,
-    db: Db = None,
+    db: DbOrService = None,
     as_json: Json = False,
 ) -> None:
     """Write the best configs as a table: moetune's own, or the files that an engine reads."""
-    from moetune.db.store import Store
-
     out = Path(destination)
     format = format or ("csv" if out.suffix.lower() == ".csv" else "json")
     format = load_target(format).name if ":" in format else format.lower()
@@ -61,23 +63,29 @@ def export(
         kind = "file" if format in WRITERS else "folder"
         raise InputError(f"--out must name a {kind} for --format {format}, not {destination!r}")
     selection = Selection(shape, device, target, routing, op=op, layout=layout)
-    with Store(db, create=False) as store:
+    check_triton(triton)
+    with open_store(db) as store:
         if not store.exists and (out.is_file() or format not in WRITERS):
             raise InputError(f"nothing to export: there is no database at {store.name}")
-        if format in WRITERS:
-            entries = selection.read(store)
-            names = {device_id(entry.key.device) for entry in entries}
-            table = Table(entries, [d for d in store.devices() if device_id(d.name) in names])
-        else:
-            if device is not None:
-                store.check_device(device)
-            table = store.table(experts=shape.experts, ffn=shape.ffn)
+        if device is not None:
+            store.check_device(device)
+        # An engine's file may spell the device in a way that only its owner can match.
+        of_device = device if format in WRITERS else None
+        table = store.table(of_device, experts=shape.experts, ffn=shape.ffn)
     if format not in WRITERS:
-        _target_tables(table, selection, format, out, triton, as_json)
-    elif not table.entries and selection.narrows:
+        _target_tables(table.for_triton(triton), selection, format, out, triton, as_json)
+        return
+    table = _selected(table if triton is None else table.for_triton(triton), selection)
+    if not table.entries and selection.narrows:
         raise InputError(_NO_MATCH)
-    else:
-        _own_table(table, format, out, as_json)
+    _own_table(table, format, out, as_json)
+
+
+def _selected(table: Table, selection: Selection) -> Table:
+    entries = [entry for entry in table.entries if selection.has_row(entry)]
+    names = {device_id(entry.key.device) for entry in entries}
+    devices = [device for device in table.devices if device_id(device.name) in names]
+    return Table(entries, devices, filter(selection.has_row, table.withdrawn))
 
 
 def _own_table(table: Table, format: str, out: Path, as_json: bool) -> None:

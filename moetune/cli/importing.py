@@ -27,17 +27,25 @@ def import_tables(
 ) -> None:
     """Read tables into the store: moetune's JSON and CSV, and the engines' own files."""
     from moetune.db.store import Store, count_outcomes
-    from moetune.formats.importing import Gathered
+    from moetune.formats.importing import Gathered, for_every_release
 
     found = Gathered(None if engine is None else load_table_files(engine, "engine"))
     for path in paths:
         found.add(path)
     with Store(db) as store:
-        rows = count_outcomes(store.offer(found.entries, devices=found.devices, force=replace))
+        entries = found.entries
+        if replace:
+            entries = [*entries, *for_every_release(entries, store.table)]
+        outcomes = store.offer(entries, devices=found.devices, force=replace)[: len(found.entries)]
+        kept = [row for row, end in zip(found.entries, outcomes, strict=True) if end == "kept"]
+        barred = store.count_barred(kept)
+    rows = count_outcomes(outcomes)
     for text in found.warnings:
         warn(text)
-    if rows["kept"]:
-        note(f"{rows['kept']:,} rows did not beat the stored ones; --replace takes them anyway")
+    if barred:
+        note(f"{barred:,} rows were rolled back or withdrawn, and stay out until `moetune allow`")
+    if lost := len(kept) - barred:
+        note(f"{lost:,} rows did not beat the stored ones; --replace takes them anyway")
     if as_json:
         skipped = [{"file": str(file), "reason": why} for file, why in found.skipped]
         report = {"imported": found.files, "skipped": skipped}

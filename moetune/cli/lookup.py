@@ -1,23 +1,23 @@
 """`moetune lookup`: the config for one layer and token count."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from moetune.cli.filters import check_triton
 from moetune.cli.gpu import local_gpu
 from moetune.cli.ops import checked_variant
-from moetune.cli.options import Db, DeviceName, Json, Layout, Op, Routing, Target, Unordered
+from moetune.cli.options import DeviceName, Json, Layout, Op, Routing, Target, Unordered
 from moetune.cli.output import config_text, print_json, say
 from moetune.cli.shape import PartialShape, with_shape
+from moetune.cli.stores import AnyStore, DbOrService, open_store
 from moetune.errors import InputError
 from moetune.ops import OPS
 from moetune.spec import EXPERTS
+from moetune.table.answers import look_up
 from moetune.table.query import Answer, Query
 from moetune.targets import get_target, load_target
-
-if TYPE_CHECKING:
-    from moetune.db.store import Store
 
 
 @with_shape
@@ -32,9 +32,9 @@ def lookup(
     unordered: Unordered = False,
     triton: Annotated[
         str | None,
-        typer.Option(help="Judge staleness against this Triton. Default: the installed one."),
+        typer.Option(help="Answer for this Triton version. Default: the installed one."),
     ] = None,
-    db: Db = None,
+    db: DbOrService = None,
     as_json: Json = False,
 ) -> None:
     """Show the config for a layer and a token count, and how it was chosen.
@@ -42,13 +42,12 @@ def lookup(
     Without --device, the device is this machine's GPU, else the only one stored.
     With --op grouped_mm, --experts is G, --hidden K, --ffn N, and --tokens all groups' rows.
     """
-    from moetune.db.store import Store
-
     if shape.experts is None or shape.hidden is None or shape.ffn is None:
         raise InputError("lookup needs --experts, --hidden and --ffn, or --model")
     target = target and load_target(target).name
     variant = checked_variant(op, layout, target, unordered)
-    with Store(db, create=False) as store:
+    check_triton(triton)
+    with open_store(db) as store:
         limits = local_gpu() if device is None else None
         if device is None:
             device = limits.name if limits else _only_device(store)
@@ -61,17 +60,17 @@ def lookup(
             # Only the device's other rows can show that it is known.
             store.check_device(device)
             table = store.table(device)
-    answer = table.lookup(query, device=limits)
+    answer = look_up(table, query, device=limits)
     if triton is not None:
         toolchain = replace(get_target(answer.key.target).toolchain(), triton=triton)
-        answer = table.lookup(query, toolchain, limits)
+        answer = look_up(table, query, toolchain, limits)
     if as_json:
         print_json(answer.to_dict())
     else:
         _show(answer)
 
 
-def _only_device(store: "Store") -> str:
+def _only_device(store: AnyStore) -> str:
     names = store.device_names()
     if len(names) != 1:
         stored = ", ".join(names) or "none"

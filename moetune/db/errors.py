@@ -23,6 +23,12 @@ class DamagedRowError(Exception):
     """A row that cannot be decoded. The transaction around it adds the database's name."""
 
 
+def replaced_error(name: str) -> UnusableDatabaseError:
+    return UnusableDatabaseError(
+        f"the database {name} was replaced while in use: start again to use the new one"
+    )
+
+
 @contextmanager
 def decoding() -> Iterator[None]:
     try:

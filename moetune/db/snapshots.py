@@ -31,6 +31,10 @@ def current_era(connection: Connection) -> Era:
     return Era(*row) if row else Era("", 1, False)
 
 
+def era_ids(connection: Connection) -> set[str]:
+    return set(connection.scalars(select(eras.c.id)))
+
+
 def snapshot_number(connection: Connection) -> int:
     """Rows are never deleted and writers take turns, so the largest number only grows."""
     return max(number or 0 for number in connection.execute(_LATEST).one())

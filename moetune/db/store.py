@@ -21,6 +21,7 @@ from moetune.table.history import Fate, FormerWinner, Rollback
 from moetune.table.lookup import key_order
 from moetune.table.promotion import supersedes
 from moetune.table.toolchains import rows_for, slot_of
+from moetune.table.verdicts import brief_config
 
 __all__ = ["Changes", "Outcome", "Store", "count_outcomes"]
 
@@ -134,6 +135,16 @@ class Store(Database):
         with self.read() as connection:
             return winners.barred_configs(winners.of_key(connection, key))
 
+    def count_barred(self, entries: Sequence[Entry]) -> int:
+        """How many of these rows have a config that is barred for their key."""
+        key_ids = [encoding.key_id(entry.key) for entry in entries]
+        with self.read() as connection:
+            stored = winners.of_key_ids(connection, key_ids)
+        return sum(
+            brief_config(entry.key, entry.config) in winners.barred_configs(stored[name])
+            for entry, name in zip(entries, key_ids, strict=True)
+        )
+
     def save_best(self, entry: Entry) -> Outcome:
         """Make an entry best for its Triton release, unless its config is barred."""
         return self.offer([entry], force=True)[0]
@@ -228,6 +239,11 @@ class Store(Database):
         """Differs between databases, and changes with a restore."""
         with self.read() as connection:
             return snapshots.current_era(connection).id
+
+    def renumber(self) -> None:
+        """Never hand out the next snapshot numbers: the database has gone back, and lost them."""
+        with self.write() as connection:
+            snapshots.begin_era(connection, restored=True)
 
     def check_snapshot(self, number: int) -> None:
         """Raise UnknownSnapshotError unless the number is one of this database's snapshots."""

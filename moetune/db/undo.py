@@ -90,10 +90,8 @@ def allow(connection: Connection, entries: Iterable[Entry]) -> list[Outcome]:
     """Lift the bar on these rows' configs, and offer the rows again under the promotion rule."""
     snapshot, outcomes = next_snapshot(connection), []
     for entry in entries:
-        stored, config = (
-            winners.of_key(connection, entry.key),
-            brief_config(entry.key, entry.config),
-        )
+        stored = winners.of_key(connection, entry.key)
+        config = brief_config(entry.key, entry.config)
         lifted = [one for one in stored if one.barred and one.config == config]
         change = update(results).where(results.c.id.in_([one.id for one in lifted]))
         connection.execute(change.values(allowed_at=snapshot))

@@ -2,13 +2,15 @@
 
 from dataclasses import replace
 
-from moetune.db.results import Outcome, batches
+from moetune.db.results import Outcome
 from moetune.db.store import Store
+from moetune.db.winners import batches
 from moetune.errors import InputError, MoetuneError
 from moetune.fleet.service import Service
 from moetune.formats.json_table import to_document
 from moetune.formats.records import run_to_record, trial_to_record
 from moetune.table import Table
+from moetune.table.toolchains import release_of, triton_release
 from moetune.table.verdicts import brief_entry
 
 _MAX_DETAIL_LENGTH = 2000  # keeps a batch of compiler messages within the service's body limit
@@ -38,7 +40,8 @@ def upload_run(service: Service, store: Store, run_id: str) -> dict[str, int]:
     # Where the incumbent held its place, the best config comes from an earlier run.
     table = store.table(run.device.name, experts=run.shape.experts, ffn=run.shape.ffn)
     rows = table.layers.get(run.key(1).layer, ())
-    entries = [brief_entry(row) for row in rows if row.run_id == run_id or row.key.tokens in tried]
+    own = [row for row in rows if release_of(row) == triton_release(run.toolchain.triton)]
+    entries = [brief_entry(row) for row in own if row.run_id == run_id or row.key.tokens in tried]
     head = {"run": run_to_record(run)}
     answer = service.post("/v1/results", head | to_document(Table(entries, [run.device])))
     if not all(isinstance(answer.get(outcome), int) for outcome in Outcome):

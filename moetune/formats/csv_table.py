@@ -4,6 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -12,11 +13,12 @@ from moetune.files.csv_rows import decimal, guard, parse_csv, unguard, whole_num
 from moetune.files.text import parse_json
 from moetune.formats import records
 from moetune.formats.json_table import FORMAT_VERSION, check_version
+from moetune.ops import find_shape
 from moetune.spec import Device, Entry, Key, device_id
 from moetune.spec.bulk import once_per_config
+from moetune.spec.devices import cautious_device
 from moetune.table import Table
-from moetune.targets import NATIVE
-from moetune.targets.engine.launch import SPELLINGS
+from moetune.table.vocabulary import known_target
 
 COLUMNS = (
     "format_version", *Key._fields, "config", "origin", *records.TIME_FIELDS, "incumbent",
@@ -61,10 +63,9 @@ def from_text(text: str, name: str) -> Table:
     for line, cells in file.rows:
         try:
             check_version(whole_number(cells["format_version"], "format_version"))
-            # moetune's own kernels have only lower-case fields, however the file spells them.
-            is_native = cells["target"].lower() in ("", NATIVE)
+            target = cells["target"].lower() or Key._field_defaults["target"]
             record = {
-                column: _read_cell(column, cell, file.delimiter, is_native)
+                column: _read_cell(column, cell, file.delimiter, target)
                 for column, cell in cells.items()
                 if cell
             }
@@ -78,13 +79,13 @@ def from_text(text: str, name: str) -> Table:
     return Table(entries, devices.values())
 
 
-def _read_cell(column: str, cell: str, delimiter: str, is_native: bool) -> Any:
+def _read_cell(column: str, cell: str, delimiter: str, target: str) -> Any:
     if column in _WHOLE:
         return whole_number(unguard(cell), column)
     if column in _DECIMAL:
         return decimal(cell, column, delimiter)
     if column in _PAIRS:
-        return _read_pairs(unguard(cell), lower_case=is_native or column == "device_limits")
+        return _read_pairs(unguard(cell), None if column == "device_limits" else target)
     return parse_json(unguard(cell), column) if column == "source" else unguard(cell)
 
 
@@ -95,18 +96,29 @@ def _write_pairs(values: Mapping[str, Any]) -> str:
 
 
 @lru_cache(maxsize=16384)
-def _read_pairs(cell: str, lower_case: bool) -> dict[str, Any]:
-    """Read `name=value` pairs. Without `lower_case`, only the engines' names are respelled."""
-    pairs = [pair.partition("=") for pair in (cell.lower() if lower_case else cell).split()]
+def _read_pairs(cell: str, target: str | None) -> dict[str, Any]:
+    """Read `name=value` pairs: a config of this target, or with None a device's limits."""
+    pairs = [pair.partition("=") for pair in (cell if target else cell.lower()).split()]
+    spellings = _spellings(target) if target else {}
     try:
         return {
-            _engine_spelling(name): json.loads(value if '"' in value else value.lower())
+            spellings.get(name.lower(), name): json.loads(value if '"' in value else value.lower())
             for name, _, value in pairs
         }
     except (ValueError, RecursionError):
         raise InputError(f"expected name=value pairs, not {cell!r:.80}") from None
 
 
-def _engine_spelling(name: str) -> str:
-    prefix, field = ("down_", name[5:]) if name.lower().startswith("down_") else ("", name)
-    return prefix + SPELLINGS[field.lower()] if field.lower() in SPELLINGS else name
+@lru_cache(maxsize=64)
+def _spellings(target_name: str) -> dict[str, str]:
+    """A target's config fields as its kernel takes them, by their names in lower case."""
+    if (target := known_target(target_name)) is None:
+        return {}
+    fields: list[str] = []
+    for op, variants in target.ops.items():  # any problem of each op shows its fields
+        key = Key("", 8, 1, 256, 256, 1, target.dtypes[0], op=op, variant=variants[0])
+        if shape := find_shape(key):
+            with suppress(InputError):
+                fields += target.config_fields(cautious_device("any"), shape)
+    # A row that has values of its own for the second GEMM names them with this prefix.
+    return {name.lower(): name for field in fields for name in (f"down_{field}", field)}

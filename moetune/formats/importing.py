@@ -1,14 +1,18 @@
 """Gathering the tables in a file or a folder tree, in whichever format each one is."""
 
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from moetune.errors import InputError
 from moetune.formats.tables import is_database, read_table
-from moetune.spec import Config, Device, Entry, Key
+from moetune.spec import Config, Device, Entry, Key, Toolchain
+from moetune.table import Table
+from moetune.table.toolchains import release_of, slot_of
 from moetune.table.verdicts import why_unusable
+from moetune.table.vocabulary import is_known
 from moetune.targets.table_files import TableFiles
 from moetune.targets.table_owners import is_target_table, owner_of
 
@@ -31,7 +35,7 @@ class Gathered:
     entries: list[Entry] = field(default_factory=list)
     devices: list[Device] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)  # whole files
-    warnings: list[str] = field(default_factory=list)  # rows that were left out
+    warnings: list[str] = field(default_factory=list)  # of rows that were left out, or unused
 
     def add(self, path: Path) -> None:
         """Read a file or a tree. A bad file is skipped in a tree, and refused on its own."""
@@ -91,6 +95,29 @@ class Gathered:
             raise InputError(f"{path}: none of its configs is legal ({problems[0]})")
         if problems:
             self.warnings.append(f"{path}: left out {len(problems)} illegal rows ({problems[0]})")
+        if unknown := sum(not is_known(entry.key, entry.origin) for entry in legal):
+            self.warnings.append(
+                f"{path}: kept {unknown:,} row{'s' * (unknown > 1)} with a value that this moetune"
+                " does not know; such rows are passed on, and answer no lookup"
+            )
         self.files += 1
         self.entries += legal
         self.devices += table.devices
+
+
+def for_every_release(entries: Sequence[Entry], read_stored: Callable[[], Table]) -> list[Entry]:
+    """Copies of the rows written by hand, one for each release that has a row of their key.
+
+    Such a row has no time and names no Triton, so it would otherwise replace nobody's config.
+    """
+    by_hand = {
+        row.key.identity: row
+        for row in entries
+        if row.key.hidden is not None and row.latency_us is None and not release_of(row)
+    }
+    offered = set(map(slot_of, entries)) if by_hand else set()
+    return [
+        replace(by_hand[stored.key.identity], toolchain=Toolchain(stored.toolchain.triton))
+        for stored in (read_stored().entries if by_hand else ())
+        if stored.key.identity in by_hand and slot_of(stored) not in offered
+    ]

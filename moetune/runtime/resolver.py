@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from moetune.errors import AmbiguousKeyError, MoetuneError
-from moetune.runtime.shipped import shipped_table
 from moetune.runtime.sources import FixedSource, Source, log, open_source, printable
-from moetune.spec import Config, Device, Key, Shape
+from moetune.spec import Config, Device, Key, Shape, Toolchain
 from moetune.table import Table
+from moetune.table.answers import look_up
 from moetune.table.query import Answer, Match, Query
 
 SHIPPED = "shipped table"
@@ -75,35 +75,30 @@ class Resolver:
     def resolve(self, device: Device, shape: Shape, tokens: int) -> Resolution:
         """Look in what has been opened. Touches neither the network nor a database."""
         table = self._sources[device].table if self.is_open(device) else Table()
-        answer = _lookup(table, device, shape, tokens, self._routing)
-        miss = None if answer.match == "exact" else Key.of(device.name, shape, tokens)
-        source = self.name
-        if answer.match == "default":
-            shipped = _lookup(shipped_table(device.name), device, shape, tokens, None)
-            found = shipped.match != "default"
-            answer, source = (shipped, SHIPPED) if found else (answer, DEFAULT_RULE)
-        untuned = answer.match == "default"
-        if shape.unordered and untuned and not answer.config.get("down_scatter"):
-            # The rule makes no use of the freedom here, so the ordered layer's rows are better.
-            return replace(self.resolve(device, shape.in_variant(shape.ep_size), tokens), miss=miss)
+        query = Query.of(device.name, shape, tokens)
+        answer = look_up(table, query, None, device, self._stored_answer)
+        source = SHIPPED if answer.shipped else self.name if answer.entry else DEFAULT_RULE
+        # A shipped row, or the ordered layer's, only stands in: the source still lacks its own.
+        is_own = answer.entry and not answer.shipped and answer.entry.key.variant == shape.variant
+        miss = None if is_own and answer.match == "exact" else Key.of(device.name, shape, tokens)
         tuned_at = answer.entry.key.tokens if answer.entry else None
         return Resolution(
             answer.config, answer.match, source, answer.stale, answer.reason, miss, tuned_at
         )
 
+    def _stored_answer(
+        self, table: Table, query: Query, toolchain: Toolchain | None, device: Device | None
+    ) -> Answer:
+        """A row of the preferred routing profile, else of any: each beats no measurement."""
 
-def _lookup(table: Table, device: Device, shape: Shape, tokens: int, routing: str | None) -> Answer:
-    try:
-        query = Query.of(device.name, shape, tokens, routing=routing)
-        answer = table.lookup(query, device=device)
-    except AmbiguousKeyError:
-        # Several profiles, none of them uniform. Any is likelier to suit than no measurement.
-        profiles = {e.key.routing for e in table.entries if e.key.experts == shape.experts}
-        answers = [
-            table.lookup(Query.of(device.name, shape, tokens, routing=name), device=device)
-            for name in sorted(profiles)
-        ]
-        return min(answers, key=lambda found: ("exact", "nearest", "default").index(found.match))
-    if answer.match == "default" and routing is not None:
-        return _lookup(table, device, shape, tokens, None)
-    return answer
+        def under(routing: str | None) -> Answer:
+            return table.lookup(replace(query, routing=routing), toolchain, device)
+
+        if self._routing is not None and (answer := under(self._routing)).match != "default":
+            return answer
+        try:
+            return under(None)
+        except AmbiguousKeyError:  # several profiles, none of them uniform
+            profiles = {e.key.routing for e in table.entries if e.key.experts == query.experts}
+            answers = map(under, sorted(profiles))
+            return min(answers, key=lambda found: (found.entry is None, found.match != "exact"))

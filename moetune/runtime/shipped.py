@@ -1,14 +1,14 @@
-"""The tables that ship in the package: one file per GPU model, of measured rows only."""
+"""Which layers the package ships tables for, and writing those tables."""
 
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 
 from moetune.formats.tables import read_table, write_table
-from moetune.spec import Origin, Shape, device_id
+from moetune.spec import Origin, Shape
 from moetune.table import Table
+from moetune.table.shipped import FOLDER, shipped_path, shipped_table
 
-FOLDER = Path(__file__).parents[1] / "data" / "tables"
+__all__ = ["FOLDER", "LAYERS", "shipped_table", "write_shipped"]
 
 # One rank's layer, by model and tensor-parallel size.
 LAYERS = {
@@ -24,12 +24,6 @@ LAYERS = {
 }
 
 
-@cache
-def shipped_table(device_name: str) -> Table:
-    path = _path(FOLDER, device_name)
-    return read_table(path) if path.is_file() else Table()
-
-
 def write_shipped(table: Table, folder: Path) -> Iterator[tuple[Path, Table]]:
     """Put the measured rows of `LAYERS` into each device's file, whose other rows stay."""
     for name in table.device_names:
@@ -42,11 +36,7 @@ def write_shipped(table: Table, folder: Path) -> Iterator[tuple[Path, Table]]:
             and entry.key.shape in LAYERS.values()
         ]
         if rows:
-            path = _path(folder, name)
+            path = shipped_path(folder, name)
             merged = (read_table(path) if path.is_file() else Table()).updated(rows, own.devices)
             write_table(merged, path)
             yield path, merged
-
-
-def _path(folder: Path, device_name: str) -> Path:
-    return folder / f"{''.join(filter(str.isalnum, device_id(device_name)))}.json"

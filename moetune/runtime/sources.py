@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -61,8 +62,13 @@ def printable(location: str | None) -> str:
     scheme, is_url, rest = location.partition("://")
     if not is_url:
         return location
-    address, _, query = rest.rpartition("@")[2].partition("?")
-    return f"{scheme}://{address}" + (f"?{query}" if query.startswith("snapshot=") else "")
+    # A password may come before the host or in the query, and may itself hold @ or ?.
+    start = re.search(r"\?\w+=", rest)
+    address, query = (rest[: start.start()], rest[start.start() :]) if start else (rest, "")
+    if "@" in query and "@" not in address and ":" in address:
+        return f"{scheme}://..."
+    pin = query if re.fullmatch(r"\?snapshot=[0-9]+", query) else ""
+    return f"{scheme}://{address.rpartition('@')[2]}{pin}"
 
 
 def open_source(location: str | None, device: Device, on_change: Callable[[], None]) -> Source:

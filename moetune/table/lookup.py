@@ -1,4 +1,4 @@
-"""The tuning table, and the one lookup that the CLI, the service and the ops share."""
+"""The tuning table, and the lookup among its own rows. answers.py adds the shipped ones."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,14 +8,14 @@ from functools import cached_property, lru_cache
 
 from moetune.errors import InputError, UnknownDeviceError
 from moetune.ops import OPS
-from moetune.spec import MAX_EXPERTS, Device, Entry, Key, Origin, Toolchain, device_id
+from moetune.spec import MAX_EXPERTS, Config, Device, Entry, Key, Origin, Toolchain, device_id
 from moetune.spec.bulk import collector_paused
 from moetune.spec.devices import CATALOGUE, cautious_device, find_device
 from moetune.spec.versions import installed_triton
 from moetune.table.query import Answer, Match, Query
 from moetune.table.series import MAX_TOKEN_RATIO, QUALIFIERS, Series, choose_imported, choose_tuned
-from moetune.table.toolchains import release_of, rows_for
-from moetune.table.verdicts import assumed_shape, why_unusable
+from moetune.table.toolchains import rows_for, slot_of
+from moetune.table.verdicts import assumed_shape, brief_config, why_unusable
 from moetune.table.vocabulary import FIRST_RELEASE, is_engine_key
 from moetune.targets import get_target
 from moetune.weights import dtypes
@@ -66,21 +66,17 @@ class Table:
             self._layers[layer] = (*others, Series(rows))
 
     def _remove(self, entries: Iterable[Entry]) -> None:
-        slots: dict[Key, set[tuple[int, str]]] = defaultdict(set)
-        for entry in entries:
-            slots[entry.key.layer].add((entry.key.tokens, release_of(entry)))
-        for key, gone in slots.items():
+        gone = set(map(slot_of, entries))
+        for key in {key.layer for key, _ in gone}:
             kept = []
             for series in self._layers.pop(_layer_of(key), ()):
                 if series.key[3:] != key[3:]:
                     kept.append(series)
-                elif rows := [
-                    e for e in series.entries if (e.key.tokens, release_of(e)) not in gone
-                ]:
+                elif rows := [row for row in series.entries if slot_of(row) not in gone]:
                     kept.append(Series(rows))
             if kept:
                 self._layers[_layer_of(key)] = tuple(kept)
-        if slots:
+        if gone:
             self._names = {layer[0]: self._names[layer[0]] for layer in self._layers}
 
     def updated(
@@ -92,7 +88,7 @@ class Table:
     ) -> "Table":
         """A table with these rows added or replaced. Only their part of the index is rebuilt.
 
-        The places of the `removed` rows are emptied first. `withdrawn`, if given, is the whole list.
+        The `removed` rows' places are emptied first. `withdrawn`, if given, is the whole list.
         """
         table = Table((), self.devices, self.withdrawn if withdrawn is None else withdrawn)
         table._layers, table._names = dict(self._layers), dict(self._names)
@@ -116,6 +112,15 @@ class Table:
     def entries(self) -> tuple[Entry, ...]:
         """Every row, ordered by device, layer, qualifiers and token count."""
         return tuple(entry for rows in self.layers.values() for entry in rows)
+
+    @cached_property
+    def withdrawn_configs(self) -> frozenset[tuple[Key, Config]]:
+        """Each withdrawn row's key identity, and its config in brief."""
+        return frozenset((e.key.identity, brief_config(e.key, e.config)) for e in self.withdrawn)
+
+    def has_layer(self, key: Key) -> bool:
+        """Whether any row has this key's device, op, E, H and F."""
+        return _layer_of(key) in self._layers
 
     @property
     def devices(self) -> tuple[Device, ...]:

@@ -87,6 +87,7 @@ class Answer:
     reason: str
     entry: Entry | None  # the stored row; None for a default
     key: Key  # what was asked, with the qualifiers that the table filled in
+    shipped: bool = False  # the row came with the package, so the store still lacks one
 
     def to_dict(self) -> dict[str, Any]:
         """The document of `moetune lookup --json` and of `GET /v1/config`."""
@@ -99,6 +100,7 @@ class Answer:
             "config": dict(config.items()),
             "stale": self.stale,
             "reason": self.reason,
+            "shipped": self.shipped,
             **self.key._asdict(),
             "origin": entry and entry.origin.value,
             "latency_us": timed and timed.latency_us,

@@ -28,6 +28,7 @@ from tests.api.services import (
 )
 
 WRITES = ["/v1/results", "/v1/misses", "/v1/leases", "/v1/leases/a/renew", "/v1/leases/a/release"]
+WRITES += ["/v1/rollback", "/v1/withdraw", "/v1/allow"]
 RUN = Run("run-1", H100, SHAPE, "vllm", "uniform", Origin.MEASURED, Toolchain("3.6.0"), 1.7e9)
 TRIAL = Trial(RUN.id, 0, 16, config(), Status.OK, 5000.0)
 

@@ -53,7 +53,8 @@ def test_the_other_commands_keep_and_show_them(cli, tmp_path, suffix, field, val
     later = entry_to_record(entry(config=tile(24, novel=1))) | {field: value}
     source = table_file(tmp_path / "later.json", later, entry_to_record(entry(16)))
     report = cli.json("import", source)
-    assert (report["rows"]["added"], report["warnings"]) == (2, [])
+    [warning] = report["warnings"]
+    assert (report["rows"]["added"], "kept 1 row with a value" in warning) == (2, True)
     assert value in cli("list", "--configs").out
     assert value in [row[field] for row in cli.json("list")["entries"]]
 

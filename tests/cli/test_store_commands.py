@@ -56,7 +56,8 @@ def test_lookup_defaults_to_the_local_gpu(cli, store, monkeypatch):
 
 def test_reading_commands_create_no_database(cli):
     assert cli.json("list") == {"entries": []}
-    assert cli.json("lookup", *FLAGS, "--tokens", 1, "--device", H100.name)["match"] == "default"
+    asked = [*FLAGS, "--top-k", 3, "--tokens", 1, "--device", H100.name]  # not a shipped layer
+    assert cli.json("lookup", *asked)["match"] == "default"
     assert json.loads(cli("export", "--out", "-").out)["entries"] == []
     for command in (["diff"], ["rollback", "--all"], ["import", "absent"], ["merge", "absent"]):
         cli.refused(*command)

@@ -80,7 +80,7 @@ def test_each_layout_takes_its_own_row(source, multiply):
 def test_the_snapshot_and_then_the_shipped_table_stand_in(source, multiply, monkeypatch):
     monkeypatch.setattr(shipped, "LAYERS", {"tiny": row(1, 2).key.shape})
     path = source(row(8, 2))
-    monkeypatch.setattr(shipped, "FOLDER", path.parent)
+    monkeypatch.setattr("moetune.table.shipped.FOLDER", path.parent)
     list(shipped.write_shipped(Table([row(8, 3), row(64, 4)]), path.parent))
     shipped.shipped_table.cache_clear()
     try:

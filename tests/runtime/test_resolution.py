@@ -17,7 +17,7 @@ from tests.runtime.layers import SHAPE, Layer, config, entry, write
 
 @pytest.fixture
 def ship(tmp_path, monkeypatch):
-    monkeypatch.setattr(shipped, "FOLDER", tmp_path)
+    monkeypatch.setattr("moetune.table.shipped.FOLDER", tmp_path)
     monkeypatch.setattr(shipped, "LAYERS", {"tiny": SHAPE})
     shipped.shipped_table.cache_clear()
     yield lambda *entries: list(shipped.write_shipped(Table(entries), tmp_path))
