@@ -25,6 +25,8 @@ _APPLY = (
     "apply_router_weight_on_input",
 )
 
+WORKER_HOOKS: Hooks = {"vllm.v1.worker.worker_base:WorkerBase": None}
+
 _REPORT_HOOKS: Hooks = {
     f"{_LOADER}.utils:finalize_model_weights": ("model", "target_device"),
     f"{_MOE}.routed_experts:RoutedExperts": None,

@@ -42,6 +42,7 @@ from vllm.model_executor.layers.fused_moe.experts import triton_moe  # noqa: E40
 from vllm.model_executor.layers.quantization import fp8  # noqa: E402
 from vllm.model_executor.model_loader import utils as loading  # noqa: E402
 from vllm.plugins import load_general_plugins  # noqa: E402
+from vllm.v1.worker.worker_base import WorkerBase  # noqa: E402
 from vllm.v1.worker.workspace import init_workspace_manager  # noqa: E402
 
 EP_RANK = {"use_ep": True, "ep_size": 4, "ep_rank": 1}
@@ -325,6 +326,7 @@ def main(result):
     lines, handler = [], logging.Handler()
     handler.emit = lambda record: lines.append(record.getMessage())
     config = VllmConfig()
+    WorkerBase(config, 0, 0, "")  # which is when the plug-in attaches
     with set_current_vllm_config(config), torch.inference_mode():
         init_distributed_environment(1, 0, f"file://{result}.group", 0, "nccl" if GPU else "gloo")
         initialize_model_parallel()

@@ -16,7 +16,7 @@ from tests.integrations.vllm.probes import INSTALLED, ROOT, SOURCES, declared_en
 PLUGIN = ROOT / "moetune" / "integrations" / "vllm"
 MOE = "vllm.model_executor.layers.fused_moe"
 QUANTIZATION = "vllm.model_executor.layers.quantization"
-HOOKS = {**hooks.KERNEL_HOOKS, **hooks.TABLE_HOOKS}
+HOOKS = {**hooks.WORKER_HOOKS, **hooks.KERNEL_HOOKS, **hooks.TABLE_HOOKS}
 
 needs_sources = pytest.mark.skipif(
     "ENGINE_SOURCES" not in os.environ,
@@ -144,7 +144,7 @@ def test_unset_the_entry_point_loads_nothing():
 def test_a_bad_value_names_the_good_ones(monkeypatch):
     monkeypatch.setenv("MOETUNE_PLUGIN", "kernel")
     with pytest.raises(InputError, match=r"MOETUNE_PLUGIN.*kernels, tables"):
-        register.__wrapped__()
+        register()
 
 
 @pytest.mark.skipif(INSTALLED, reason="needs a vLLM that lacks the hooks")
@@ -152,4 +152,4 @@ def test_a_bad_value_names_the_good_ones(monkeypatch):
 def test_an_engine_without_the_hooks_gets_one_clear_error(monkeypatch, mode):
     monkeypatch.setenv("MOETUNE_PLUGIN", mode)
     with pytest.raises(ChangedHookError, match=r"cannot attach to vLLM.*unset MOETUNE_PLUGIN"):
-        register.__wrapped__()
+        register()
