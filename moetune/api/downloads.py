@@ -14,6 +14,7 @@ from moetune.db.store import Store
 from moetune.errors import InputError
 from moetune.formats import runtime_rows
 from moetune.spec import check_choice, check_name
+from moetune.spec.versions import installed_triton
 from moetune.table import Table
 from moetune.table.toolchains import rows_for
 from moetune.targets.row_filter import choose
@@ -46,11 +47,9 @@ async def _question(
     words |= {"op": op, "routing": routing}
     for name, word in (words | {"device": device}).items():
         check_name(name, word)
-    filters = (
-        *((name, size) for name, size in sizes.items() if size is not None),
-        *((name, word.lower()) for name, word in words.items() if word),
-    )
-    return Question(device or None, filters, snapshot)
+    filters: dict[str, int | str] = {name: word.lower() for name, word in words.items() if word}
+    filters |= {name: size for name, size in sizes.items() if size is not None}
+    return Question(device or None, tuple(filters.items()), snapshot)
 
 
 def download_routes(store: Store, live: LiveTable) -> APIRouter:
@@ -105,7 +104,8 @@ def _for_engine(table: Table, question: Question, engine: str, triton: str | Non
     if question.device is not None:
         table.check_device(question.device)
     chosen = choose(table.entries, device=question.device, **dict(question.filters))
-    packed = zip_tables(table_owners()[engine], rows_for(chosen, triton), table.devices, triton)
+    rows = rows_for(chosen, triton or installed_triton())
+    packed = zip_tables(table_owners()[engine], rows, table.devices, triton)
     device = re.sub(r"[^A-Za-z0-9]+", "_", question.device or "all")
     attachment = f'attachment; filename="moetune-{engine}-{device}.zip"'
     return Response(packed, 200, {"Content-Disposition": attachment}, "application/zip")

@@ -4,38 +4,34 @@ A miss asks that a key be tuned. A revalidation asks that a key's stored row be 
 asker's toolchain. Both are rows of one table, so they are leased, renewed and released alike.
 """
 
-import json
 import logging
 import threading
 import time
 import uuid
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import astuple
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, insert, select, update
 
-from moetune.db.encoding import key_id
 from moetune.db.errors import decoding
+from moetune.db.jobs import REVALIDATION, Job, most_requested, round_crowded
 from moetune.db.results import batches
 from moetune.db.schema import misses
 from moetune.db.store import Store
 from moetune.errors import InputError, MoetuneError
-from moetune.spec import DEFAULT_TOKENS, Key, Toolchain, device_id
+from moetune.spec import Key, Toolchain, device_id
 from moetune.table.query import Answer
 from moetune.table.retiming import can_retime
-from moetune.table.token_counts import has_close, rounded
+from moetune.table.token_counts import has_close
 
 __all__ = ["Lease", "Miss", "MissQueue", "QueueFullError", "UnknownLeaseError", "has_close"]
 
 MAX_MISSES = 10_000  # for one device, which may have as many revalidations besides
 MAX_QUEUED = 50_000  # of each kind, for all devices together
-MAX_EXACT_COUNTS = 32  # of one layer; its further token counts are rounded
 FORGET_AFTER_S = 7 * 86_400
 _FIRST_RETRY_S, _LAST_RETRY_S = 60, 86_400
 _MAX_NOTED, _STORE_NOTED_AFTER_S = 1000, 1.0
-_REVALIDATION = "stale:"  # starts the id of each revalidation
 
 _log = logging.getLogger("moetune.service")
 
@@ -68,20 +64,6 @@ class Lease(NamedTuple):
     toolchain: Toolchain | None = None  # the asker's, if these are revalidations
 
 
-class _Job(NamedTuple):
-    key: Key
-    toolchain: Toolchain | None = None  # None for a miss
-
-    @property
-    def id(self) -> str:
-        if self.toolchain is None:
-            return key_id(self.key)
-        return _REVALIDATION + key_id(self.key) + json.dumps(astuple(self.toolchain))
-
-    def to_json(self) -> str:
-        return json.dumps([*self.key, *(astuple(self.toolchain) if self.toolchain else ())])
-
-
 class MissQueue:
     """`is_tuned` says which keys need no work, so a miss ends however its result arrives."""
 
@@ -109,16 +91,16 @@ class MissQueue:
                 for device in {device_id(key.device) for key, _ in untuned}
                 for _, job in _read(connection, device, revalidations=False)
             ]
-            requests = Counter[_Job]()
-            for key, count in _round_crowded(untuned, queued):
-                requests[_Job(key)] += count
+            requests = Counter[Job]()
+            for key, count in round_crowded(untuned, queued):
+                requests[Job(key)] += count
             return self._count(connection, requests, revalidations=False)
 
     def add_revalidations(self, reports: Iterable[tuple[Key, Toolchain, int]]) -> int:
         """As `add`, for the keys of rows that were stale under these askers' toolchains."""
-        requests = Counter[_Job]()
+        requests = Counter[Job]()
         for key, toolchain, count in reports:
-            requests[_Job(key, toolchain)] += count
+            requests[Job(key, toolchain)] += count
         if not requests:
             return 0
         with self.store.write() as connection:
@@ -160,7 +142,7 @@ class MissQueue:
     ) -> Lease | None:
         """Take the device's most requested layer that the worker can do and nobody else is on."""
 
-        def can_do(job: _Job) -> bool:
+        def can_do(job: Job) -> bool:
             return can_tune(job.key) and (
                 not job.toolchain or can_revalidate(job.key, job.toolchain)
             )
@@ -177,7 +159,7 @@ class MissQueue:
             }
             if not free:
                 return None
-            jobs = _most_requested(free)
+            jobs = most_requested(free)
             lease = Lease(uuid.uuid4().hex, sorted(job.key for job in jobs), jobs[0].toolchain)
             connection.execute(
                 update(misses)
@@ -229,7 +211,7 @@ class MissQueue:
             _log.warning("revalidations not queued", extra={"fields": {"error": str(error)}})
 
     def _count(
-        self, connection: Connection, requests: Mapping[_Job, int], revalidations: bool
+        self, connection: Connection, requests: Mapping[Job, int], revalidations: bool
     ) -> int:
         """Add requests to jobs of one kind, and return how many jobs that was."""
         now = self._clock()
@@ -262,13 +244,13 @@ class MissQueue:
         now = self._clock()
         return [_miss(row, job, now) for row, job in found if not self._is_over(row, job, now)]
 
-    def _is_over(self, row: Any, job: _Job, now: float) -> bool:
+    def _is_over(self, row: Any, job: Job, now: float) -> bool:
         is_forgotten: bool = row.last_seen_at < now - FORGET_AFTER_S
         return is_forgotten or (job.toolchain is None and self._is_tuned(job.key))
 
     def _prune(
         self, connection: Connection, now: float, device: str | None = None
-    ) -> list[tuple[Any, _Job]]:
+    ) -> list[tuple[Any, Job]]:
         """Delete the jobs that are over, and return the rest, most requested first."""
         rest, over = [], []
         for row, job in _read(connection, device):
@@ -281,41 +263,7 @@ class MissQueue:
         return rest
 
 
-def _round_crowded(
-    reports: Iterable[tuple[Key, int]], queued: Iterable[Key]
-) -> Iterator[tuple[Key, int]]:
-    """The reports, with rounded token counts where a layer has its fill of exact ones."""
-    counts = defaultdict[Key, set[int]](set)
-    for key in queued:
-        counts[key.layer].add(key.tokens)
-    for key, requests in reports:
-        held = counts[key.layer]
-        is_exact = key.tokens in held or len(held) < MAX_EXACT_COUNTS
-        tokens = key.tokens if is_exact else rounded(key.tokens)
-        held.add(tokens)
-        yield key._replace(tokens=tokens), requests
-
-
-def _most_requested(requests: Mapping[_Job, int]) -> list[_Job]:
-    """One lease's worth of these jobs, which come most requested first.
-
-    Misses go before revalidations, whose askers have a measured config meanwhile.
-    """
-    candidates = [job for job in requests if job.toolchain is None] or list(requests)
-    demand = Counter[tuple[Key, Toolchain | None]]()
-    for job in candidates:
-        demand[job.key.layer, job.toolchain] += requests[job]
-    [(chosen, _)] = demand.most_common(1)
-    taken: dict[int, _Job] = {}
-    for job in candidates:
-        is_covered = job.toolchain is None and has_close(job.key.tokens, taken)
-        has_room = len(taken) < len(DEFAULT_TOKENS)
-        if has_room and (job.key.layer, job.toolchain) == chosen and not is_covered:
-            taken[job.key.tokens] = job
-    return list(taken.values())
-
-
-def _new(connection: Connection, jobs: Mapping[str, _Job]) -> list[_Job]:
+def _new(connection: Connection, jobs: Mapping[str, Job]) -> list[Job]:
     ids = select(misses.c.key_id)
     stored = {
         name
@@ -325,7 +273,7 @@ def _new(connection: Connection, jobs: Mapping[str, _Job]) -> list[_Job]:
     return [job for name, job in jobs.items() if name not in stored]
 
 
-def _why_full(connection: Connection, new: Iterable[_Job], revalidations: bool) -> str | None:
+def _why_full(connection: Connection, new: Iterable[Job], revalidations: bool) -> str | None:
     added = Counter(device_id(job.key.device) for job in new)
     if not added:
         return None
@@ -341,13 +289,13 @@ def _why_full(connection: Connection, new: Iterable[_Job], revalidations: bool) 
 
 
 def _of_kind(revalidations: bool) -> ColumnElement[bool]:
-    is_revalidation = misses.c.key_id.startswith(_REVALIDATION)
+    is_revalidation = misses.c.key_id.startswith(REVALIDATION)
     return is_revalidation if revalidations else ~is_revalidation
 
 
 def _read(
     connection: Connection, device: str | None, revalidations: bool | None = None
-) -> list[tuple[Any, _Job]]:
+) -> list[tuple[Any, Job]]:
     """Jobs of one kind or of both, most requested first."""
     query = select(misses).order_by(misses.c.requests.desc(), misses.c.first_seen_at, misses.c.key)
     if device is not None:
@@ -358,12 +306,11 @@ def _read(
 
 
 @decoding()
-def _read_job(row: Any) -> _Job:
-    values, size = json.loads(row.key), len(Key._fields)
-    return _Job(Key(*values[:size]), Toolchain(*values[size:]) if values[size:] else None)
+def _read_job(row: Any) -> Job:
+    return Job.from_json(row.key)
 
 
-def _miss(row: Any, job: _Job, now: float) -> Miss:
+def _miss(row: Any, job: Job, now: float) -> Miss:
     state: Literal["waiting", "leased", "failed"] = "waiting"
     if row.available_at > now and (row.lease_id or row.error):
         state = "leased" if row.lease_id else "failed"

@@ -1,10 +1,8 @@
 """A process's view of the service: one device's table, kept fresh away from the forward pass."""
 
 import atexit
-import codecs
 import contextlib
 import hashlib
-import io
 import json
 import logging
 import multiprocessing.util
@@ -12,7 +10,6 @@ import os
 import random
 import re
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -20,10 +17,7 @@ from pathlib import Path
 import httpx
 
 from moetune.errors import InputError, MoetuneError, UnknownDeviceError
-from moetune.files.text import MIB
-from moetune.formats import json_table, runtime_rows
-from moetune.formats.runtime_rows import Rows
-from moetune.runtime import forks, miss_reports
+from moetune.runtime import exchange, forks, miss_reports
 from moetune.runtime.table_copy import TableCopy, Version
 from moetune.spec import Device, Key, device_id, settings
 from moetune.table import Table
@@ -31,10 +25,8 @@ from moetune.table.token_counts import rounded
 from moetune.table.verdicts import brief_config
 from moetune.table.vocabulary import is_known
 
-MAX_TABLE_BYTES = 128 * MIB
 MAX_PENDING_MISSES = 1000
 MAX_BACKOFF_S = 120.0
-EXCHANGE_TIMEOUT_S = 30.0
 _EXACT_MISSES = 100  # with more than these pending, token counts are rounded
 _URGENT_MISSES = 32  # a forked child reports its first ones at once
 _EXIT_TIMEOUT_S = 1.0
@@ -150,7 +142,7 @@ class Client:
         while not self._is_closed:
             delay_s = min(2 * delay_s, MAX_BACKOFF_S)
             try:
-                http = http or _connect()
+                http = http or exchange.connect()
                 self._refresh(http)
                 delay_s = self._refresh_s  # refused misses must not slow the table's updates
                 self._send_misses(http)
@@ -166,7 +158,7 @@ class Client:
             self._wake.clear()
         with contextlib.suppress(Exception):
             if http or self._misses:
-                with contextlib.closing(http or _connect()) as last:
+                with contextlib.closing(http or exchange.connect()) as last:
                     self._send_misses(last)
 
     def _fail(self, why: str) -> None:
@@ -187,14 +179,14 @@ class Client:
             headers={"If-None-Match": etag} if is_sendable else {},
             follow_redirects=True,  # reads carry no token
         ) as response:
-            body = _read(response)
+            body = exchange.read_body(response)
         if response.status_code == httpx.codes.NOT_FOUND:
             if pin and b"UnknownSnapshotError" in body:
                 raise PinError(f"{self.url}: {json.loads(body)['detail']!s:.300}")
             if UnknownDeviceError.__name__.encode() in body:
                 return  # the first release's service, on a GPU that nothing has been tuned on
-        _check(response, body)
-        version = _version_of(response)
+        exchange.check_status(response, body)
+        version = exchange.version_of(response)
         if pin and version.snapshot != self.pinned:
             raise MoetuneError(f"asked for snapshot {self.pinned} and got {version.snapshot}")
         if response.status_code == httpx.codes.NOT_MODIFIED:
@@ -205,7 +197,7 @@ class Client:
 
     def _receive(self, response: httpx.Response, body: bytes, version: Version) -> None:
         with forks.client_working:
-            rows = _parse(response, body)
+            rows = exchange.parse_rows(response, body)
             if rows.since is None:
                 table = self._on_device(rows.applied_to(Table()))
             elif (version.database, rows.since) == (self._version.database, self.snapshot):
@@ -249,61 +241,13 @@ class Client:
             report = miss_reports.report(pending, self.table, self.device)
         headers = authorization(self._token or "")
         with http.stream("POST", f"{self.url}/v1/misses", json=report, headers=headers) as response:
-            body = _read(response)
+            body = exchange.read_body(response)
         # A report that is malformed would be refused again.
         if response.is_success or response.status_code == httpx.codes.UNPROCESSABLE_ENTITY:
             for key, count in pending.items():
                 if later := self._misses.pop(key) - count:
                     self._misses[key] = later
-        _check(response, body)
-
-
-def _connect() -> httpx.Client:
-    with forks.client_working:  # both lines import modules
-        codecs.lookup("idna")  # which the first connection would do
-        return httpx.Client(timeout=EXCHANGE_TIMEOUT_S)
-
-
-def _read(response: httpx.Response) -> bytes:
-    """The body, unless it is endless or comes drop by drop."""
-    deadline, body = time.monotonic() + EXCHANGE_TIMEOUT_S, bytearray()
-    for chunk in response.iter_bytes():
-        body += chunk
-        if len(body) > MAX_TABLE_BYTES:
-            raise MoetuneError(f"the answer is larger than {MAX_TABLE_BYTES // MIB} MiB")
-        if time.monotonic() > deadline:
-            raise MoetuneError(f"the answer took more than {EXCHANGE_TIMEOUT_S:g} s")
-    return bytes(body)
-
-
-def _check(response: httpx.Response, body: bytes) -> None:
-    if response.is_success or response.status_code == httpx.codes.NOT_MODIFIED:
-        return
-    why = repr(body[:300].decode(errors="replace"))
-    if response.has_redirect_location:
-        place = response.url.join(response.headers["Location"])
-        place = place.copy_with(userinfo=b"", query=None, fragment=None)
-        why = f"a redirect to {place!s:.300}, where the token is not sent; use that service's URL"
-    raise MoetuneError(f"{response.url.path} answered {response.status_code}: {why}")
-
-
-def _version_of(response: httpx.Response) -> Version:
-    headers = response.headers
-    number = headers.get("Moetune-Snapshot", "")
-    snapshot = int(number) if re.fullmatch("[0-9]{1,18}", number) else None
-    return Version(headers.get("ETag", ""), headers.get("Moetune-Database", ""), snapshot)
-
-
-def _parse(response: httpx.Response, body: bytes) -> Rows:
-    try:
-        if response.headers.get("Content-Type", "").startswith(runtime_rows.MEDIA_TYPE):
-            return runtime_rows.from_lines(io.BytesIO(body))[1]
-        # The first release's service sends a table file. The hook runs Python code, where the
-        # parser lets go of the interpreter lock, or a large one would hold up the forward pass.
-        document = json.loads(body.decode(), object_hook=lambda record: record)
-        return Rows(json_table.from_document(document).entries)
-    except (ValueError, RecursionError) as error:
-        raise MoetuneError(f"the answer is not a usable table ({error})") from None
+        exchange.check_status(response, body)
 
 
 def _configs(table: Table) -> set[object]:

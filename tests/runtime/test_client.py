@@ -13,7 +13,7 @@ from moetune.api.app import create_app
 from moetune.db.store import Store
 from moetune.errors import InputError
 from moetune.formats.runtime_rows import MEDIA_TYPE
-from moetune.runtime import client as client_module
+from moetune.runtime import exchange
 from moetune.runtime.client import Client
 from moetune.runtime.table_copy import TableCopy
 from moetune.table import Query
@@ -123,7 +123,7 @@ def test_a_wrong_token_does_not_stop_updates(url, http, connect):
 
 
 def test_garbage_changes_neither_the_table_nor_its_copy(impostor, connect, tmp_path, monkeypatch):
-    monkeypatch.setattr(client_module, "MAX_TABLE_BYTES", 500_000)
+    monkeypatch.setattr(exchange, "MAX_TABLE_BYTES", 500_000)
     client, good = connect(impostor.url), impostor.response
     [copy] = (tmp_path / "cache").iterdir()
     broken = document(entry(512))
