@@ -94,14 +94,13 @@ def _existing(location: str | None) -> Database:
 
 
 def _check_replaceable(out: Path, source: Path) -> None:
-    """A database in service is in WAL mode, and a backup is not."""
     if not out.exists() or (out.is_file() and not out.stat().st_size):
         return
     if out.is_file() and not out.samefile(source):
-        with out.open("rb") as file:
-            header = file.read(20)
-        if header.startswith(b"SQLite format 3\0") and header[18:] == b"\1\1":
-            return
+        with suppress(InputError), _existing(str(out)), closing(sqlite3.connect(out)) as earlier:
+            # A database in service is in WAL mode, and a backup is not.
+            if earlier.execute("PRAGMA journal_mode").fetchone() != ("wal",):
+                return
     raise InputError(f"{out} exists and is not an earlier backup, so it is not overwritten")
 
 

@@ -103,6 +103,7 @@ class Database:
             raise type(self._not_upgraded)(str(self._not_upgraded))
         with self._transaction(self._lock) as connection:
             yield connection
+            self._known_eras.add(snapshots.current_era(connection).id)  # it may have begun one
         if self._file:  # a write into a file that has just gone must not be called done
             self._file.check(self._known_eras)
             if self._file.has_lost_its_log():

@@ -10,8 +10,11 @@ from moetune.db import encoding, results, schema, undo, winners
 from moetune.db.results import Outcome
 from moetune.db.runs import put_run, put_trials
 from moetune.db.store import Store
+from moetune.spec import Entry
 from moetune.table.history import Fate
 from moetune.table.promotion import supersedes
+from moetune.table.toolchains import slot_of
+from moetune.table.verdicts import brief_config
 
 _T = TypeVar("_T")
 
@@ -58,22 +61,30 @@ def _copy(
             put_run(into, run) for run in fetch(select(schema.runs), encoding.read_run)
         )
         merged.trials += put_trials(into, fetch(trials, encoding.read_trial))
-        _take_back(into, list(fetch(barred, winners.read_winner)))
-        best = fetch(every.where(columns.until.is_(None)), encoding.read_entry)
+        best = list(fetch(every.where(columns.until.is_(None)), encoding.read_entry))
+        taken_back = _new_bars(into, list(fetch(barred, winners.read_winner)), best)
+        # First, so that the source's best configs need not beat what it has undone.
+        undo.roll_back(into, taken_back[Fate.ROLLED_BACK])
+        for fate, entries in taken_back.items():
+            undo.take_back(into, entries, fate, only_standing=True)
         merged.outcomes += results.put(into, best, supersedes)
         merged.history += results.add_history(into, fetch(every, encoding.read_entry))
+        for fate, entries in taken_back.items():
+            undo.take_back(into, entries[::-1], fate)
 
 
-def _take_back(into: Connection, barred: Sequence[winners.Winner]) -> None:
+def _new_bars(
+    into: Connection, barred: Sequence[winners.Winner], best: Sequence[Entry]
+) -> dict[Fate, list[Entry]]:
+    """A source's barred rows, latest first, but none on whose config `into` has had its say."""
     here = winners.of_key_ids(into, (one.key_id for one in barred))
-    new = [
-        one
-        for one in barred
-        if not any(
-            own.config == one.config and own.fate is not Fate.REPLACED for own in here[one.key_id]
-        )
-    ]
-    undone = [one.entry for one in reversed(new) if one.fate is Fate.ROLLED_BACK]
-    undo.roll_back(into, undone)
-    undo.take_back(into, undone, Fate.ROLLED_BACK)  # those that have no earlier config here
-    undo.take_back(into, [one.entry for one in new if one.fate is Fate.WITHDRAWN], Fate.WITHDRAWN)
+    standing = {slot_of(entry): entry for entry in best} if barred else {}
+    new: dict[Fate, list[Entry]] = {Fate.ROLLED_BACK: [], Fate.WITHDRAWN: []}
+    for one in reversed(barred):
+        decided = {own.config for own in here[one.key_id] if own.fate is not Fate.REPLACED}
+        # The first release let a config return after its rollback.
+        now = standing.get(slot_of(one.entry))
+        has_returned = now is not None and brief_config(now.key, now.config) == one.config
+        if one.config not in decided and not has_returned:
+            new[one.fate].append(one.entry)
+    return new

@@ -61,10 +61,13 @@ def _roll_back(connection: Connection, row: Winner, snapshot: int) -> Rollback |
     return Rollback(row.entry, restored)
 
 
-def take_back(connection: Connection, entries: Iterable[Entry], fate: Fate) -> list[Entry]:
+def take_back(
+    connection: Connection, entries: Iterable[Entry], fate: Fate, only_standing: bool = False
+) -> list[Entry]:
     """Stop serving these rows' configs, and bar them. Returns those for which that is news.
 
-    A row that does not stand here, such as a shipped one, goes straight into the history.
+    A row that does not stand here, such as a shipped one, goes straight into the history,
+    unless `only_standing`.
     """
     snapshot, done = next_snapshot(connection), []
     for batch in batches(dict.fromkeys(entries)):
@@ -75,7 +78,7 @@ def take_back(connection: Connection, entries: Iterable[Entry], fate: Fate) -> l
             same = _like(entry, stored[row["key_id"]])
             if standing := [one.id for one in same if one.is_best]:
                 ended += standing
-            elif any(one.barred and one.fate in (fate, Fate.WITHDRAWN) for one in same):
+            elif only_standing or any(_is_barred_as(one, fate) for one in same):
                 continue
             else:
                 absent.append(row | _marks(fate, snapshot) | {"revision": 0, "until": 0})
@@ -105,6 +108,11 @@ def _like(entry: Entry, stored: Iterable[Winner]) -> list[Winner]:
     """Those with the entry's config, under its Triton release."""
     wanted = release_of(entry), brief_config(entry.key, entry.config)
     return [one for one in stored if (release_of(one.entry), one.config) == wanted]
+
+
+def _is_barred_as(winner: Winner, fate: Fate) -> bool:
+    """A withdrawal goes further than a rollback: it also keeps a shipped row out."""
+    return winner.barred and winner.fate in (fate, Fate.WITHDRAWN)
 
 
 def _marks(fate: Fate, snapshot: int) -> dict[str, object]:

@@ -25,7 +25,7 @@ class Resolution:
     source: str  # the configured location, "shipped table" or "default rule"
     stale: bool
     reason: str
-    miss: Key | None  # what the source should tune, unless it has an exact row
+    miss: Key | None  # what the source should tune or re-time: it has no exact, fresh row
     tuned_at: int | None = None  # the token count of the row, if the config is a row's
 
 
@@ -80,7 +80,8 @@ class Resolver:
         source = SHIPPED if answer.shipped else self.name if answer.entry else DEFAULT_RULE
         # A shipped row, or the ordered layer's, only stands in: the source still lacks its own.
         is_own = answer.entry and not answer.shipped and answer.entry.key.variant == shape.variant
-        miss = None if is_own and answer.match == "exact" else Key.of(device.name, shape, tokens)
+        is_settled = is_own and answer.match == "exact" and not answer.stale
+        miss = None if is_settled else Key.of(device.name, shape, tokens)
         tuned_at = answer.entry.key.tokens if answer.entry else None
         return Resolution(
             answer.config, answer.match, source, answer.stale, answer.reason, miss, tuned_at

@@ -88,7 +88,7 @@ def open_source(location: str | None, device: Device, on_change: Callable[[], No
         return source
     # A read-only home must not keep a model from running.
     with suppress(OSError, MoetuneError):
-        if table.entries or snapshot.exists():
+        if table.entries or table.withdrawn or snapshot.exists():
             write_table(table, snapshot)
     return FixedSource(table)
 
@@ -111,7 +111,8 @@ def read_source(location: str | None, device_name: str | None) -> Table:
         return table if device_name is None else table.for_device(device_name)
     from moetune.db.store import Store
 
-    with Store(location, create=False) as store:
+    # Running a model must not lock an earlier release out of a file that they share.
+    with Store(location, create=False, upgrade=False) as store:
         if not store.exists and not local:
             raise InputError(f"there is no database at {store.name}")
         return store.table(device_name)

@@ -10,6 +10,7 @@ import pytest
 
 from moetune.db.misses import MissQueue
 from moetune.db.store import Store
+from moetune.errors import InputError
 from moetune.formats.json_table import to_document
 from moetune.formats.tables import read_table
 from moetune.spec import Config, GemmShape, Key, UnorderedShape
@@ -98,3 +99,32 @@ def test_its_rows_are_the_same_results_in_their_brief_spelling(database_0002):
     assert store.offer([replace(retimed, created_at=2e9)]) == ["promoted"]
     [rollback] = store.rollback([key])
     assert rollback.restored.run_id == "first"
+
+
+def test_its_rollback_sticks_and_each_row_holds_its_own_release(database_0002):
+    store, key = database_0002, Key.of(H100.name, SHAPE, 512)
+    undone, _ = store.former_winners()
+    assert (undone.entry.run_id, undone.fate, undone.barred) == ("undone", "rolled back", True)
+    assert store.offer([replace(undone.entry, created_at=1.7e9)], force=True) == ["kept"]
+    assert store.offer(store.table().entries) == ["unchanged"] * 4
+    best = store.best(key)
+    canary = replace(best, config=NATIVE, toolchain=replace(best.toolchain, triton="3.8.0"))
+    assert (store.offer([canary]), store.best(key, best.toolchain)) == (["added"], best)
+
+
+def test_it_is_read_merged_and_backed_up_without_being_changed(cli, tmp_path):
+    with closing(sqlite3.connect(old := tmp_path / "old.db")) as connection:
+        connection.executescript((RELEASED / "database-0002.sql").read_text())
+    data = old.read_bytes()
+    with Store(f"sqlite:///file:{old}?mode=ro&uri=true") as store:
+        assert_is_the_table_of_every_op(store.table())
+        with pytest.raises(InputError, match="readonly"):
+            store.offer([entry()])
+    cli.json("merge", old, "--db", tmp_path / "merged.db")
+    cli.json("backup", tmp_path / "backup.db", "--db", old)
+    cli.json("restore", tmp_path / "backup.db", "--db", tmp_path / "restored.db")
+    assert old.read_bytes() == data
+    for name in ("merged.db", "restored.db"):
+        with Store(tmp_path / name) as store:
+            assert_is_the_table_of_every_op(store.table())
+            assert [past.fate for past in store.former_winners()] == ["rolled back", "replaced"]
