@@ -41,7 +41,11 @@ class Cli:
     def refused(self, *args):
         """The message of a command that must end as bad input."""
         done = self(*args)
-        assert (done.code, done.out) == (2, ""), done
+        assert done.code == 2, done
+        if "--json" in args:
+            assert json.loads(done.out).keys() == {"error", "exit_code"}
+        else:
+            assert done.out == ""
         return done.err
 
 

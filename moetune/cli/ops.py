@@ -7,7 +7,15 @@ from moetune.cli.options import LAYOUT_OPS
 from moetune.cli.shape import ShapeFlags
 from moetune.errors import InputError
 from moetune.models.dtype import DEFAULT_DTYPE
-from moetune.spec import EXPERTS, GROUPED_MM, UNORDERED, GemmShape, Shape, check_choice
+from moetune.spec import (
+    EXPERTS,
+    GROUPED_MM,
+    UNORDERED,
+    GemmShape,
+    Shape,
+    check_choice,
+    layer_variant,
+)
 from moetune.targets import NATIVE, load_target
 from moetune.tuner.request import parse_numbers, parse_tokens
 
@@ -16,7 +24,11 @@ Cases = dict[Shape, tuple[int, ...] | None]  # each shape's token counts; None f
 
 
 def checked_variant(
-    op: str | None, layout: str | None, target: str | None, unordered: bool = False
+    op: str | None,
+    layout: str | None,
+    target: str | None,
+    unordered: bool = False,
+    ep_size: int | None = None,
 ) -> str | None:
     """The variant as keys spell it. Refuses flags that do not go together."""
     kernel = load_target(NATIVE if target is None else target)
@@ -27,8 +39,12 @@ def checked_variant(
             kernel.check_op(op or EXPERTS, UNORDERED)
         except InputError as error:
             raise InputError(f"--{UNORDERED} does not apply: {error}") from None
+    if ep_size is not None:
+        if op not in (None, EXPERTS):
+            raise InputError(f"--ep applies to an expert layer, not to {op}")
+        kernel.check_op(EXPERTS, layer_variant(ep_size, unordered))
     if layout is None:
-        return UNORDERED if unordered else None
+        return layer_variant(ep_size or 1, unordered) if unordered or ep_size else None
     if op not in LAYOUT_OPS:
         raise InputError(f"--layout needs --op {' or '.join(LAYOUT_OPS)}")
     check_choice("layout", layout.lower(), LAYOUT_OPS[op])
@@ -40,9 +56,10 @@ def gemm_cases(
     flags: ShapeFlags, texts: Sequence[str], layout: str | None, tokens: tuple[int, ...] | None
 ) -> Cases:
     """The GEMMs of the shape flags and of each `--shape`, in one layout or else in both."""
-    if flags.model is not None or flags.missing_table:
+    if flags.model is not None or flags.warning_text is not None:
         raise InputError(f"a model names an expert layer; for {GROUPED_MM} give --shape G,N,K")
-    known = flags.partial(NATIVE)
+    known = flags.layers(NATIVE)[0]
+    checked_variant(GROUPED_MM, layout, NATIVE, ep_size=known.ep_size)
     named = [_parse_gemm(text) for text in texts]
     sizes = [size for size in (known.experts, known.ffn, known.hidden) if size is not None]
     if len(sizes) == 3:

@@ -7,7 +7,6 @@ import typer
 from moetune.ops import OPS
 from moetune.targets import target_names
 
-TARGET_CHOICES = "|".join([*target_names(), "MODULE:ATTRIBUTE"])
 # An op's variants are layouts if they all give one result.
 LAYOUT_OPS = {op.name: op.variants for op in OPS.values() if not op.variants_change_results}
 _LAYOUT_CHOICES = "|".join(name.upper() for names in LAYOUT_OPS.values() for name in names)
@@ -27,7 +26,11 @@ DeviceName = Annotated[
 ]
 Target = Annotated[
     str | None,
-    typer.Option("--target", metavar=TARGET_CHOICES, help="Whose kernel the config is for."),
+    typer.Option(
+        "--target",
+        metavar="NAME",
+        help=f"Whose kernel: {', '.join(target_names())}, or MODULE:ATTRIBUTE.",
+    ),
 ]
 Op = Annotated[
     str | None,

@@ -3,11 +3,26 @@
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
 
+from moetune.cli.config_text import brief_text, whole_text
+from moetune.cli.layout import table_lines, terminal_width, wrapped
+
 if TYPE_CHECKING:
     from rich.console import Console
+
+
+@dataclass
+class _Command:
+    """The state of the command that is running."""
+
+    printed_json: bool = False
+    whole_configs: bool = False
+
+
+running = _Command()
 
 
 def plain(text: object) -> str:
@@ -21,11 +36,17 @@ def plain(text: object) -> str:
 def print_json(document: object) -> None:
     """The one document of a command run with --json."""
     print(json.dumps(document, allow_nan=False))
+    running.printed_json = True
 
 
 def say(text: object = "") -> None:
     """A line of a command's result, never wrapped."""
     print(plain(text))
+
+
+def say_wrapped(text: object, indent: int = 0) -> None:
+    """Prose, broken between words to fit a terminal."""
+    print("\n".join(wrapped(plain(text), terminal_width(), indent)))
 
 
 def note(text: object) -> None:
@@ -48,24 +69,19 @@ def progress_console() -> "Console":
 def print_table(
     columns: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None
 ) -> None:
-    """Aligned columns. None shows as "-", a float with one decimal, a config as name=value."""
+    """Aligned columns that fit a terminal. None shows as "-", and a float with one decimal."""
     # Not rich's Table, which cuts cells to the terminal's width and needs a millisecond a row.
     values = list(rows)
-    cells = [list(columns), *([_cell(value) for value in row] for row in values)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells = [[_cell(value) for value in row] for row in values]
     numeric = [any(type(row[i]) in (int, float) for row in values) for i in range(len(columns))]
     if title:
-        say(title)
-    for row in cells:
-        aligned = (
-            cell.rjust(width) if right else cell.ljust(width)
-            for cell, width, right in zip(row, widths, numeric, strict=True)
-        )
-        print("  ".join(aligned).rstrip())
+        say_wrapped(title)
+    for line in table_lines(columns, cells, numeric, terminal_width()):
+        print(line)
 
 
 def config_text(config: Mapping[str, object]) -> str:
-    return " ".join(f"{name}={value}" for name, value in config.items())
+    return whole_text(config) if running.whole_configs else brief_text(config)
 
 
 def _cell(value: object) -> str:

@@ -24,11 +24,11 @@ def check_save_dir(folder: Path, targets: Iterable[str]) -> None:
 def save_tables(folder: Path, runs: Sequence[Run], stored: Sequence[Entry]) -> Export:
     """A file holds all of a layer's `stored` token counts, also those that earlier runs tuned."""
     entries = [
-        entry
-        for run in runs
-        for entry in choose(
-            stored, device=run.device.name, routing=run.routing, **asdict(run.shape)
-        )
+        entry for run in runs for entry in choose(stored, device=run.device.name, **_layer(run))
     ]
     files = load_table_files(runs[0].target)
     return files.export(dict.fromkeys(entries), folder, devices=[run.device for run in runs])
+
+
+def _layer(run: Run) -> dict[str, int | str]:
+    return {**asdict(run.shape), "variant": run.shape.variant, "routing": run.routing}

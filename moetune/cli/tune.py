@@ -1,6 +1,5 @@
 """`moetune tune`: find, verify and store the best config of each token count."""
 
-import re
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -9,13 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from moetune.cli.ops import GEMM_SYNTAX, Cases, checked_variant, gemm_cases
 from moetune.cli.options import Db, Json, Op, Unordered
-from moetune.cli.output import print_json, say, warn
+from moetune.cli.output import note, print_json, say, warn
 from moetune.cli.save_dir import check_save_dir, save_tables
+from moetune.cli.script_flags import TOKEN_FLAGS
 from moetune.cli.shape import ShapeFlags, with_shape
+from moetune.cli.shape_flags import show_notes
 from moetune.cli.tuning import (
     Gpus,
     TargetOrPlace,
@@ -26,34 +26,22 @@ from moetune.cli.tuning import (
     target_name,
 )
 from moetune.errors import InputError, MoetuneError
+from moetune.models.from_warning import leads_away
 from moetune.ops import OPS
-from moetune.spec import GROUPED_MM, UnorderedShape, check_choice, settings
-from moetune.targets import NATIVE
+from moetune.spec import GROUPED_MM, Shape, check_choice, settings
+from moetune.targets import NATIVE, get_target
+from moetune.targets.table_files import MissingTable
 from moetune.tuner.request import SAMPLERS, TuneRequest, parse_duration_s, parse_shape, parse_tokens
 
 if TYPE_CHECKING:
     from moetune.db.store import Store
     from moetune.tuner.report import TuneReport
 
-_TOKEN_FLAGS = ("--tokens", "--batch-size", "--batch-sizes")
 _MAX_PYTHON_START_S = 0.5
 
 
 def register(app: typer.Typer) -> None:
-    app.command(cls=_SpacedTokensCommand)(tune)
-
-
-class _SpacedTokensCommand(TyperCommand):
-    """Reads `--batch-size 1 2 4`, as the engines' scripts do."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        joined: list[str] = []
-        for word in args:
-            if len(joined) > 1 and joined[-2] in _TOKEN_FLAGS and re.fullmatch(r"[0-9,]+", word):
-                joined[-1] += f",{word}"
-            else:
-                joined.append(word)
-        return super().parse_args(ctx, joined)
+    app.command()(tune)
 
 
 def _option(*names: str, metavar: str, text: str) -> Any:
@@ -65,7 +53,7 @@ def tune(
     shape: ShapeFlags,
     tokens: Annotated[
         list[str] | None,
-        _option(*_TOKEN_FLAGS, metavar="T,...", text="Token counts. Default: 18, from 1 to 4096."),
+        _option(*TOKEN_FLAGS, metavar="T,...", text="Token counts. Default: 18, from 1 to 4096."),
     ] = None,
     target_text: TargetOrPlace = None,
     op: Op = None,
@@ -94,7 +82,11 @@ def tune(
     gpus: Gpus = "0",
     replay: Annotated[
         list[Path] | None,
-        _option(metavar="SWEEP", text="Measure from a recorded sweep, with no GPU. Repeatable."),
+        _option(
+            metavar="SWEEP",
+            text="Measure from a recorded sweep, with no GPU: a file, or the name of a shipped one"
+            " such as h200-e128-h2048-f1024. Repeatable.",
+        ),
     ] = None,
     more_shapes: Annotated[
         list[str] | None,
@@ -117,7 +109,10 @@ def tune(
     save_dir: Annotated[
         Path | None, _option(metavar="FOLDER", text="Also write the engine's table here.")
     ] = None,
-    _tune: Annotated[bool, typer.Option("--tune", hidden=True)] = False,  # the scripts' own flag
+    # The flags of the engines' scripts that moetune has no use for.
+    from_script: Annotated[bool, typer.Option("--tune", hidden=True)] = False,
+    use_deep_gemm: Annotated[bool, typer.Option("--use-deep-gemm", hidden=True)] = False,
+    search_space_file: Annotated[str | None, typer.Option(hidden=True)] = None,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
@@ -125,6 +120,12 @@ def tune(
     # The interpreter's start counts too, but not the past of a program that calls this command.
     started_at = time.monotonic() - min(time.process_time(), _MAX_PYTHON_START_S)
     target = target_name(target_text)
+    if from_script:
+        _note_script_defaults(shape, target)
+    if use_deep_gemm:
+        warn("--use-deep-gemm is ignored: DeepGEMM reads no table, so Triton's kernel is tuned")
+    if search_space_file is not None:
+        warn("--search-space-file is ignored: moetune searches the target's whole space")
     counts = parse_tokens(",".join(tokens)) if tokens else None
     if op is not None:
         check_choice("op", op, OPS)
@@ -138,7 +139,7 @@ def tune(
     else:
         cases = _layer_cases(shape, more_shapes or (), target, counts, bool(replay))
         if unordered:
-            cases = {UnorderedShape.like(one): own for one, own in cases.items()}
+            cases = {one.in_variant(one.ep_size, True): own for one, own in cases.items()}
     if accelerators and ray is None:
         raise InputError("--accelerator chooses among a cluster's GPUs, so it needs --ray")
     first = TuneRequest(
@@ -172,10 +173,29 @@ def tune(
                 document["exported"] = _export(store, reports, save_dir, as_json)
             if push is not None:
                 document["pushed"] = [_push(push, store, report, as_json) for report in reports]
+            _warn_of_other_gpus(shape.missing_table(target), reports)
+            require_complete(reports)
+        except MoetuneError as error:
+            document["error"] = str(error)
+            raise
         finally:
             if as_json:
                 print_json(document)
-    require_complete(reports)
+
+
+def _note_script_defaults(flags: ShapeFlags, target: str | None) -> None:
+    if flags.model and flags.tp is None and flags.warning_text is None:
+        note("note: --tp is 1, while the engines' scripts take it to be 2")
+    if target is None:
+        note("note: this tunes moetune's own kernels; for an engine's table add --target")
+
+
+def _warn_of_other_gpus(table: MissingTable | None, reports: Sequence["TuneReport"]) -> None:
+    if table is None or (files := get_target(table.target).table_files) is None:
+        return
+    for name in dict.fromkeys(report.run.device.name for report in reports):
+        if not files.same_device(name, table.device):
+            warn(f"this was tuned on {name}, so the server that wants {table.file} will not use it")
 
 
 def _layer_cases(
@@ -185,11 +205,30 @@ def _layer_cases(
     tokens: tuple[int, ...] | None,
     replayed: bool,
 ) -> Cases:
-    shapes = [flags.settled(target or NATIVE).complete()] if flags.given else []
-    shapes += map(parse_shape, texts)
+    target = target or NATIVE
+    # Alone beside --shape, the flags for expert parallelism name no layer of their own.
+    split = ShapeFlags(tp=flags.tp, dp=flags.dp, ep=flags.ep, expert_parallel=flags.expert_parallel)
+    layers = flags.whole_layers(target)
+    shapes = []
+    if flags.given and not (texts and flags == split):
+        show_notes(*layers)
+        shapes = [layer.complete() for layer in layers]
+        _check_file(flags.missing_table(target), target, shapes[0])
+    ep_size = get_target(target).sharding.split(flags.deployment).ep
+    shapes += [parse_shape(text, ep_size) for text in texts]
     if replayed and len(shapes) > 1:
         raise InputError("a sweep names its own layer, so --replay takes no further --shape")
     return dict.fromkeys(shapes, tokens)
+
+
+def _check_file(table: MissingTable | None, target: str, shape: Shape) -> None:
+    """H decides into which blocks an engine splits the scales, and those are in the name."""
+    files = get_target(target).table_files
+    if table is None or files is None:
+        return
+    found = files.read_warning(files.file_name(table.device, shape))
+    if found and found.imported_as != table.imported_as:
+        raise leads_away(f"H={shape.hidden}, which gives {found.file},", table)
 
 
 def _tune_here(

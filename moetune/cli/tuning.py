@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from moetune.cli.output import print_table, progress_console, say, warn
+from moetune.cli.output import print_table, progress_console, say_wrapped, warn
 from moetune.errors import MoetuneError
 from moetune.spec import Origin, Status
 from moetune.targets import load_target
@@ -25,8 +25,8 @@ TargetOrPlace = Annotated[
     str | None,
     typer.Option(
         "--target",
-        metavar="NAME|MODULE:ATTRIBUTE",
-        help="Whose kernel: native, vllm, sglang, or another package's target.",
+        metavar="NAME",
+        help="Whose kernel: native, vllm, sglang, another package's, or MODULE:ATTRIBUTE.",
     ),
 ]
 
@@ -82,9 +82,11 @@ def print_report(report: "TuneReport", warnings_only: bool) -> None:
     statuses: Counter[Status] = sum((Counter(r.statuses) for r in report.results), Counter())
     counts = [f"{count:,} {status}" for status, count in statuses.most_common()]
     resumed = sum(result.resumed for result in report.results)
-    say(f"Trials: {', '.join(counts) or 'none'}" + (f" ({resumed:,} resumed)" if resumed else ""))
+    say_wrapped(
+        f"Trials: {', '.join(counts) or 'none'}" + (f" ({resumed:,} resumed)" if resumed else "")
+    )
     if run.origin == Origin.MEASURED:
-        say(
+        say_wrapped(
             f"Time: {costs.total_s:.1f} s (start-up {costs.startup_s:.1f}, search "
             f"{costs.search_s:.1f}, finals {costs.finals_s:.1f}); {costs.measuring_s:.1f} s in "
             f"trials; {costs.kernels_compiled} kernels compiled in {costs.compile_cpu_s:.0f} CPU "

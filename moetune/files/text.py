@@ -11,7 +11,7 @@ import shutil
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import charset_normalizer
 
@@ -92,16 +92,20 @@ def parse_json(data: str | bytes, name: str) -> Any:
 
 
 def write_atomic(path: str | Path, text: str | Iterable[str]) -> None:
-    """Write UTF-8 so that a reader, or a crash, finds the old file or the new one, never a part."""
+    """Write UTF-8 so that a reader, or a crash, finds the old file or the new one, never a part.
+
+    A name that ends in .gz is gzipped.
+    """
     pieces = [text] if isinstance(text, str) else text
+    zipped = str(path).lower().endswith(".gz")
     try:
         given = Path(path)
         if given.exists() and not given.is_file():
             # A pipe or a device cannot be replaced, and a folder fails here by name.
-            with given.open("w", encoding="utf-8", newline="") as file:
-                file.writelines(pieces)
+            with given.open("wb") as file:
+                _write(file, pieces, zipped)
         else:
-            _replace(given.resolve(), pieces)
+            _replace(given.resolve(), pieces, zipped)
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -109,14 +113,24 @@ def write_atomic(path: str | Path, text: str | Iterable[str]) -> None:
         raise kind(f"cannot write {path}: {error.strerror}") from None
 
 
-def _replace(path: Path, pieces: Iterable[str]) -> None:
+def _write(file: BinaryIO, pieces: Iterable[str], zipped: bool) -> None:
+    data = (piece.encode() for piece in pieces)
+    if not zipped:
+        file.writelines(data)
+        return
+    # With no name and no time in its header, the same text gives the same bytes.
+    with gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0) as packed:
+        packed.writelines(data)
+
+
+def _replace(path: Path, pieces: Iterable[str], zipped: bool) -> None:
     if not path.parent.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
-    file = draft.open("x", encoding="utf-8", newline="")
+    file = draft.open("xb")
     try:
         with file:
-            file.writelines(pieces)
+            _write(file, pieces, zipped)
             file.flush()
             os.fsync(file.fileno())
         if path.exists():

@@ -62,8 +62,13 @@ def _read_rows(path: Path, top_k: int) -> NDArray[Any]:
 def _split(text: str, path: Path, top_k: int) -> list[list[int]]:
     rows: list[list[int]] = []
     headers = 0
+    has_index = False
+    numbered: list[list[int]] = []  # a first row of 0, 1, 2 and so on
     for number, line in enumerate(text.split("\n"), 1):
         cells = [] if line.startswith("# ") else list(filter(None, _SEPARATORS.split(line)))
+        if not rows and not numbered and _is_pandas_header(line, cells, top_k):
+            has_index, numbered = True, [list(range(top_k))] * line.startswith("0")
+            continue
         values = [value for value in map(_number, cells) if value is not None]
         if len(values) == len(cells) and all(value.is_integer() for value in values):
             if cells:
@@ -74,9 +79,30 @@ def _split(text: str, path: Path, top_k: int) -> list[list[int]]:
         has_columns = len(cells) == top_k and _DELIMITER.search(line)
         is_title = len(values) <= (0 if has_columns else min(1, len(cells) - 1))
         headers += 1
+        has_index = bool(_DELIMITER.match(line))  # pandas gives its index column no title
         if rows or headers > _MAX_HEADER_LINES or not is_title:
             raise InputError(f"{path}, line {number}: expert ids must be whole numbers")
-    return rows
+    if not rows or len(rows[0]) not in (top_k, top_k + 1):  # then it heads no such table
+        return numbered + rows
+    return _without_index(rows, top_k, has_index)
+
+
+def _is_pandas_header(line: str, cells: list[str], top_k: int) -> bool:
+    """pandas numbers the columns of an array, after the index column's title if that has one.
+
+    A first token with just these ids is lost, which does not change a recording's statistics.
+    """
+    titles, numbers = cells[:-top_k], cells[-top_k:]
+    is_numbered = numbers == list(map(str, range(top_k))) and _DELIMITER.search(line) is not None
+    return is_numbered and (not titles or _number(titles[0]) is None)
+
+
+def _without_index(rows: list[list[int]], top_k: int, has_index: bool) -> list[list[int]]:
+    """One more column than top-k is an index if the header says so, or if it counts the rows."""
+    if any(len(row) != top_k + 1 for row in rows):
+        return rows
+    counts_rows = len(rows) > 1 and all(row[0] == number for number, row in enumerate(rows))
+    return [row[1:] for row in rows] if has_index or counts_rows else rows
 
 
 def _number(cell: str) -> float | None:

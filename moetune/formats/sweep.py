@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
@@ -35,6 +36,7 @@ from moetune.targets import get_target
 
 LIMIT_BYTES = 32 * MIB
 MAX_CONFIG_COLUMNS = 64
+SHIPPED_SWEEPS = Path(__file__).parents[1] / "data" / "sweeps"
 
 _LAYER = ("device", "target", "triton", "dtype", "activation", "E", "top_k", "H", "F")
 _TIMES = ("latency_us", "retimed_us", "compile_s")
@@ -85,9 +87,20 @@ class _Layer(NamedTuple):
     triton: str | None
 
 
+def _located(path: Path) -> Path:
+    """The file itself, or else the sweep of that name in the package."""
+    if os.path.lexists(path) or path.parent != Path():
+        return path
+    shipped = {file.name.removesuffix(".csv.gz"): file for file in SHIPPED_SWEEPS.glob("*.csv.gz")}
+    if found := shipped.get(path.name.removesuffix(".csv.gz")):
+        return found
+    names = ", ".join(sorted(shipped))
+    raise InputError(f"cannot read {path}: it is neither a file nor a shipped sweep ({names})")
+
+
 def read_sweep(path: str | Path) -> Sweep:
-    """Read a sweep, gzipped or not. Other columns than the format's are the config's."""
-    file = parse_csv(read_text(path, LIMIT_BYTES), str(path), _REQUIRED)
+    """Read a sweep's file, or a shipped one by name. Columns not the format's are the config's."""
+    file = parse_csv(read_text(_located(Path(path)), LIMIT_BYTES), str(path), _REQUIRED)
     columns = [id_ for id_ in file.titles if id_ not in _NOT_CONFIG]
     if not 1 <= len(columns) <= MAX_CONFIG_COLUMNS:
         raise InputError(f"{path} must have from 1 to {MAX_CONFIG_COLUMNS} config columns")
@@ -175,7 +188,7 @@ def _measurement(row: Mapping[str, str], file: CsvFile) -> Measurement:
 
 
 def write_sweep(sweep: Sweep, path: str | Path) -> None:
-    """Write a sweep as plain CSV, which `read_sweep` reads back unchanged."""
+    """Write a sweep as CSV, which `read_sweep` reads back unchanged."""
     shape = sweep.shape
     layer = (
         guard(sweep.device), sweep.target, guard(sweep.triton or ""), shape.dtype, shape.activation,

@@ -2,12 +2,14 @@
 
 import re
 from collections import ChainMap, deque
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from moetune.errors import InputError
-from moetune.models.dtype import weight_dtype
+from moetune.models import families
+from moetune.models.dtype import describe_quantization, quantization_config, weight_dtype
 from moetune.models.source import load_model_document
 
 # Each field's spellings, most specific first.
@@ -23,7 +25,14 @@ _TOP_K = (
     "moe_experts_per_token",
 )  # fmt: skip
 _LATENT = ("moe_latent_size", "routed_expert_hidden_size", "moe_hidden_size")
-_HIDDEN = (*_LATENT, "hidden_size", "d_model", "n_embd", "model_dim", "dim")
+_MODEL_WIDTH = ("hidden_size", "d_model", "n_embd", "model_dim", "dim")
+_HIDDEN = (*_LATENT, *_MODEL_WIDTH)
+# Names not listed yet. The first kind is taken for the experts' input width; the second may be it.
+_OTHER_LATENT = re.compile(r"(?=.*latent)(?=.*(moe|expert|routed))\w+_(size|dim|width)")
+_POSSIBLE_LATENT = re.compile(
+    r"((ffn|mlp)_)?latent_(hidden_)?(size|dim|width)"
+    r"|(moe|experts?|routed)_(\w+_)?(hidden|input|in|model|embed|bottleneck)_(size|dim|width)"
+)
 _FFN = (
     "moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size",
     "moe_ffn_hidden_size", "expert_hidden_dim", "moe_inter_dim", "moe_expert_inner_dim",
@@ -45,8 +54,7 @@ _ACTIVATIONS = {
     "gelu": "gelu", "geglu": "gelu",
     "gelu_pytorch_tanh": "gelu_tanh", "gelu_tanh": "gelu_tanh", "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
-    # Experts with a squared ReLU have no gate, and no config says so.
-    "relu2": "relu2_no_mul", "relu_squared": "relu2_no_mul", "squared_relu": "relu2_no_mul",
+    "relu2": "relu2", "relu_squared": "relu2", "squared_relu": "relu2",
 }  # fmt: skip
 _MOE_SWITCHES = ("enable_moe_block", "is_moe", "use_moe")
 # Inherited from an enclosing config. Its sizes are not: they may be another tower's.
@@ -65,6 +73,8 @@ class Model:
     Each field is read only when asked for, so that a flag can stand in for one that is missing or
     unsupported.
     """
+
+    ASSUMABLE: ClassVar = ("activation", "hidden", "ffn", "dtype")
 
     location: str
     fields: Mapping[str, Any]
@@ -86,22 +96,44 @@ class Model:
 
     @property
     def hidden(self) -> int:
-        return self._required(_HIDDEN, "--hidden")
+        return self._required((*self._latent_names, *_MODEL_WIDTH), "--hidden")
 
     @property
     def ffn(self) -> int:
-        return self._required(self._ffn_names, "--ffn")
+        width = self._required(self._ffn_names, "--ffn")
+        return width // 2 if self.is_family(families.DOUBLED_WIDTH) else width
 
     @property
     def dtype(self) -> str:
-        return weight_dtype(self.fields, self.location)
+        return weight_dtype(self._dtype_fields, self.location)
+
+    def has_dtype(self, dtype: str) -> bool:
+        with suppress(InputError):
+            return self.dtype == dtype
+        return False
+
+    @property
+    def quantization(self) -> str:
+        """In words; empty if there is none."""
+        return describe_quantization(self._dtype_fields, self.location)
+
+    @property
+    def quant_method(self) -> str:
+        return str(self._quant_field("quant_method") or "").strip().lower()
+
+    @property
+    def unquantized_layers(self) -> list[str]:
+        names = self._quant_field("ignore")
+        return list(map(str, names)) if isinstance(names, list) else []
 
     @property
     def activation(self) -> str:
-        name = self._activation_name
+        name = self._activation_name or "silu"
         if name in _ACTIVATIONS:
-            return _ACTIVATIONS[name]
-        if self.activation_variant:
+            # No engine has a gated squared ReLU.
+            ungated = self.is_family(families.UNGATED) or _ACTIVATIONS[name] == "relu2"
+            return _ACTIVATIONS[name] + "_no_mul" * ungated
+        if self._activation_variant:
             return "silu"
         raise InputError(
             f"{self.location} has the activation {name[:50]!r}, which moetune does not know: give"
@@ -109,18 +141,37 @@ class Model:
         )
 
     @property
-    def activation_variant(self) -> str | None:
-        """A gated function that moetune lacks, but whose GEMMs are those of gated SiLU."""
-        name = self._activation_name
-        if name not in _ACTIVATIONS:
-            return name[:50] if "glu" in name or name == "situ" else None
-        return "clamped SwiGLU" if self.fields.get("swiglu_limit") else None
+    def family(self) -> str:
+        """The class that an engine loads, or else the model type; lower-case letters and digits."""
+        classes = self.fields.get("architectures")
+        name = (
+            classes[0] if classes and isinstance(classes, list) else self.fields.get("model_type")
+        )
+        return re.sub(r"[^a-z0-9]", "", str(name or "").lower())
+
+    def is_family(self, pattern: str) -> bool:
+        return re.match(pattern, self.family) is not None
+
+    def size(self, name: str) -> int | None:
+        return self._size((name,))
+
+    def assumptions(self, values: Collection[str]) -> Iterator[str]:
+        """What is guessed of these values, which are among ASSUMABLE, and the flag to change it."""
+        if "activation" in values and (guess := self._activation_guess):
+            yield guess
+        if "hidden" in values:
+            yield from self._hidden_guesses()
+        if "ffn" in values and (name := self._first(self._ffn_names)) not in (*_FFN, *_DENSE_FFN):
+            yield f"the unknown field {name} is taken for the expert width; --ffn changes that"
+        says_dtype = self.fields.get("dtype") or self.fields.get("torch_dtype") or self.quantization
+        if "dtype" in values and not says_dtype:
+            yield f"the config names no dtype, so {self.dtype} is assumed; --dtype changes that"
 
     @property
     def shared_experts(self) -> int:
         """How many shared experts have the routed experts' own shape."""
         width = self._size(_SHARED_FFN)
-        if self._size(_LATENT) or (width and width != self._size(self._ffn_names)):
+        if self._size(self._latent_names) or (width and width != self._size(self._ffn_names)):
             return 0
         return self._size(_SHARED_COUNT) or (1 if width else 0)
 
@@ -130,9 +181,74 @@ class Model:
         return (*_FFN, *filter(_OTHER_FFN.fullmatch, others), *_DENSE_FFN)
 
     @property
-    def _activation_name(self) -> str:
-        value = next((self.fields[name] for name in _ACTIVATION if self.fields.get(name)), "silu")
-        return str(value.get("name", "silu") if isinstance(value, dict) else value).strip().lower()
+    def _latent_names(self) -> tuple[str, ...]:
+        return (*_LATENT, *filter(_OTHER_LATENT.fullmatch, self._unlisted_sizes))
+
+    @property
+    def _unlisted_sizes(self) -> list[str]:
+        known = (*_HIDDEN, *self._ffn_names)
+        sizes = (name for name, value in self.fields.items() if type(value) is int and value > 0)
+        return [name for name in sizes if name not in known and "share" not in name]
+
+    def _hidden_guesses(self) -> Iterator[str]:
+        used = self._first(self._latent_names)
+        if used is None:
+            for name in filter(_POSSIBLE_LATENT.fullmatch, self._unlisted_sizes):
+                if self.fields[name] != self.hidden:
+                    yield (
+                        f"H is taken to be the model's width; if the unknown field {name} is the"
+                        f" experts' input width, give --hidden {self.fields[name]}"
+                    )
+        elif used not in _LATENT:
+            yield f"the unknown field {used} is taken for H; --hidden changes that"
+
+    @property
+    def _dtype_fields(self) -> Mapping[str, Any]:
+        is_fp4 = self.is_family(families.FP4_BY_DEFAULT) and self.quant_method == "fp8"
+        return {"expert_dtype": "fp4", **self.fields} if is_fp4 else self.fields
+
+    def _quant_field(self, name: str) -> object:
+        config = quantization_config(self.fields)
+        return config.get(name) if isinstance(config, dict) else None
+
+    @property
+    def _activation_name(self) -> str | None:
+        value = next((self.fields[name] for name in _ACTIVATION if self.fields.get(name)), None)
+        value = value.get("name") if isinstance(value, dict) else value
+        stated = str(value).strip().lower() if value else None
+        fixed, default = families.FIXED_ACTIVATIONS, families.DEFAULT_ACTIVATIONS
+        return self._of_family(fixed) or stated or self._of_family(default)
+
+    @property
+    def _activation_variant(self) -> str | None:
+        """A gated function that has no name in a key, but whose GEMMs are those of gated SiLU."""
+        name = self._activation_name or "silu"
+        if name not in _ACTIVATIONS:
+            return name[:50] if "glu" in name.lower() or name == "situ" else None
+        return "clamped SwiGLU" if self.fields.get("swiglu_limit") else None
+
+    @property
+    def _activation_guess(self) -> str | None:
+        if variant := self._activation_variant:
+            return (
+                f"the model's activation is {variant}; it is tuned as gated SiLU, which has the"
+                " same GEMMs"
+            )
+        if self._activation_name is None:
+            return (
+                "the config names no activation, so gated SiLU is assumed; --activation changes"
+                " that (relu2_no_mul for experts without a gate)"
+            )
+        if self.activation.endswith("_no_mul") and not self.is_family(families.UNGATED):
+            return "squared ReLU is taken to have no gate; give --activation relu2 if it has one"
+        return None
+
+    def _of_family(self, values: Mapping[str, str]) -> str | None:
+        return next((value for family, value in values.items() if self.is_family(family)), None)
+
+    def _first(self, names: tuple[str, ...]) -> str | None:
+        """The field that `_size` reads."""
+        return next((name for name in names if self.size(name)), None)
 
     def _required(self, names: tuple[str, ...], flag: str) -> int:
         size = self._size(names, flag)

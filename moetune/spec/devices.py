@@ -57,6 +57,7 @@ CATALOGUE = (
     Device("AMD Instinct MI300X", "gfx942", 304, 64 * _KIB, 256 * _MIB, 1307, 5300),
     Device("AMD Instinct MI325X", "gfx942", 304, 64 * _KIB, 256 * _MIB, 1307, 6000),
 )
+_MIG_SLICE = re.compile(r"[\s_]MIG[\s_](?:[0-9]c\.)?([1-7])g\.[0-9]+gb\S*$", re.IGNORECASE)
 _BY_ID = {device_id(device.name): device for device in CATALOGUE}
 
 
@@ -65,9 +66,24 @@ def find_device(name: str) -> Device | None:
     return _BY_ID.get(device_id(name))
 
 
+def whole_card(name: str) -> str:
+    """The name of the card that a MIG slice is part of. Any other name is returned as it is."""
+    return _MIG_SLICE.sub("", name)
+
+
 def cautious_device(name: str) -> Device:
-    """The catalogue's entry, or limits that every supported GPU meets."""
-    return find_device(name) or Device(name, "unknown", 64, 64 * _KIB, 4 * _MIB)
+    """The catalogue's entry, or what the name shows, with limits that every supported GPU meets."""
+    if known := find_device(name):
+        return known
+    if (part := _MIG_SLICE.search(name)) and (card := find_device(whole_card(name))):
+        # A card has seven compute units to give, and its cache is cut in eight.
+        units = int(part[1])
+        sm_count, l2_bytes = card.sm_count * units // 7, card.l2_bytes * units // 8
+        return Device(name, card.arch, sm_count, card.smem_bytes, l2_bytes)
+    # The start of an architecture's name is enough for the maker's defaults and the warp size.
+    word = device_id(name)
+    arch = "gfx9" if "instinct" in word else "gfx" if re.search("^amd|radeon", word) else "unknown"
+    return Device(name, arch, 64, 64 * _KIB, 4 * _MIB)
 
 
 def local_device(index: int | None = None) -> Device:

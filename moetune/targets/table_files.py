@@ -7,7 +7,8 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any, Protocol
 
-from moetune.spec import Device, Entry, Key, Shape
+from moetune.errors import InputError
+from moetune.spec import Device, Entry, Key, Shape, device_id
 
 
 class Claim(IntEnum):
@@ -26,8 +27,18 @@ class MissingTable:
     claim: Claim
     device: str
     experts: int
-    ffn: int
-    dtypes: tuple[str, ...]  # all that share the file, the usual one first
+    ffn: int  # as the file's name gives it
+    width: int  # the layer's F, which is more than that where the name counts packed weights
+    # The weight formats that share the file, the usual one first. If moetune has none of them,
+    # the owner's word for the file's.
+    dtypes: tuple[str, ...]
+    file: str  # as the line has it
+    file_dtype: str  # under which an import stores that file's rows
+    notes: tuple[str, ...] = ()
+
+    @property
+    def imported_as(self) -> tuple[int, str]:
+        return self.ffn, self.file_dtype
 
 
 class Export(Protocol):
@@ -76,8 +87,20 @@ class TableFiles(ABC):
         return None
 
     def dtypes_called(self, word: str) -> tuple[str, ...]:
-        """The weight formats that these files, and their owner's scripts, call by this word."""
+        """The weight formats in whose file names this word stands."""
         return ()
+
+    def untunable_file_name(self, device: str, shape: Shape, dtype: str) -> str:
+        """As `file_name`, for these sizes in a dtype that is no weight format of moetune's."""
+        raise InputError(f"the name of a table for {dtype} is not known")
+
+    def imported_as(self, ffn: int, dtype: str) -> tuple[int, str]:
+        """For such a dtype, the F and the dtype under which an import stores the layer's file."""
+        return ffn, dtype
+
+    def same_device(self, first: str, second: str) -> bool:
+        """Whether these two GPUs read the same files."""
+        return device_id(first) == device_id(second)
 
     def serves(self, key: Key, field: str, value: int | str) -> bool:
         """Whether a layer with this value in this field would read the file of an imported row."""

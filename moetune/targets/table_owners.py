@@ -50,8 +50,8 @@ def owner_of(path: Path) -> TableFiles:
     return owners[max(owners, key=rank)]
 
 
-def parse_warning(text: str) -> MissingTable:
-    """The table that a pasted warning asks for."""
+def parse_warning(text: str, target: str | None = None) -> MissingTable:
+    """The table that a pasted warning asks for. Where the line leaves it open, it is `target`'s."""
     if len(text) > MAX_WARNING_LENGTH:
         raise InputError(f"a warning line is at most {MAX_WARNING_LENGTH:,} characters long")
     readings = [found for files in table_owners().values() if (found := files.read_warning(text))]
@@ -60,9 +60,9 @@ def parse_warning(text: str) -> MissingTable:
             f'{text[:80]!r} is not an engine\'s "Using default MoE config" warning: paste the'
             " whole line, in quotes, with its E=...,N=...,device_name=....json"
         )
-    return max(readings, key=lambda found: found.claim)
+    return max(readings, key=lambda found: (found.claim, found.target == target))
 
 
 def dtypes_called(word: str) -> list[str]:
-    """The weight formats that some target's files call by this word."""
+    """The weight formats in whose file names some target writes this word."""
     return [name for files in table_owners().values() for name in files.dtypes_called(word)]

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moetune.errors import InputError
+from moetune.models.dtype import typed_dtype
+from moetune.models.partial_shape import PartialShape
 from moetune.spec import MAX_TOKENS, Shape, check_choice, check_size
 from moetune.targets import NATIVE, Target, get_target
 
@@ -123,10 +125,14 @@ def parse_numbers(name: str, text: str) -> tuple[int, ...]:
     return tuple(map(int, words))
 
 
-def parse_shape(text: str) -> Shape:
+def parse_shape(text: str, ep_size: int = 1) -> Shape:
     """Read `E,TOP_K,H,F`, optionally followed by a dtype and an activation."""
     words = [word.strip().lower() for word in text.split(",")]
     sizes = parse_numbers("a shape's sizes", ",".join(words[:4]))
     if len(sizes) != 4 or len(words) > 6:
         raise InputError(f"a shape must be E,TOP_K,H,F[,DTYPE[,ACTIVATION]], not {text!r}")
-    return Shape(sizes[0], sizes[1], sizes[2], sizes[3], *words[4:])
+    experts, top_k, hidden, ffn = sizes
+    dtype = typed_dtype(words[4]) if len(words) > 4 else None
+    activation = words[5] if len(words) > 5 else None
+    layer = PartialShape(experts, top_k, hidden, ffn, dtype, activation, ep_size=ep_size)
+    return layer.as_keyed().complete()

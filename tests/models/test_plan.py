@@ -175,13 +175,19 @@ def test_each_engines_file_follows_its_own_arithmetic(cli, model):
     assert names["sglang"].startswith("E=257,N=256,")
 
 
-def test_only_vllm_splits_fp8_blocks_to_fit_a_rank(cli, model):
-    flags = [*model({**BASE, "quantization_config": FP8}), "--tp", 4, "--dtype", "fp8_w8a8"]
-    names = files(cli.json("plan", *flags, "--target", "vllm", "--device", H100))
+def test_each_target_splits_fp8_blocks_in_its_own_way(cli, model):
+    flags = [*model({**BASE, "quantization_config": FP8}), "--dtype", "fp8_w8a8", "--tp"]
+    plan = cli.json("plan", *flags, 4, "--device", H100)
+    names = files(plan)
+    assert plan["dtype"] == "fp8_block64"
     assert names["vllm"].endswith("block_shape=[64,64].json")
-    assert names["sglang"] is None
-    assert sizes(cli.json("plan", names["vllm"], "--hidden", 2048, "--top-k", 8))[3] == 192
-    assert "does not divide into fp8_block's blocks of 128" in cli.refused("plan", *flags)
+    assert names["sglang"].endswith("block_shape=[64, 128].json")
+    for name in names.values():
+        again = cli.json("plan", name, "--hidden", 2048, "--top-k", 8)
+        assert (again["ffn"], again["dtype"], *files(again).values()) == (192, "fp8_block", name)
+    typed = cli("plan", *flags, 4).out.splitlines()[0].split()[2:]
+    assert files(cli.json("plan", *typed, "--device", H100)) == names
+    assert "does not divide into fp8_block's blocks of 128" in cli.refused("plan", *flags, 8)
 
 
 def test_model_prefix_picks_a_nested_config(cli, model):
@@ -201,7 +207,7 @@ def test_model_prefix_picks_a_nested_config(cli, model):
         ({"num_experts_per_tok": 200}, "", "top-k (200)"),
         ({"hidden_act": "novel"}, "", "novel"),
         ({}, "--tp 5", "768, does not divide by 5"),
-        ({}, "--ep 3", "128, does not divide by 3"),
+        ({}, "--ep 3 --target sglang", "128, does not divide by 3"),
         ({}, "--tp 4 --ep 3", "does not divide"),
         ({}, "--tp 0", "--tp"),
         ({}, "--ffn 0", "ffn"),
@@ -272,14 +278,19 @@ def test_a_warning_asks_at_a_terminal_and_names_flags_elsewhere(cli, monkeypatch
     ("line", "cause"),
     [
         ("hello", "not an engine's"),
-        (VLLM_LINE.replace("fp8_w8a8", "int8_w8a8"), "int8_w8a8"),
         (VLLM_LINE + SGLANG_LINE, "2 different tables"),
         ("E=1," * 20_000, "at most"),
     ],
-    ids=["other text", "dtype", "two lines", "too long"],
+    ids=["other text", "two lines", "too long"],
 )
 def test_unusable_warnings(cli, line, cause):
     assert cause in cli.refused("plan", line, "--hidden", 4096, "--top-k", 8)
+
+
+def test_a_warning_for_a_format_that_cannot_be_tuned_is_refused_by_tune_alone(cli):
+    flags = [VLLM_LINE.replace("fp8_w8a8", "int8_w8a8"), "--hidden", 4096, "--top-k", 8]
+    assert "int8_w8a8" in cli.refused("tune", *flags)
+    assert files(cli.json("plan", *flags)) == {"vllm": BLOCK_NAME.replace("fp8", "int8")}
 
 
 def test_block_sizes_saved_as_text_or_decimals_are_read(cli, model):

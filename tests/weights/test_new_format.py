@@ -21,6 +21,7 @@ MODEL = {
     "num_experts": 4,
     "num_experts_per_tok": 2,
     "hidden_size": 64,
+    "hidden_act": "silu",
     "moe_intermediate_size": 64,
     "quantization_config": {"quant_method": "toy", "bits": 7, "group_size": GROUP},
 }

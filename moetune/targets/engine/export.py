@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from moetune.errors import InputError
 from moetune.files.text import MIB, write_atomic
-from moetune.ops import find_shape
+from moetune.ops import find_shape, shape_of
 from moetune.spec import ACTIVATIONS, EXPERTS, Device, Entry, Key, Origin, Shape, device_id
 from moetune.spec.devices import cautious_device, find_device
 from moetune.targets.engine.export_report import DEFAULT_RULE, EngineExport, ExportedFile
@@ -20,8 +20,8 @@ from moetune.targets.engine.tuned_table import TunedLayer
 if TYPE_CHECKING:
     from moetune.targets.engine.table_files import EngineTableFiles
 
-# What can differ between layers that share a file name. Each has a flag of the same name.
-_UNNAMED_FIELDS = ("hidden", "top_k", "dtype", "activation", "routing", "device")
+# What can differ between layers that share a file name. Each has a flag.
+_UNNAMED_FIELDS = ("hidden", "top_k", "dtype", "activation", "routing", "variant", "device")
 
 _Results = tuple[Shape, list[Entry]]  # of one layer
 
@@ -40,9 +40,11 @@ def export_tables(
     limits = {device_id(device.name): device for device in devices}
     planned: dict[Path, ExportedFile] = {}
     replaced = set()
+    rivals = set()
     for shape, results in tuned:
         device = _limits(results[0].key.device, limits)
         main, *others = TunedLayer(files, shape, results, device, imported, triton).exported_files()
+        rivals.add(files.rival_kernel(main.table.name, device, shape))
         for file in (main, *others):
             replaced.add(file.table.name)
             path = files.path(file.table, out)
@@ -55,11 +57,14 @@ def export_tables(
             folder = table.folder or files.version_folder(triton or table.triton)
             placed = replace(table, folder=folder)
             planned[files.path(placed, out)] = ExportedFile(placed)
+    if not tuned:
+        names = (table.name for table in imported)
+        rivals = {files.rival_kernel(name, _limits(name.device, limits), None) for name in names}
     for path, file in planned.items():
         write_atomic(path, file.table.to_text(files.takes_version_tag))
     out, written = out.absolute(), tuple(planned.values())
     warnings = (*files.export_warnings(out, written), *_warnings(files, written), *left_out)
-    return EngineExport(files, out, written, warnings)
+    return EngineExport(files, out, written, warnings, tuple(sorted(filter(None, rivals))))
 
 
 def _limits(gpu: str, stored: dict[str, Device]) -> Device:
@@ -101,7 +106,7 @@ def _unknown_value(files: "EngineTableFiles", entry: Entry) -> str | None:
         return f"op {key.op!r}"
     if key.activation not in ACTIVATIONS:
         return f"activation {key.activation!r}"
-    if key.variant and not files.triton_of_folder(key.variant):
+    if key.variant not in files.target.ops[EXPERTS] and not files.triton_of_folder(key.variant):
         return f"variant {key.variant!r}"
     if key.dtype in files.target.dtypes:
         return None
@@ -141,14 +146,17 @@ def _group(
 
 def _collision(file_name: str, keys: Sequence[Key]) -> str:
     fields = [field for field in _UNNAMED_FIELDS if len({getattr(key, field) for key in keys}) > 1]
-    options = sorted(
-        " ".join(f"--{field.replace('_', '-')} {getattr(key, field)!r}" for field in fields)
-        for key in keys
-    )
+    options = sorted(" ".join(_flag(key, field) for field in fields) for key in keys)
     return (
         f"{len(keys)} stored shapes map to one file name, {file_name}; choose one with: "
         + ", or ".join(options)
     )
+
+
+def _flag(key: Key, field: str) -> str:
+    if field == "variant":
+        return f"--ep {shape_of(key).ep_size}"
+    return f"--{field.replace('_', '-')} {getattr(key, field)!r}"
 
 
 def _warnings(files: "EngineTableFiles", written: Sequence[ExportedFile]) -> Iterator[str]:

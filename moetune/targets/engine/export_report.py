@@ -34,7 +34,20 @@ class EngineExport:
     engine: "EngineTableFiles"
     out: Path
     files: tuple[ExportedFile, ...]
-    warnings: tuple[str, ...]
+    table_warnings: tuple[str, ...]
+    rival_kernels: tuple[str, ...]  # what the engine runs for these layers in place of Triton's
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        if not self.rival_kernels:
+            return self.table_warnings
+        unread = (
+            f"{self.engine.target.title} is likely to run {' or '.join(self.rival_kernels)} for"
+            " this layer. The table is then read only if you force the Triton kernel with"
+            f" {self.engine.backend_flag}, and that may be slower than the default: measure both."
+            " MOETUNE_PLUGIN=kernels runs moetune's own kernels instead"
+        )
+        return unread, *self.table_warnings
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -53,6 +66,7 @@ class EngineExport:
             ],
             "environment": {self.engine.variable: str(self.out)},
             "backend_flag": self.engine.backend_flag,
+            "triton_is_default": not self.rival_kernels,
             "warnings": list(self.warnings),
         }
 
@@ -67,12 +81,13 @@ class EngineExport:
         ]
         if copied := sum(not file.results for file in self.files):
             lines.append(f"Wrote {copied} imported table{'s' * (copied > 1)} into {self.out}")
+        flags = [] if self.rival_kernels else [f"  {engine.backend_flag}"]
         return [
             *lines,
-            f"Restart {engine.target.title} with this variable and this flag:",
+            f"Restart {engine.target.title} with this variable{' and this flag' * len(flags)}:",
             f"  export {engine.variable}={shlex.quote(str(self.out))}",
-            f"  {engine.backend_flag}",
-            f'Its log should then say "{engine.success_log}".',
+            *flags,
+            f'When it reads a table, its log says "{engine.success_log}".',
             *(f"warning: {warning}" for warning in self.warnings),
         ]
 

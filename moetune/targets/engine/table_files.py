@@ -3,21 +3,25 @@
 import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
 from moetune.errors import InputError
-from moetune.spec import EXPERTS, Device, Entry, Key, Shape, device_id
+from moetune.spec import EXPERTS, FP8_BLOCK, MAX_WIDTH, Device, Entry, Key, Shape, device_id
 from moetune.spec.devices import find_device
 from moetune.targets.engine.export import export_tables
 from moetune.targets.engine.export_report import EngineExport, ExportedFile
 from moetune.targets.engine.table import DOWN_OP, EngineTable, check_table_name, read_rows
-from moetune.targets.engine.table_name import DTYPE_WORDS, TableName
+from moetune.targets.engine.table_name import DTYPE_WORDS, TableName, block_fp8_word
 from moetune.targets.engine.target import EngineTarget
 from moetune.targets.engine.tuned_table import Rows, TunedLayer
-from moetune.targets.engine.warning_line import table_named_in, unwrapped
+from moetune.targets.engine.warning_line import has_spaced_block, table_named_in, unwrapped
 from moetune.targets.table_files import Claim, MissingTable, TableFiles
-from moetune.weights import weight_format
+
+UNKNOWN_KERNEL = "another kernel (on a GPU that moetune does not know)"
+# Between them, these values of H give every block into which an engine may split a layer's scales.
+_HIDDEN_SIZES = (128, 64, 32)
 
 
 class EngineTableFiles(TableFiles):
@@ -26,7 +30,6 @@ class EngineTableFiles(TableFiles):
     success_log: str  # what the engine logs when it has read a table
     block_separator: str  # between the two sides of `block_shape` in a name
     takes_version_tag: bool  # whether its loader accepts a `triton_version` key
-    refined_blocks: tuple[tuple[int, int], ...] = ()  # into which it may split blocks of scales
 
     def __init__(self, target: EngineTarget) -> None:
         self.target = target
@@ -52,13 +55,34 @@ class EngineTableFiles(TableFiles):
     def dtypes_called(self, word: str) -> tuple[str, ...]:
         return tuple(dtype for dtype, its_word in DTYPE_WORDS.items() if its_word == word)
 
+    @abstractmethod
+    def untunable_name(self, experts: int, ffn: int, device: str, dtype: str) -> TableName | None:
+        """For a dtype that is not in DTYPE_WORDS; None if the Triton kernel never runs it."""
+
+    def untunable_file_name(self, device: str, shape: Shape, dtype: str) -> str:
+        name = self.untunable_name(shape.experts, shape.ffn, self._device_word(device), dtype)
+        if name is None:
+            raise InputError(f"{self.target.title} reads no table for {dtype}")
+        return self.spell(name)
+
+    def imported_as(self, ffn: int, dtype: str) -> tuple[int, str]:
+        name = self.untunable_name(1, ffn, "", dtype)
+        return (name.ffn, name.key_dtype) if name else (ffn, dtype)
+
+    def layer_width(self, name: TableName) -> int:
+        """F of the layers that read this file."""
+        return name.ffn
+
+    def same_device(self, first: str, second: str) -> bool:
+        return device_id(self._device_word(first)) == device_id(self._device_word(second))
+
     def serves(self, key: Key, field: str, value: int | str) -> bool:
         if field == "device":
             return device_id(key.device) == device_id(self._device_word(str(value)))
         if field == "op":
             return value == (EXPERTS if key.op == DOWN_OP else key.op)
         if field == "dtype":
-            return key.dtype in self._file_dtypes(str(value))
+            return key.dtype in self._file_dtypes(str(value), key.ffn)
         # A name says nothing of the other fields, so its file serves all their values.
         return field not in ("experts", "ffn", "target") or getattr(key, field) == value
 
@@ -66,13 +90,14 @@ class EngineTableFiles(TableFiles):
         known = find_device(device)
         return self.spell_device(known.name if known else device)
 
-    def _file_dtypes(self, dtype: str) -> list[str]:
-        """The `key_dtype` of each file that a layer of this dtype may read."""
+    def _file_dtypes(self, dtype: str, ffn: int) -> set[str]:
+        """The `key_dtype` of each file that a layer of this dtype and width may read."""
         if dtype not in DTYPE_WORDS:
-            return [dtype]
-        block = weight_format(dtype).scale_block
-        blocks = (block, *self.refined_blocks) if block else (None,)
-        return [TableName(1, 1, "", DTYPE_WORDS[dtype], each).key_dtype for each in blocks]
+            return {dtype}
+        shapes = [Shape(1, 1, hidden, min(ffn, MAX_WIDTH), dtype) for hidden in _HIDDEN_SIZES]
+        usual, *others = map(self.target.sharding.scale_block, shapes)
+        blocks = [usual, *(block for block in others if block != shapes[0].weights.scale_block)]
+        return {TableName(1, 1, "", DTYPE_WORDS[dtype], block).key_dtype for block in blocks}
 
     # Folders. Unless an engine overrides these, its tables lie side by side in one folder.
 
@@ -127,23 +152,49 @@ class EngineTableFiles(TableFiles):
         name = table_named_in(line)
         if name is None:
             return None
-        dtypes = tuple(dtype for dtype in DTYPE_WORDS if self._asks_for(dtype, name))
-        claim = self.claim_warning(line, name)
-        layer = name.device, name.experts, name.ffn, dtypes or (name.key_dtype,)
-        return MissingTable(self.target.name, claim, *layer)
+        check_table_name(name)
+        main = replace(name, down=False)
+        file = main.format(", " if has_spaced_block(line) else self.block_separator)
+        return MissingTable(
+            target=self.target.name,
+            claim=self.claim_warning(line, name),
+            device=name.device,
+            experts=name.experts,
+            ffn=name.ffn,
+            width=self.layer_width(name),
+            dtypes=self._dtypes_reading(name),
+            file=file,
+            file_dtype=name.key_dtype,
+            notes=tuple(self._warning_notes(name, file)),
+        )
 
-    def _asks_for(self, dtype: str, name: TableName) -> bool:
-        """Whether a layer of this dtype, and of the name's width, would look for this file."""
-        own, *refined = self._file_dtypes(dtype)
-        block = weight_format(dtype).scale_block
-        is_refined = block is not None and name.ffn % block[0] != 0
-        return name.key_dtype == own or (is_refined and name.key_dtype in refined)
+    def _dtypes_reading(self, name: TableName) -> tuple[str, ...]:
+        word = name.key_dtype
+        if found := [dtype for dtype in DTYPE_WORDS if word in self._file_dtypes(dtype, name.ffn)]:
+            return tuple(found)
+        # Whole blocks, on a width for which the engine would usually split them.
+        return (block_fp8_word(FP8_BLOCK) if word in DTYPE_WORDS else word,)
+
+    def _warning_notes(self, name: TableName, file: str) -> Iterator[str]:
+        if name.down:
+            yield "the line asks for this layer's _down table, which is for the second GEMM alone"
+        device = self._device_word(name.device)
+        if (today := self.spell(replace(name, device=device, down=False))) != file:
+            package = self.target.package
+            yield f"the line is from an old release: {package.title} {package.oldest} reads {today}"
 
     # Writing
 
     @abstractmethod
     def layer_tables(self, layer: TunedLayer) -> dict[TableName, Rows]:
         """The files that a tuned layer needs, its main table first."""
+
+    @abstractmethod
+    def rival_kernel(self, name: TableName, device: Device, shape: Shape | None) -> str | None:
+        """What the engine runs in place of its Triton kernel when left alone, if anything.
+
+        An imported table has no shape.
+        """
 
     def export_warnings(self, out: Path, written: Sequence[ExportedFile]) -> Iterator[str]:
         """What could keep this engine from using the exported files as they are meant."""

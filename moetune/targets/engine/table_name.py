@@ -29,6 +29,16 @@ NAME_PATTERN = re.compile(
     r"(?P<down>_down)?\.json",
     re.IGNORECASE,
 )
+# `TableName.key_dtype` of the formats that the engines' Triton kernels take.
+_KEY_DTYPE = re.compile(
+    r"(?P<word>(fp8|int8)_w8a(8|16)|int4_w4a16|float32)"
+    r"(?:_block(?P<block_n>[0-9]{1,6})x(?P<block_k>[0-9]{1,6}))?(?P<per_channel>_per_channel)?"
+)
+
+
+def block_fp8_word(side: int) -> str:
+    """For block FP8 in square blocks that moetune does not tune the engine in."""
+    return f"fp8_w8a8_block{side}x{side}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +70,15 @@ class TableName:
             bool(found["down"]),
             found["backend"],
         )
+
+    @classmethod
+    def of_key_dtype(cls, experts: int, ffn: int, device: str, dtype: str) -> "TableName | None":
+        """With every field that the word spells out. An engine may leave some out of its names."""
+        found = _KEY_DTYPE.fullmatch(dtype)
+        if found is None:
+            return None
+        block = (int(found["block_n"]), int(found["block_k"])) if found["block_n"] else None
+        return cls(experts, ffn, device, found["word"], block, bool(found["per_channel"]))
 
     @property
     def key_dtype(self) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from moetune.spec import Config, Device, Shape
+from moetune.spec import EXPERTS, MAX_EP_SIZE, Config, Device, Shape, layer_variant
 from moetune.targets.base import Target
 from moetune.targets.engine.features import FEATURES
 from moetune.targets.engine.installed import Package, kernel_revision
@@ -12,6 +12,7 @@ from moetune.targets.engine.table_name import DTYPE_WORDS
 
 class EngineTarget(Target):
     package: Package
+    ops = {EXPERTS: tuple(map(layer_variant, range(1, MAX_EP_SIZE + 1)))}  # noqa: RUF012
     dtypes = tuple(DTYPE_WORDS)
     budget_s = 80.0  # an engine takes some twenty seconds to import
     tile_features = FEATURES

@@ -10,6 +10,7 @@ from moetune.targets.native import grouped_mm_rules, layer_rules
 from moetune.targets.native.config import all_fields, fields_in_use
 from moetune.targets.native.features import FEATURES
 from moetune.targets.native.revision import native_revision
+from moetune.targets.native.sharding import SHARDING
 
 _RULES = {EXPERTS: layer_rules, GROUPED_MM: grouped_mm_rules}
 
@@ -20,6 +21,7 @@ class NativeTarget(Target):
     ops = {name: OPS[name].variants for name in _RULES}  # noqa: RUF012
     dtypes = ("bf16", "fp16", "fp8_block", "fp8_block64")
     tile_features = FEATURES
+    sharding = SHARDING
 
     def default_config(self, device: Device, shape: Shape, tokens: int) -> Config:
         return self.brief(shape, _RULES[shape.op].default_config(device, shape, tokens))

@@ -19,9 +19,11 @@ from moetune.ops import LayerInputs
 from moetune.spec import Config, Shape
 from moetune.spec.devices import local_device
 from moetune.targets.engine.binaries import share_across_token_counts
+from moetune.targets.engine.fp8_scales import split_scales
 from moetune.targets.engine.table_name import DTYPE_WORDS
 from moetune.targets.sglang import rules
 from moetune.targets.sglang.package import PACKAGE
+from moetune.targets.sglang.sharding import SHARDING
 
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "silu_no_mul", "gelu_no_mul", "relu2_no_mul")
 _VECTOR = 16  # elements in one load of the gated activations
@@ -65,17 +67,16 @@ def check_shape(shape: Shape) -> None:
         raise InputError(f"SGLang's Triton kernel has no {shape.activation} activation")
     if shape.gated and shape.ffn % _VECTOR:
         raise InputError(f"SGLang needs F to be a multiple of {_VECTOR}, not {shape.ffn}")
-    side = max(shape.weights.scale_block or (1,))
-    if shape.hidden % side or shape.ffn % side:
+    rows, columns = SHARDING.scale_block(shape) or (1, 1)
+    if shape.hidden % columns or shape.ffn % rows:
         raise InputError(
-            f"tuning SGLang's {shape.dtype} needs H and F to be multiples of {side}, "
-            f"not {shape.hidden} and {shape.ffn}"
+            f"SGLang cannot split H={shape.hidden} and F={shape.ffn} into blocks of FP8 scales"
         )
     _build_cuda_kernels(shape)
 
 
 def default_config(shape: Shape, tokens: int) -> Config:
-    block = shape.weights.scale_block
+    block = SHARDING.scale_block(shape)
     up, (down, _) = _moe().try_get_optimal_moe_config(
         (shape.experts, shape.up_width, shape.hidden),
         (shape.experts, shape.hidden, shape.ffn),
@@ -90,13 +91,14 @@ def default_config(shape: Shape, tokens: int) -> Config:
 
 def bind(shape: Shape, inputs: LayerInputs, config: Config | None) -> Callable[[], Tensor]:
     """With no config, SGLang's own loader chooses one at each call."""
-    moe, block = _moe(), shape.weights.scale_block
+    moe, quantization, ids = _moe(), _quantization(shape, inputs), inputs.local_ids()
     _build_cuda_kernels(shape)
     # The down row is always given: without one, USE_TMA would apply to the up GEMM alone, while
     # a table's applies to both.
     rows = (None, None) if config is None else rules.to_rows(config)
     layer = moe.fused_moe.MoeRunnerConfig(
-        num_experts=shape.experts,
+        # Where these two differ, as on an expert-parallel rank, SGLang skips the id -1.
+        num_experts=shape.experts * shape.ep_size,
         num_local_experts=shape.experts,
         activation=shape.activation.removesuffix("_no_mul"),
         is_gated=shape.gated,
@@ -109,16 +111,28 @@ def bind(shape: Shape, inputs: LayerInputs, config: Config | None) -> Callable[[
                 inputs.hidden,
                 inputs.w_up,
                 inputs.w_down,
-                (inputs.topk_weights, inputs.topk_ids, None),
+                (inputs.topk_weights, ids, None),
                 layer,
-                use_fp8_w8a8=DTYPE_WORDS[shape.dtype] == "fp8_w8a8",
-                w1_scale=inputs.w_up_scale,
-                w2_scale=inputs.w_down_scale,
-                block_shape=list(block) if block else None,
+                **quantization,
             )
         return output
 
     return call
+
+
+def _quantization(shape: Shape, inputs: LayerInputs) -> dict[str, Any]:
+    if inputs.w_up_scale is None or inputs.w_down_scale is None:
+        return {}
+    stored, up = shape.weights.scale_block, SHARDING.scale_block(shape)
+    assert stored and up
+    down = up[1], up[0]
+    return {
+        "use_fp8_w8a8": True,
+        "w1_scale": split_scales(inputs.w_up_scale, inputs.w_up, stored, up),
+        "w2_scale": split_scales(inputs.w_down_scale, inputs.w_down, stored, down),
+        "block_shape": list(up),
+        "w2_block_shape": None if up == stored else list(down),
+    }
 
 
 @cache
@@ -144,10 +158,11 @@ def _build_cuda_kernels(shape: Shape) -> None:
     launches = [partial(moe.moe_align_block_size, ids, 16, shape.experts)]
     if shape.gated:
         launches.append(partial(silu_and_mul, row(2 * shape.ffn)))
-    if group := shape.weights.activation_group:
+    if block := SHARDING.scale_block(shape):
+        group = block[0]  # along F
         launches += [
-            partial(sglang_per_token_group_quant_fp8, row(width), group)
-            for width in (shape.hidden, shape.ffn)
+            partial(sglang_per_token_group_quant_fp8, row(shape.hidden), block[1]),
+            partial(sglang_per_token_group_quant_fp8, row(shape.ffn), group),
         ]
         sort = {"sorted_token_ids": ids[0], "num_tokens_post_padded": ids[0, :1]}
         launches.append(partial(per_token_group_quant, row(shape.ffn), group_size=group, **sort))

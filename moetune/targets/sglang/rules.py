@@ -10,6 +10,7 @@ from moetune.errors import IllegalConfigError
 from moetune.spec import Config, Device, Shape, Value
 from moetune.targets.engine import launch
 from moetune.targets.engine.launch import Tile
+from moetune.targets.sglang.sharding import SHARDING
 
 DOWN = "down_"
 _TMA_ALIGNMENT_BYTES = 16
@@ -17,7 +18,7 @@ _TMA_ALIGNMENT_BYTES = 16
 
 def default_config(device: Device, shape: Shape, tokens: int) -> Config:
     stages = 2 if launch.is_amd(device) else 3
-    if block := shape.weights.scale_block:
+    if block := SHARDING.scale_block(shape):
         tile = Tile(64, *block, 32, 4, stages)
     elif tokens <= shape.experts:
         tile = Tile(16, 32, 64, 1, 4, stages)

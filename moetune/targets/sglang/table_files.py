@@ -5,21 +5,29 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from moetune.spec import Config, Shape, Value
+from moetune.spec import Config, Device, Shape, Value
+from moetune.spec.sizes import cdiv
 from moetune.spec.versions import installed_version
 from moetune.targets.engine.export_report import ExportedFile
 from moetune.targets.engine.filler_rows import keys_with_fillers
+from moetune.targets.engine.launch import is_amd
 from moetune.targets.engine.table import EngineTable
-from moetune.targets.engine.table_files import EngineTableFiles, checked_name, saved_name
+from moetune.targets.engine.table_files import (
+    UNKNOWN_KERNEL,
+    EngineTableFiles,
+    checked_name,
+    saved_name,
+)
 from moetune.targets.engine.table_name import TableName
 from moetune.targets.engine.tuned_table import Rows, TunedLayer
+from moetune.targets.engine.warning_line import has_spaced_block
 from moetune.targets.sglang.folders import folder_name, folder_version
 from moetune.targets.sglang.rules import to_rows
 from moetune.targets.table_files import Claim
 
 # Older releases word their warning as vLLM does, so the path counts as well.
 _OWN_WARNING = re.compile(r"MoE ?kernel ?config|sglang/srt/|configs/triton_[0-9]")
-_SPACED_BLOCK = re.compile(r"block_shape=\[[0-9]+, ", re.IGNORECASE)
+_PACKED = "int4_w4a16"  # its N counts bytes, which hold two weights each
 
 
 class SglangTableFiles(EngineTableFiles):
@@ -31,6 +39,28 @@ class SglangTableFiles(EngineTableFiles):
 
     def spell_device(self, name: str) -> str:
         return name.replace(" ", "_")
+
+    def untunable_name(self, experts: int, ffn: int, device: str, dtype: str) -> TableName | None:
+        if dtype == "mxfp4":  # widened to 16 bits at load, and padded
+            return TableName(experts, 64 * cdiv(ffn, 64), device)
+        name = TableName.of_key_dtype(experts, ffn, device, dtype)
+        if name is None or name.dtype == "fp8_w8a16":
+            return None
+        return replace(name, ffn=cdiv(ffn, 2)) if name.dtype == _PACKED else name
+
+    def layer_width(self, name: TableName) -> int:
+        return 2 * name.ffn if name.dtype == _PACKED else name.ffn
+
+    def rival_kernel(self, name: TableName, device: Device, shape: Shape | None) -> str | None:
+        if is_amd(device):
+            return None
+        if not device.capability:
+            return UNKNOWN_KERNEL
+        if name.dtype == _PACKED:
+            return "Marlin"
+        # It chooses by the model's class: most on B200 and its kin, and Nemotron-H from Ada on.
+        is_nemotron = shape is not None and not shape.gated and device.capability >= 89
+        return "FlashInfer" if device.capability in range(100, 110) or is_nemotron else None
 
     def path(self, table: EngineTable, root: Path) -> Path:
         return root / "configs" / table.folder / self.spell(table.name)
@@ -56,12 +86,13 @@ class SglangTableFiles(EngineTableFiles):
 
     def claim(self, path: Path) -> Claim:
         in_version_folder = folder_version(path.absolute().parent.name)
-        own_name = _is_own_spelling(checked_name(path), saved_name(path))
+        own_name = checked_name(path).per_channel or has_spaced_block(saved_name(path))
         return Claim.CERTAIN if in_version_folder or own_name else Claim.POSSIBLE
 
     def claim_warning(self, line: str, name: TableName) -> Claim:
-        is_own = _OWN_WARNING.search(line) or _is_own_spelling(name, line)
-        return Claim.CERTAIN if is_own else Claim.POSSIBLE
+        if _OWN_WARNING.search(line) or name.per_channel:
+            return Claim.CERTAIN
+        return Claim.LIKELY if has_spaced_block(line) else Claim.POSSIBLE
 
     def layer_tables(self, layer: TunedLayer) -> dict[TableName, Rows]:
         # The variable hides SGLang's own `_down` table too, so that needs filler rows as well.
@@ -108,10 +139,6 @@ class SglangTableFiles(EngineTableFiles):
     def _files_of_layer(self, name: TableName, folders: Sequence[Path]) -> list[Path]:
         names = self.spell(name), self.spell(replace(name, down=True))
         return [folder / text for folder in folders for text in names if (folder / text).exists()]
-
-
-def _is_own_spelling(name: TableName, text: str) -> bool:
-    return name.per_channel or _SPACED_BLOCK.search(text) is not None
 
 
 def _has_too_deep_tile(table: EngineTable) -> bool:

@@ -15,7 +15,7 @@ from moetune.ops import LayerInputs
 from moetune.spec import Config, Shape
 from moetune.spec.devices import local_device
 from moetune.targets.engine.binaries import share_across_token_counts
-from moetune.targets.engine.table_name import DTYPE_WORDS
+from moetune.targets.engine.fp8_scales import split_scales
 from moetune.targets.vllm import rules
 from moetune.targets.vllm.package import PACKAGE
 from moetune.targets.vllm.sharding import SHARDING
@@ -41,8 +41,8 @@ _MAX_EXPERTS = 992  # the sort pads them to a multiple of 32, which must stay be
 def check_shape(shape: Shape) -> None:
     if not apply_moe_activation_supported(MoEActivation(shape.activation)):
         raise InputError(f"vLLM's Triton kernel has no {shape.activation} activation")
-    if shape.experts > _MAX_EXPERTS:
-        raise InputError(f"vLLM's Triton kernel takes {_MAX_EXPERTS} experts, not {shape.experts}")
+    if (experts := shape.experts * shape.ep_size) > _MAX_EXPERTS:
+        raise InputError(f"vLLM's Triton kernel takes {_MAX_EXPERTS} experts, not {experts}")
     block = SHARDING.scale_block(shape)
     if block is None:
         return
@@ -60,7 +60,7 @@ def default_config(shape: Shape, tokens: int) -> Config:
         (shape.experts, shape.up_width, shape.hidden),
         (shape.experts, shape.hidden, shape.ffn),
         shape.top_k,
-        DTYPE_WORDS[shape.dtype],
+        "fp8_w8a8" if block else None,
         tokens,
         block_shape=list(block) if block else None,
     )
@@ -70,13 +70,14 @@ def default_config(shape: Shape, tokens: int) -> Config:
 def bind(shape: Shape, inputs: LayerInputs, config: Config | None) -> Callable[[], Tensor]:
     """With no config, vLLM's own loader chooses one at each call."""
     hidden, activation = inputs.hidden, MoEActivation(shape.activation)
+    all_experts = shape.experts if inputs.expert_map is None else len(inputs.expert_map)
     layer = moe.FusedMoEConfig(
-        num_experts=shape.experts,
+        num_experts=all_experts,
         experts_per_token=shape.top_k,
         hidden_dim=shape.hidden,
         intermediate_size=shape.ffn,
         num_local_experts=shape.experts,
-        num_logical_experts=shape.experts,
+        num_logical_experts=all_experts,
         activation=activation,
         device=hidden.device,
         routing_method=moe.RoutingMethodType.Default,
@@ -85,7 +86,7 @@ def bind(shape: Shape, inputs: LayerInputs, config: Config | None) -> Callable[[
     )
     experts = triton_moe.TritonExperts(layer, _quantization(shape, inputs))
     sizes = experts.workspace_shapes(
-        len(hidden), shape.up_width, shape.hidden, shape.top_k, shape.experts, shape.experts,
+        len(hidden), shape.up_width, shape.hidden, shape.top_k, all_experts, shape.experts,
         None, activation,
     )  # fmt: skip
 
@@ -103,8 +104,8 @@ def bind(shape: Shape, inputs: LayerInputs, config: Config | None) -> Callable[[
                 topk_weights=inputs.topk_weights,
                 topk_ids=inputs.topk_ids,
                 activation=activation,
-                global_num_experts=shape.experts,
-                expert_map=None,
+                global_num_experts=all_experts,
+                expert_map=inputs.expert_map,
                 a1q_scale=scales,
                 a2_scale=None,
                 workspace13=workspace13,
@@ -137,16 +138,7 @@ def _quantization(shape: Shape, inputs: LayerInputs) -> "moe.FusedMoEQuantConfig
     stored, block = shape.weights.scale_block, SHARDING.scale_block(shape)
     assert stored and block
     return moe.fp8_w8a8_moe_quant_config(
-        _split_blocks(inputs.w_up_scale, inputs.w_up, stored[0], block[0]),
-        _split_blocks(inputs.w_down_scale, inputs.w_down, stored[0], block[0]),
+        split_scales(inputs.w_up_scale, inputs.w_up, stored, block),
+        split_scales(inputs.w_down_scale, inputs.w_down, stored, block),
         block_shape=list(block),
     )
-
-
-def _split_blocks(scales: Tensor, weights: Tensor, stored_side: int, side: int) -> Tensor:
-    """The same scales for smaller square blocks, as vLLM loads a shard that cuts a stored one."""
-    if side == stored_side:
-        return scales
-    repeats = stored_side // side
-    split = scales.repeat_interleave(repeats, 1).repeat_interleave(repeats, 2)
-    return split[:, : weights.shape[1] // side, : weights.shape[2] // side].contiguous()

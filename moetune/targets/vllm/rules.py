@@ -39,8 +39,9 @@ def check_config(config: Config, device: Device, shape: Shape) -> None:
 
 
 def search_space(device: Device, shape: Shape, tokens: int) -> Mapping[str, Sequence[Config]]:
-    # With this few tokens vLLM skips the sort and gives every tile a single row.
-    unsorted = 4 * tokens * shape.top_k <= shape.experts
+    # With this few tokens vLLM skips the sort and gives every tile a single row. It always
+    # sorts under an expert map.
+    unsorted = shape.ep_size == 1 and 4 * tokens * shape.top_k <= shape.experts
     max_block_m = 16 if unsorted else launch.useful_block_m(tokens)
     choices = []
     _, scale_columns = SHARDING.scale_block(shape) or (0, 0)

@@ -1,15 +1,23 @@
 """vLLM's tables: one file for each layer, all in one folder."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
+from moetune.spec import FP8_BLOCK, Device, Shape
 from moetune.targets.engine.filler_rows import keys_with_fillers
+from moetune.targets.engine.launch import is_amd
 from moetune.targets.engine.table import read_rows
-from moetune.targets.engine.table_files import EngineTableFiles, checked_name
+from moetune.targets.engine.table_files import UNKNOWN_KERNEL, EngineTableFiles, checked_name
 from moetune.targets.engine.table_name import TableName
 from moetune.targets.engine.tuned_table import Rows, TunedLayer
+from moetune.targets.engine.warning_line import has_spaced_block
 from moetune.targets.table_files import Claim
-from moetune.targets.vllm.sharding import REFINED_BLOCKS
+from moetune.targets.vllm.device_names import spell_device
+
+_OWN_WARNING = re.compile(
+    r"vllm/model_executor/|\[[\w./]*fused_moe\.py:[0-9]+\]|WARNING [0-9 :-]+ fused_moe\.py"
+)
 
 
 class VllmTableFiles(EngineTableFiles):
@@ -18,11 +26,42 @@ class VllmTableFiles(EngineTableFiles):
     success_log = "Using configuration from"
     block_separator = ","
     takes_version_tag = True
-    refined_blocks = REFINED_BLOCKS
 
     def spell_device(self, name: str) -> str:
-        word = re.sub(r"[\s/]+", "_", name)
-        return "NVIDIA_H200" if "H200" in word.split("_") else word
+        return spell_device(name)
+
+    def untunable_name(self, experts: int, ffn: int, device: str, dtype: str) -> TableName | None:
+        name = TableName.of_key_dtype(experts, ffn, device, dtype)
+        if name is None:
+            return None
+        # Its names have no word for int8 activations, and none for a scale on each channel.
+        word = None if name.dtype == "int8_w8a8" else name.dtype
+        return replace(name, dtype=word, per_channel=False)
+
+    def claim_warning(self, line: str, name: TableName) -> Claim:
+        if _OWN_WARNING.search(line):
+            return Claim.CERTAIN
+        is_own = "/vllm/" in line or (name.block_shape and not has_spaced_block(line))
+        return Claim.LIKELY if is_own else Claim.POSSIBLE
+
+    def rival_kernel(self, name: TableName, device: Device, shape: Shape | None) -> str | None:
+        if is_amd(device):  # AITER runs only if a variable asks for it
+            return None
+        if not device.capability:
+            return UNKNOWN_KERNEL
+        if name.dtype is None:
+            if device.capability < 90:
+                return None
+            return "FlashInfer's CuTe-DSL kernel" if device.capability == 90 else "FlashInfer"
+        if name.dtype != "fp8_w8a8" or name.block_shape is None:
+            return "a CUTLASS, Humming or Marlin kernel"
+        if device.capability < 89:  # no FP8 arithmetic
+            return "Marlin"
+        is_whole_layer = shape is None or shape.ep_size == 1
+        # The kernels that are ranked higher take only whole blocks, and need Hopper or later.
+        if name.block_shape != (FP8_BLOCK, FP8_BLOCK) or device.capability == 89:
+            return None
+        return None if device.capability == 90 and is_whole_layer else "FlashInfer or DeepGEMM"
 
     def claim(self, path: Path) -> Claim:
         if checked_name(path).block_shape:
