@@ -15,8 +15,21 @@ from playwright.sync_api import expect, sync_playwright
 
 from moetune.db.store import Store
 from moetune.formats.json_table import from_document
+from moetune.table import Query
+from moetune.table.shipped import shipped_table
 from tests.api import dashboard_data
-from tests.api.services import H100, H200, ODD_NAME, document, entry, key, report, serving
+from tests.api.services import (
+    H100,
+    H200,
+    ODD_NAME,
+    SHAPE,
+    document,
+    entry,
+    key,
+    question,
+    report,
+    serving,
+)
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=30_000)
@@ -173,7 +186,7 @@ def test_a_run_in_which_everything_failed_opens_with_each_reason(page):
 
 
 def test_history_marks_rollbacks_withdrawals_and_each_tritons_best(page):
-    page.goto("/?filter=h200,measured&triton=3.6.0")
+    page.goto("/?filter=h200,vllm,measured&triton=3.6.0")
     expect(cells(page, "coverage", 6)).to_have_text(["3.6.0, 9.1.0", ""])
     expect(rows(page, "coverage").first.locator(".chip")).to_have_text(["64", "1 withdrawn"])
     expect(rows(page, "history")).to_have_count(5)
@@ -217,6 +230,7 @@ def test_the_filter_finds_imported_tables_and_says_when_nothing_matches(page):
     for text, layers in [
         ("E=8,N=192", ["E=8 F=192"]),
         ("E=8 H=4096 top-k=2 F=256 T=100 dtype=fp16", ["E=8 F=256"]),
+        ("h100 shipped N=14336", ["E=8 top-k=2 H=4096 F=14336"]),
         ("origin=replayed", ["E=128 top-k=8 H=2048 F=1024"]),
         ("E=8,N=320,device_name=NVIDIA_H200.json", ["E=8 F=320"]),
     ]:
@@ -228,6 +242,20 @@ def test_the_filter_finds_imported_tables_and_says_when_nothing_matches(page):
     page.fill("#search", "Q=1")
     expect(page.locator("#coverage")).to_contain_text("the filter has no q=")
     expect(page.locator("#error")).to_be_hidden()
+
+
+def test_a_shipped_row_is_shown_as_such_until_it_is_withdrawn(page, url, http, store):
+    asked = question(512, top_k=8, target="native")
+    answer = http.get("/v1/config", params=asked).json()
+    page.goto(f"{url}/?filter=h100,E=128,H=2048,F=1024,T=512,bf16")
+    expect(cells(page, "coverage", 5)).to_have_text(["shipped"])
+    expect(card(page, "Best configs")).to_have_text("0")
+    row = rows(page, "history").filter(has=page.get_by_role("cell", name="512", exact=True))
+    expect(row).to_contain_text("shipped")
+    assert json.loads(row.locator(".config").get_attribute("title")) == answer["config"]
+
+    store.withdraw([shipped_table(H100.name).lookup(Query.of(H100.name, SHAPE, 512)).entry])
+    expect(row.locator(".chip")).to_have_text(["withdrawn"])
 
 
 def test_lists_have_pages(page):

@@ -2,10 +2,12 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from moetune.api.dashboard.records import Page, Record, layer_record
-from moetune.api.dashboard.search import Search
+from moetune.api.dashboard.search import SHIPPED, Search
+from moetune.api.dashboard.shipped import shipped_layers
 from moetune.api.dashboard.staleness import Staleness
 from moetune.db.misses import Miss, MissQueue
 from moetune.spec import Entry, Key, device_id
@@ -21,19 +23,28 @@ class Found(NamedTuple):
     rows: Sequence[Entry]
     why_stale: Sequence[str]  # of each row
     withdrawn: Sequence[Entry]
+    shipped: Sequence[Entry]
 
     def judged(self) -> Iterator[tuple[Entry, str]]:
         return zip(self.rows, self.why_stale, strict=True)
 
 
 def find_layers(table: Table, search: Search, staleness: Staleness) -> list[Found]:
-    """With those whose every row was withdrawn, or their history could not be opened."""
-    withdrawn = Table(table.withdrawn).layers
+    """With those whose every row was withdrawn, or their history could not be opened.
+
+    Shipped rows are the same in every service, so they are found only by a filter.
+    """
+    shipped = shipped_layers(table.withdrawn_configs) if search.is_typed else {}
+    withdrawn, shipped_search = Table(table.withdrawn).layers, search.among_shipped()
     layers = []
-    for key in {**table.layers, **withdrawn}:
-        rows, gone = (search.rows_of(part.get(key, ())) for part in (table.layers, withdrawn))
-        if rows or gone:
-            layers.append(Found((rows or gone)[0].key, rows, staleness.of_layer(rows), gone))
+    for key in dict.fromkeys(chain(table.layers, withdrawn, shipped)):
+        rows = search.rows_of(table.layers.get(key, ()))
+        others = (
+            search.rows_of(withdrawn.get(key, ())),
+            shipped_search.rows_of(shipped.get(key, ())),
+        )
+        if first := next(chain(rows, *others), None):
+            layers.append(Found(first.key, rows, staleness.of_layer(rows), *others))
     # Tuned layers first: an engine's tables are many, and have no times to show.
     return sorted(layers, key=lambda layer: is_engine_key(layer.key))
 
@@ -68,8 +79,9 @@ def _coverage(layer: Found) -> Record:
         "tokens": sorted(tokens),
         "stale_tokens": sorted(tokens - fresh),
         "withdrawn_tokens": sorted({row.key.tokens for row in layer.withdrawn} - tokens),
+        "shipped_tokens": sorted({row.key.tokens for row in layer.shipped} - tokens),
         "tritons": sorted({row.toolchain.triton or "unknown" for row in rows}, key=release),
-        "origins": sorted({row.origin.value for row in rows}),
+        "origins": sorted({row.origin.value for row in rows}) + [SHIPPED] * bool(layer.shipped),
         "speedup": statistics.geometric_mean(ratios) if ratios else None,
     }
 

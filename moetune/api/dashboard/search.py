@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from moetune.errors import InputError
 from moetune.ops import OPS
@@ -16,6 +16,7 @@ from moetune.targets.table_owners import dtypes_called, parse_warning
 from moetune.weights import dtype_name, dtypes
 
 Value = int | str
+SHIPPED = "shipped"  # no origin, but the page shows it as one
 
 _SIZES = ("experts", "tokens", "hidden", "ffn", "top_k")
 _QUALIFIERS = ("dtype", "activation", "target", "op", "routing", "variant")
@@ -56,6 +57,12 @@ class Search:
     @property
     def is_typed(self) -> bool:
         return bool(self.device_words or self.values)
+
+    def among_shipped(self) -> "Search":
+        """The same search for shipped rows, all of which have the origin SHIPPED too."""
+        if SHIPPED not in self.values.get("origin", ()):
+            return self
+        return replace(self, values={f: v for f, v in self.values.items() if f != "origin"})
 
     def has_device(self, name: str) -> bool:
         name = device_id(name)
@@ -122,7 +129,7 @@ def _field_named(name: str) -> str:
 
 def _field_of_word(word: str, table: Table) -> str:
     known = {
-        "origin": [origin.value for origin in Origin],
+        "origin": [SHIPPED, *Origin],
         "target": target_names(),
         "activation": ACTIVATIONS,
         "op": OPS,

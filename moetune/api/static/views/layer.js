@@ -60,6 +60,6 @@ function drawHistory(all, runs) {
 
 export function drawLayer(view) {
   show("layer-name", view.layer ? layerName(view) : "Nothing is stored for the layer in this address.");
-  drawLatency(view.best);
-  drawHistory([...view.best, ...view.replaced], view.runs);
+  drawLatency(view.best.length ? view.best : view.shipped);
+  drawHistory([...view.best, ...view.shipped, ...view.replaced], view.runs);
 }

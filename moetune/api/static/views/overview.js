@@ -24,10 +24,11 @@ function whyEmpty() {
   return "Nothing here yet. Run moetune tune, moetune import or moetune worker.";
 }
 
-function tokenChips({ tokens, stale_tokens, withdrawn_tokens }) {
+function tokenChips({ tokens, stale_tokens, shipped_tokens, withdrawn_tokens }) {
   return html("div", { class: "chips" },
     tokens.slice(0, MAX_CHIPS).map((t) => chip(t, stale_tokens.includes(t) ? "warn" : "")),
     tokens.length > MAX_CHIPS ? `and ${tokens.length - MAX_CHIPS} more ` : null,
+    shipped_tokens.map((t) => html("span", { title: "shipped with moetune" }, chip(t, "plain"))),
     withdrawn_tokens.length
       ? html("span", { title: `T=${withdrawn_tokens}` }, chip(`${withdrawn_tokens.length} withdrawn`, "bad"))
       : null);
