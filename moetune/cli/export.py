@@ -56,7 +56,7 @@ def export(
 ) -> None:
     """Write the best configs as a table: moetune's own, or the files that an engine reads."""
     out = Path(destination)
-    format = format or ("csv" if out.suffix.lower() == ".csv" else "json")
+    format = format or ("csv" if out.name.lower().endswith((".csv", ".csv.gz")) else "json")
     format = load_target(format).name if ":" in format else format.lower()
     check_choice("format", format, _formats())
     if not destination or (format in WRITERS and destination.endswith("/")):

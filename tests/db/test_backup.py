@@ -13,6 +13,7 @@ from moetune.db.backup import back_up, restore
 from moetune.db.errors import UnknownSnapshotError, UnusableDatabaseError
 from moetune.db.store import Store
 from tests.samples import entry, run, trial
+from tests.support import _postgres_programs
 
 WRITER = """
 import itertools, sys
@@ -106,6 +107,21 @@ def test_neither_command_destroys_anything(cli, live, tmp_path):
     ]:
         assert words in cli.refused(*command), command
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_the_documented_way_for_postgresql(cli, postgres_url, tmp_path):
+    dump, programs = tmp_path / "backup.dump", _postgres_programs()
+    with Store(postgres_url) as store:
+        store.offer([entry()])
+        subprocess.run([programs / "pg_dump", "-Fc", "--file", dump, postgres_url], check=True)
+        store.offer([entry(1)])
+    flags = ["--clean", "--if-exists", "--single-transaction", "--dbname", postgres_url]
+    subprocess.run([programs / "pg_restore", *flags, dump], check=True)
+    assert cli.json("restore", "--renumber", "--db", postgres_url)["snapshot"] == 1
+    with Store(postgres_url) as store:
+        assert store.offer([entry(), entry(2)]) == ["unchanged", "added"]
+        with pytest.raises(UnknownSnapshotError):
+            store.check_snapshot(2)
 
 
 def test_renumbering_skips_the_numbers_that_a_restore_may_have_lost(cli, location):

@@ -14,7 +14,7 @@ from moetune.db.merge import merge
 from moetune.db.schema import metadata
 from moetune.db.store import Store
 from moetune.errors import InputError
-from moetune.spec import Shape, Status
+from moetune.spec import Shape, Status, Toolchain
 from moetune.table import Table
 from tests.samples import H100, SHAPE, entry, imported, run, tile, trial
 
@@ -30,6 +30,25 @@ def store(location):
 def test_the_migrations_build_the_declared_schema(store):
     with store.read() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+
+
+def test_rows_of_schema_0002_are_migrated_on_each_backend(location):
+    rows = [entry(), entry(512, 32, 90.0), imported(toolchain=Toolchain("3.4.0"))]
+    with Store(location) as store:
+        store.offer(rows)
+        store.rollback([KEY])
+        with store._engine.begin() as connection:
+            for index in ("uq_results_best", "ix_results_barred_at", "ix_results_allowed_at"):
+                connection.execute(text(f"DROP INDEX {index}"))
+            for column in ("triton_release", "withdrawn", "barred_at", "allowed_at"):
+                connection.execute(text(f"ALTER TABLE results DROP COLUMN {column}"))
+            connection.execute(text("CREATE INDEX uq_results_best ON results (key_id)"))
+            connection.execute(text("UPDATE alembic_version SET version_num = '0002'"))
+            connection.execute(text("DROP TABLE eras"))
+    with Store(location) as store:
+        assert store.offer(rows) == ["unchanged", "kept", "unchanged"]
+        assert store.offer([entry(512, 64, 80.0), imported(512, 64)]) == ["promoted"] * 2
+        assert (store.barred_configs(KEY), len(store.table().entries)) == ({tile(32)}, 2)
 
 
 def test_runs_and_trials_come_back_as_stored(store):
