@@ -59,7 +59,9 @@ class Selection:
         names = ("experts", "top_k", "hidden", "ffn", "dtype", "activation")
         given = {name: getattr(self.shape, name) for name in names}
         given |= {"target": self.target, "routing": self.routing, "op": self.op}
-        given["variant"] = checked_variant(self.op, self.layout, self.target, self.unordered)
+        given["variant"] = checked_variant(
+            self.op, self.layout, self.target, self.unordered, self.shape.ep_size
+        )
         return {name: value for name, value in given.items() if value is not None}
 
     @property

@@ -45,7 +45,7 @@ def lookup(
     if shape.experts is None or shape.hidden is None or shape.ffn is None:
         raise InputError("lookup needs --experts, --hidden and --ffn, or --model")
     target = target and load_target(target).name
-    variant = checked_variant(op, layout, target, unordered)
+    variant = checked_variant(op, layout, target, unordered, shape.ep_size) or None
     check_triton(triton)
     with open_store(db) as store:
         limits = local_gpu() if device is None else None

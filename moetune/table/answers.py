@@ -51,7 +51,14 @@ def _from_shipped(
         return None
     if table.withdrawn:
         shipped = _without(shipped, table.withdrawn_configs)
-    settled = Query(*key[:3], query.hidden, key.ffn, *key[5:10], query.routing, key.variant or None)
+    settled = replace(
+        query,
+        dtype=key.dtype,
+        activation=key.activation,
+        target=key.target,
+        top_k=key.top_k,
+        variant=key.variant or None,
+    )
     answer = shipped.lookup(settled, toolchain, device or table.find_device(key.device))
     if answer.match == "default":
         return None

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from moetune.errors import AmbiguousKeyError
 from moetune.ops import OPS
 from moetune.spec import Device, Entry, Key, Toolchain
+from moetune.spec.shape import MAX_EP_SIZE, layer_variant
 from moetune.spec.versions import release
 from moetune.table.query import Query
 from moetune.table.toolchains import preference, release_of
@@ -18,6 +19,7 @@ MAX_TOKEN_RATIO = 2
 
 # In the order in which omitted qualifiers are settled. An omitted op is always the default one.
 QUALIFIERS = ("target", "dtype", "activation", "routing", "variant", "top_k")
+_RANK_VARIANTS = {layer_variant(ep_size) for ep_size in range(2, MAX_EP_SIZE + 1)}
 _KEPT_ORDERS = 8  # a service's callers may name any Triton
 
 
@@ -128,9 +130,11 @@ def choose_imported(stored: Sequence[Series], query: Query, triton: str | None) 
 def _serves(key: Key, query: Query) -> bool:
     # The engines keep one file for both 16-bit types.
     dtype = BF16.name if query.dtype == FP16.name else query.dtype
+    # They also keep one for a rank's E, however many ranks share the routes.
+    variant = None if query.variant in _RANK_VARIANTS else query.variant
     return (
         query.target in (None, key.target)
-        and query.variant in (None, key.variant)
+        and variant in (None, key.variant)
         and (dtype is None or key.dtype in (dtype, query.dtype))
     )
 

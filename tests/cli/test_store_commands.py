@@ -278,3 +278,24 @@ def test_an_imported_dtype_out_of_range_says_why_nothing_answers(cli):
     lookup = ["lookup", *FLAGS, "--dtype", "int8_w8a16", "--tokens"]
     assert cli.json(*lookup, 512)["match"] == "exact"
     assert "within 2x of T=1" in cli.refused(*lookup, 1)
+
+
+def test_lookup_and_the_filters_take_an_expert_parallel_rank(cli):
+    with Store() as store:
+        store.offer([entry(), entry(512, 32, variant="ep8"), imported(1, 64)])
+    asked = ["lookup", *FLAGS, "--device", H100.name, "--target", "vllm", "--tokens"]
+    assert cli.json(*asked, 512)["config"] == tile()
+    assert cli.json(*asked, 512, "--ep", 8)["config"] == tile(32)
+    assert cli.json(*asked, 512, "--ep", 4)["match"] == "default"
+    assert cli.json(*asked, 1, "--ep", 8)["config"] == tile(64)
+    assert [row["variant"] for row in cli.json("withdraw", "--ep", 8)["withdrawn"]] == ["ep8"]
+
+
+def test_diff_takes_a_config_for_the_same_without_its_default_fields(cli, tmp_path):
+    native = get_target("native")
+    whole = native.complete(SHAPE, native.default_config(H100, SHAPE, 512))
+    files = [tmp_path / "whole.json", tmp_path / "brief.json"]
+    for file, config in zip(files, (whole, native.brief(SHAPE, whole)), strict=True):
+        write_table(Table([entry(target="native", config=config)]), file)
+    assert files[0].read_text() != files[1].read_text()
+    assert cli.json("diff", *files)["unchanged"] == 1
