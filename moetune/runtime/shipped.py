@@ -10,13 +10,14 @@ from moetune.table.shipped import FOLDER, shipped_path, shipped_table
 
 __all__ = ["FOLDER", "LAYERS", "shipped_table", "write_shipped"]
 
-# One rank's layer, by model and tensor-parallel size.
+# One rank's layer, by model and tensor-parallel or expert-parallel size.
 LAYERS = {
     "reference-128": Shape(128, 8, 2048, 1024),
     "reference-256": Shape(256, 8, 2048, 1024),
     "qwen3-30b-tp1": Shape(128, 8, 2048, 768),
     "qwen3-30b-fp8-tp1": Shape(128, 8, 2048, 768, "fp8_block"),
     "qwen3-235b-tp8": Shape(128, 8, 4096, 192),
+    "qwen3-235b-ep8": Shape(16, 8, 4096, 1536).in_variant(8),
     "mixtral-8x7b-tp1": Shape(8, 2, 4096, 14336),
     "mixtral-8x7b-tp2": Shape(8, 2, 4096, 7168),
     "deepseek-v3-tp8": Shape(256, 8, 7168, 256),
