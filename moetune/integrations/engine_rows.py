@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 
 from moetune import spec
-from moetune.errors import AmbiguousKeyError, InputError, MoetuneError
+from moetune.errors import InputError, MoetuneError
 from moetune.kernels import checks
 from moetune.runtime.sources import FixedSource, Source, open_source, printable
 from moetune.spec import Config, Device, Key, Shape, settings
 from moetune.table import Table
-from moetune.table.query import Answer, Query
+from moetune.table.answers import under_any_routing
+from moetune.table.query import Query
 from moetune.targets import get_target
 
 
@@ -88,20 +89,9 @@ class EngineRows:
             return None, None
         shape = layer.shape()
         miss = Key.of(device.name, shape, tokens, self._target.name)
-        answer = self._answer(table, device, shape, tokens)
+        query = Query.of(device.name, shape, tokens, self._target.name)
+        answer = under_any_routing(table, query, None, device)
         # A row imported from an engine's file was not measured on this H and top-k.
         if answer.entry is None or answer.entry.key.hidden is None:
             return None, miss
         return answer.config, None if answer.match == "exact" else miss
-
-    def _answer(self, table: Table, device: Device, shape: Shape, tokens: int) -> Answer:
-        def under(routing: str | None) -> Answer:
-            query = Query.of(device.name, shape, tokens, self._target.name, routing)
-            return table.lookup(query, device=device)
-
-        try:
-            return under(None)
-        except AmbiguousKeyError:
-            # Several routing profiles, none of them uniform. Any beats no measurement.
-            answers = map(under, sorted({entry.key.routing for entry in table.entries}))
-            return min(answers, key=lambda found: (found.entry is None, found.match != "exact"))

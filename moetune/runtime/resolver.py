@@ -2,15 +2,16 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
-from moetune.errors import AmbiguousKeyError, MoetuneError
+from moetune.errors import MoetuneError
 from moetune.runtime.sources import FixedSource, Source, log, open_source, printable
-from moetune.spec import Config, Device, Key, Shape, Toolchain
+from moetune.spec import Config, Device, Key, Shape
 from moetune.table import Table
-from moetune.table.answers import look_up
-from moetune.table.query import Answer, Match, Query
+from moetune.table.answers import look_up, under_any_routing
+from moetune.table.query import Match, Query
 
 SHIPPED = "shipped table"
 DEFAULT_RULE = "default rule"
@@ -76,7 +77,8 @@ class Resolver:
         """Look in what has been opened. Touches neither the network nor a database."""
         table = self._sources[device].table if self.is_open(device) else Table()
         query = Query.of(device.name, shape, tokens)
-        answer = look_up(table, query, None, device, self._stored_answer)
+        stored_lookup = partial(under_any_routing, preferred=self._routing)
+        answer = look_up(table, query, None, device, stored_lookup)
         source = SHIPPED if answer.shipped else self.name if answer.entry else DEFAULT_RULE
         # A shipped row, or the ordered layer's, only stands in: the source still lacks its own.
         is_own = answer.entry and not answer.shipped and answer.entry.key.variant == shape.variant
@@ -86,20 +88,3 @@ class Resolver:
         return Resolution(
             answer.config, answer.match, source, answer.stale, answer.reason, miss, tuned_at
         )
-
-    def _stored_answer(
-        self, table: Table, query: Query, toolchain: Toolchain | None, device: Device | None
-    ) -> Answer:
-        """A row of the preferred routing profile, else of any: each beats no measurement."""
-
-        def under(routing: str | None) -> Answer:
-            return table.lookup(replace(query, routing=routing), toolchain, device)
-
-        if self._routing is not None and (answer := under(self._routing)).match != "default":
-            return answer
-        try:
-            return under(None)
-        except AmbiguousKeyError:  # several profiles, none of them uniform
-            profiles = {e.key.routing for e in table.entries if e.key.experts == query.experts}
-            answers = map(under, sorted(profiles))
-            return min(answers, key=lambda found: (found.entry is None, found.match != "exact"))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 
+from moetune.errors import AmbiguousKeyError
 from moetune.spec import Config, Device, Key, Toolchain
 from moetune.spec.shape import UNORDERED
 from moetune.table.lookup import Table
@@ -40,6 +41,28 @@ def look_up(
         asked = found.key._replace(variant=key.variant)
         return replace(found, key=asked, reason=f"{found.reason}; as for the ordered layer")
     return answer
+
+
+def under_any_routing(
+    table: Table,
+    query: Query,
+    toolchain: Toolchain | None,
+    device: Device | None,
+    preferred: str | None = None,
+) -> Answer:
+    """A row of the preferred routing profile, else of any: each beats no measurement."""
+
+    def under(routing: str | None) -> Answer:
+        return table.lookup(replace(query, routing=routing), toolchain, device)
+
+    if preferred is not None and (answer := under(preferred)).match != "default":
+        return answer
+    try:
+        return under(None)
+    except AmbiguousKeyError:  # several profiles, none of them uniform
+        profiles = {row.key.routing for row in table.entries if row.key.experts == query.experts}
+        answers = map(under, sorted(profiles))
+        return min(answers, key=lambda found: (found.entry is None, found.match != "exact"))
 
 
 def _from_shipped(
