@@ -68,6 +68,8 @@ $(ENGINE_SOURCES_DIR): | $(BIN)/uv
 	$(BIN)/python -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 \
 		--platform manylinux_2_28_x86_64 --platform manylinux_2_34_x86_64 --dest $@.partial $(ENGINES)
 	for wheel in $@.partial/*.whl; do unzip -qo $$wheel '*.py' '*.json' -d $@.partial && rm $$wheel; done
+	$(BIN)/uv pip install --python $(BIN)/python --no-deps --target $@.partial/imports \
+		-r tests/integrations/vllm/vllm-imports.txt
 	mv $@.partial $@
 
 $(VENV)/.core: pyproject.toml requirements.lock | $(BIN)/uv

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from moetune.bench.contest import Call, UnsupportedError
+from moetune.bench.contest import Call
 from moetune.ops import LayerInputs
 from moetune.spec import Config, Shape
 from moetune.targets.vllm import binding as target
@@ -32,8 +32,6 @@ def experts_function(shape: Shape, inputs: LayerInputs) -> Call:
 def experts_class(shape: Shape, config: Config | None, inputs: LayerInputs) -> Call:
     """`TritonExperts`, which vLLM serves with: as shipped, or with a row of ours."""
     target.check_shape(shape)
-    if inputs.expert_map is not None:
-        raise UnsupportedError("its binding takes no expert map")
     return target.bind(shape, inputs, config)
 
 
