@@ -5,6 +5,7 @@ import io
 import json
 import re
 import time
+from collections.abc import Iterator
 
 import httpx
 
@@ -58,10 +59,20 @@ def version_of(response: httpx.Response) -> Version:
 def parse_rows(response: httpx.Response, body: bytes) -> Rows:
     try:
         if response.headers.get("Content-Type", "").startswith(runtime_rows.MEDIA_TYPE):
-            return runtime_rows.from_lines(io.BytesIO(body))[1]
+            return runtime_rows.from_lines(_giving_way(body))[1]
         # The first release's service sends a table file. The hook runs Python code, where the
         # parser lets go of the interpreter lock, or a large one would hold up the forward pass.
         document = json.loads(body.decode(), object_hook=lambda record: record)
         return Rows(json_table.from_document(document).entries)
     except (ValueError, RecursionError) as error:
         raise MoetuneError(f"the answer is not a usable table ({error})") from None
+
+
+def _giving_way(body: bytes) -> Iterator[bytes]:
+    """The lines, with the interpreter lock let go after each.
+
+    A forward pass lets go of it at every op, and would otherwise wait 5 ms to get it back.
+    """
+    for line in io.BytesIO(body):
+        yield line
+        time.sleep(0)

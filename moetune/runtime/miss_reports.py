@@ -9,7 +9,7 @@ from moetune.errors import InputError
 from moetune.ops import shape_of
 from moetune.spec import Device, Key
 from moetune.table import Answer, Query, Table
-from moetune.table.answers import look_up
+from moetune.table.answers import look_up, under_any_routing
 from moetune.table.retiming import can_retime
 from moetune.targets import get_target
 
@@ -42,7 +42,7 @@ def report(misses: Mapping[Key, int], table: Table, device: Device) -> dict[str,
 def _answer(key: Key, table: Table, device: Device) -> Answer | None:
     try:
         query = Query.of(device.name, shape_of(key), key.tokens, key.target)
-        answer = look_up(table, query, device=device)
+        answer = look_up(table, query, None, device, under_any_routing)
     except InputError:  # the service will say what is wrong with the key
         return None
     return None if answer.shipped else answer  # the service has no such row to re-time

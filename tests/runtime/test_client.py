@@ -351,3 +351,10 @@ if os.fork() == 0:
 assert os.wait()[1] == 0
 """
     run_script(script)
+
+
+def test_configure_refuses_a_snapshot_that_does_not_exist(url):
+    import moetune
+
+    with pytest.raises(InputError, match="no snapshot 999"):
+        moetune.configure(f"{url}?snapshot=999")
