@@ -1,4 +1,4 @@
-"""The page in real Chromium. The tests share one browser, and one service that they only read."""
+"""The page in real Chromium. The tests share one tab, and one service that they only read."""
 
 import json
 import os
@@ -45,33 +45,41 @@ def service(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def context(service):
+def tab(service):
     program = shutil.which("chromium") or shutil.which("chromium-browser")
     if program is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on PATH")
+    # Unlike intercepting requests, resolving no name leaves the browser its cache.
+    options = ["--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program).new_context(base_url=service.url)
+        browser = playwright.chromium.launch(executable_path=program, args=options)
+        yield browser.new_page(base_url=service.url)
 
 
 @pytest.fixture
-def page(context, service):
+def page(tab, service):
     """Fails the test if the page raises an error, or asks for anything beyond the service."""
     faults = []
 
-    def refuse(route):
-        faults.append(route.request.url)
-        route.abort()
+    def note_request(request):
+        if not request.url.startswith(("http://127.0.0.1:", "blob:", "data:")):
+            faults.append(request.url)
 
-    def note(line):
+    def note_line(line):
         if line.type == "error" and "status of 422" not in line.text:  # the page shows a refusal
             faults.append(line.text)
 
-    with context.new_page() as page:
-        page.route(re.compile(r"^(?!http://127\.0\.0\.1:)"), refuse)
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", note)
-        yield page
-        service.process.send_signal(signal.SIGCONT)
+    listeners = {
+        "request": note_request,
+        "console": note_line,
+        "pageerror": lambda error: faults.append(error),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    yield tab
+    service.process.send_signal(signal.SIGCONT)
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
     assert not faults
 
 
@@ -199,7 +207,7 @@ def test_history_marks_rollbacks_withdrawals_and_each_tritons_best(page):
         ("256", "withdrawn", "3.6.0", "4,500.0"),
     }
     legend = page.locator("#latency .legend .tuned")
-    expect(legend).to_have_text(["tuned, Triton 9.1", "tuned, Triton 3.6"])
+    expect(legend).to_have_text(["tuned, Triton 3.6", "tuned, Triton 9.1"])
 
     rows(page, "coverage").last.click()  # its only row was withdrawn
     expect(cells(page, "history", 2)).to_have_text(["withdrawn"])
@@ -214,13 +222,19 @@ def test_downloads_are_named_by_device_and_follow_the_filter(page, service):
     assert table.entries == service.store.table(H200.name).entries
 
     page.goto("/?filter=h200,E=8,N=128,dtype=fp8_w8a8,T=64")
-    expect(page.locator("#downloads")).to_contain_text("tables ignore the filter's T.")
+    expect(page.locator("#downloads")).to_contain_text("These ignore the filter's T.")
     saved = download(page, "vllm")
     assert saved.suggested_filename == "moetune-vllm-NVIDIA_H200.zip"
     name = "E=8,N=128,device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[128,128].json"
     assert zipfile.ZipFile(saved.path()).namelist() == [name]
+    table = from_document(json.loads(download(page, "json").path().read_text()))
+    assert {(row.key.ffn, row.key.dtype) for row in table.entries} == {(128, "fp8_block")}
 
-    page.route("**/v1/table*", lambda route: route.fulfill(status=422, json={"detail": "a reason"}))
+    page.route(
+        "**/v1/table*",
+        lambda route: route.fulfill(status=422, json={"detail": "a reason"}),
+        times=1,
+    )
     page.click("#download-vllm")
     expect(page.locator("#download-state")).to_contain_text("a reason")
 
@@ -252,7 +266,8 @@ def test_a_shipped_row_is_shown_as_such_until_it_is_withdrawn(page, url, http, s
     expect(card(page, "Best configs")).to_have_text("0")
     row = rows(page, "history").filter(has=page.get_by_role("cell", name="512", exact=True))
     expect(row).to_contain_text("shipped")
-    assert json.loads(row.locator(".config").get_attribute("title")) == answer["config"]
+    line = row.locator("+ tr .config")  # too long for a column
+    assert json.loads(line.get_attribute("title")) == answer["config"]
 
     store.withdraw([shipped_table(H100.name).lookup(Query.of(H100.name, SHAPE, 512)).entry])
     expect(row.locator(".chip")).to_have_text(["withdrawn"])

@@ -9,34 +9,41 @@ from moetune.api.dashboard.search import Search, Value, serves
 from moetune.spec import Key, device_id
 from moetune.targets.table_owners import table_owners
 
-_ENGINE_PARAMETERS = ("experts", "hidden", "ffn", "top_k", "dtype", "activation", "routing")
+_PARAMETERS = (
+    "experts",
+    "hidden",
+    "ffn",
+    "top_k",
+    "dtype",
+    "activation",
+    "target",
+    "op",
+    "routing",
+)
 _SHOWN_NAMES = {"experts": "E", "tokens": "T", "hidden": "H", "ffn": "F", "top_k": "top-k"}
 
 
 def download_links(layers: Sequence[Key], search: Search, triton: str) -> Record:
     """A link for each format that has rows among `layers`, and what of the filter they ignore."""
     if not layers:
-        return {"links": [], "caveats": []}
+        return {"links": [], "ignored": []}
     device = _one_device(layers, search)
-    links, ignored = [], set()
-    for engine in table_owners():
-        if own := [key for key in layers if key.target == engine]:
-            followed = _followed(own, search)
-            ignored |= search.values.keys() - followed.keys() - {"target"}
-            links.append(
-                _link(engine, f"{engine} tables", "zip", device, **followed, triton=triton)
-            )
-    links += [_link(form, form.upper(), form, device, rows="all") for form in ("json", "csv")]
-
-    caveats = []
+    followed = _followed(layers, search)
+    engines = [name for name in table_owners() if any(key.target == name for key in layers)]
+    links = [
+        *(
+            _link(name, f"{name} tables", "zip", device, **followed, triton=triton)
+            for name in engines
+        ),
+        *(
+            _link(form, form.upper(), form, device, **followed, rows="all")
+            for form in ("json", "csv")
+        ),
+    ]
+    ignored = [_SHOWN_NAMES.get(field, field) for field in search.values if field not in followed]
     if search.device_words and device is None:
-        caveats.append("These hold every device: choose one from the list.")
-    if ignored:
-        names = " and ".join(sorted(_SHOWN_NAMES.get(field, field) for field in ignored))
-        caveats.append(f"An engine's tables ignore the filter's {names}.")
-    if search.values:
-        caveats.append("JSON and CSV hold every layer.")
-    return {"links": links, "caveats": caveats}
+        ignored.append("device")
+    return {"links": links, "ignored": ignored}
 
 
 def _one_device(layers: Sequence[Key], search: Search) -> str | None:
@@ -47,7 +54,7 @@ def _one_device(layers: Sequence[Key], search: Search) -> str | None:
 def _followed(layers: Sequence[Key], search: Search) -> dict[str, Value]:
     """A parameter takes one value, so it is sent only if one finds all that the filter does."""
     followed = {}
-    for field in _ENGINE_PARAMETERS:
+    for field in _PARAMETERS:
         for value in search.values.get(field, ()):
             if field not in followed and all(serves(key, field, value) for key in layers):
                 followed[field] = value

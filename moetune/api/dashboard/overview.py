@@ -72,7 +72,8 @@ def overview(layers: Sequence[Found], layers_page: Page, stale_page: Page) -> Re
 
 def _coverage(layer: Found) -> Record:
     rows = layer.rows
-    ratios = [row.default_us / row.latency_us for row in rows if row.default_us and row.latency_us]
+    used = rows or layer.shipped
+    ratios = [row.default_us / row.latency_us for row in used if row.default_us and row.latency_us]
     tokens = {row.key.tokens for row in rows}
     fresh = {row.key.tokens for row, why in layer.judged() if not why}
     return layer_record(layer.key) | {
@@ -80,7 +81,7 @@ def _coverage(layer: Found) -> Record:
         "stale_tokens": sorted(tokens - fresh),
         "withdrawn_tokens": sorted({row.key.tokens for row in layer.withdrawn} - tokens),
         "shipped_tokens": sorted({row.key.tokens for row in layer.shipped} - tokens),
-        "tritons": sorted({row.toolchain.triton or "unknown" for row in rows}, key=release),
+        "tritons": sorted({row.toolchain.triton or "unknown" for row in used}, key=release),
         "origins": sorted({row.origin.value for row in rows}) + [SHIPPED] * bool(layer.shipped),
         "speedup": statistics.geometric_mean(ratios) if ratios else None,
     }

@@ -3,12 +3,12 @@
 import { html } from "./elements.js";
 
 const TILE_SIDE = /^block_(?:size_)?([mnk])$/i;
-const MIN_GROUP = 3;
+const MIN_GROUP = 2;
 
 // Fields that share their first word, as those of one kernel do, are listed after that word.
 function groups(config) {
   const fields = Object.entries(config);
-  const firstWord = (name) => (TILE_SIDE.test(name) ? "" : name.match(/^([^_]+)_./)?.[1] ?? "");
+  const firstWord = (name) => (TILE_SIDE.test(name) || name.startsWith("num_") ? "" : name.match(/^([^_]+)_./)?.[1] ?? "");
   const sharing = (word) => fields.filter(([name]) => firstWord(name) === word).length;
   return Map.groupBy(fields, ([name]) => (sharing(firstWord(name)) >= MIN_GROUP ? firstWord(name) : ""));
 }

@@ -1,25 +1,37 @@
 // Tables, and the links between their pages.
 
 import { choose, chosen } from "./address.js";
+import { configLine, configText } from "./config.js";
 import { html, link, note } from "./elements.js";
 import { number } from "./format.js";
 
 export const PAGE_SIZE = 10;
+const MAX_COLUMN_LENGTH = 60;
 
 // `columns` maps each heading to its cell's content; a heading that starts with # holds numbers.
-// For a row, `choice` gives what a click on it changes in the address, and `marks` its attributes.
-export function table(columns, rows, { empty, choice, marks = () => ({}) }) {
+// For a row, `choice` gives what a click on it changes in the address, `marks` its attributes,
+// and `below` what goes on a line of its own under it, if anything.
+export function table(columns, rows, { empty, choice, marks = () => ({}), below = () => null }) {
   if (!rows.length) return note(empty);
   const headings = Object.keys(columns);
   const style = (heading) => (heading.startsWith("#") ? { class: "number" } : {});
   const head = html("tr", {}, headings.map((h) => html("th", style(h), h.replace(/^#/, ""))));
-  const body = rows.map((row) => {
-    const line = html("tr", marks(row), headings.map((h) => html("td", style(h), columns[h](row))));
-    if (choice) line.onclick = () => choose(choice(row));
-    return line;
+  const body = rows.flatMap((row) => {
+    const lines = [html("tr", marks(row), headings.map((h) => html("td", style(h), columns[h](row))))];
+    const more = below(row);
+    if (more) lines.push(html("tr", marks(row), html("td", { class: "below", colspan: headings.length }, more)));
+    if (choice) for (const line of lines) line.onclick = () => choose(choice(row));
+    return lines;
   });
   const whole = html("table", choice ? { class: "choices" } : {}, html("thead", {}, head), html("tbody", {}, body));
   return html("div", { class: "scroll" }, whole);
+}
+
+// With each row's config in a last column, or under the row if any would not fit there.
+export function tableWithConfigs(columns, heading, configOf, rows, options) {
+  const line = (row) => (configOf(row) ? configLine(configOf(row)) : null);
+  const isLong = rows.some((row) => configText(configOf(row) ?? {}).length > MAX_COLUMN_LENGTH);
+  return isLong ? table(columns, rows, { ...options, below: line }) : table({ ...columns, [heading]: line }, rows, options);
 }
 
 export const current = (isCurrent) => (isCurrent ? { "aria-current": "true" } : {});

@@ -28,8 +28,8 @@ function button({ format, title, url, file }) {
 
 let drawnLinks = null;
 
-export function drawDownloads({ links, caveats }) {
-  const caveat = caveats.length ? html("small", {}, caveats.join(" ")) : null;
+export function drawDownloads({ links, ignored }) {
+  const caveat = ignored.length ? html("small", {}, `These ignore the filter's ${ignored.join(" and ")}.`) : null;
   show("downloads", links.length ? ["Download", ...links.map(button), caveat] : []);
   if (JSON.stringify(links) !== drawnLinks) byId("download-state").replaceChildren();
   drawnLinks = JSON.stringify(links);

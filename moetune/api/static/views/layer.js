@@ -1,10 +1,9 @@
 // One layer: its latency against tokens, and its best configs with their history.
 
 import { ofRun, ofTokens } from "../address.js";
-import { configLine } from "../config.js";
 import { chip, html, link, note, show } from "../elements.js";
 import { layerName, micros, number, shortId, when } from "../format.js";
-import { cut, pager, table } from "../lists.js";
+import { cut, pager, tableWithConfigs } from "../lists.js";
 import { plot } from "../plot.js";
 
 const HISTORY_PAGE_SIZE = 20;
@@ -20,7 +19,7 @@ function drawLatency(rows) {
   const timed = rows.filter((row) => row.latency_us);
   if (!timed.length) return show("latency", note("No measured times."));
   const releases = [...Map.groupBy(timed, (row) => row.release)]
-    .sort(([one], [other]) => other.localeCompare(one, "en", { numeric: true }));
+    .sort(([, some], [, others]) => others.length - some.length); // a canary does not take the usual colours
   const lines = releases.flatMap(([release, own], index) => {
     const suffix = releases.length > 1 ? `, Triton ${release || "unknown"}` : "";
     const shade = `release-${Math.min(index, 2)}`;
@@ -51,11 +50,11 @@ function drawHistory(all, runs) {
     Origin: (row) => row.origin,
     Found: (row) => when(row.created_at),
     Run: runOf,
-    Config: (row) => configLine(row.config),
   };
   const [rows, page] = cut(all.toSorted((a, b) => a.tokens - b.tokens), "history_page", HISTORY_PAGE_SIZE);
   const marks = (row) => (["best", "shipped"].includes(row.state) ? {} : { class: "former" });
-  show("history", table(columns, rows, { empty: "No config is stored for this layer.", marks }), pager("history_page", page));
+  const options = { empty: "No config is stored for this layer.", marks };
+  show("history", tableWithConfigs(columns, "Config", (row) => row.config, rows, options), pager("history_page", page));
 }
 
 export function drawLayer(view) {

@@ -37,7 +37,7 @@ function tokenChips({ tokens, stale_tokens, shipped_tokens, withdrawn_tokens }) 
 function drawCoverage({ layers, layers_page }) {
   const columns = {
     Device: (row) => row.layer.device,
-    Layer: layerLink,
+    Layer: (row) => html("div", { "data-kernel": row.kernel }, layerLink(row)), // for narrow windows
     Kernel: (row) => row.kernel,
     "Token counts": tokenChips,
     Origin: (row) => row.origins.join(", "),

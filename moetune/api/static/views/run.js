@@ -4,7 +4,7 @@ import { choose, chosen, ofRun, ofTokens } from "../address.js";
 import { configLine, configText } from "../config.js";
 import { byId, chip, html, link, note, setOptions, show } from "../elements.js";
 import { layerName, micros, number, shortId, when } from "../format.js";
-import { PAGE_SIZE, current, cut, pager, table } from "../lists.js";
+import { PAGE_SIZE, current, cut, pager, table, tableWithConfigs } from "../lists.js";
 import { plot } from "../plot.js";
 
 const VERDICTS = {
@@ -30,13 +30,13 @@ function drawOutcomes(run, outcomes, tokens) {
     "#Noise, µs": ({ winner }) => number(winner?.noise_us, 1),
     "#Trials": (outcome) => number(outcome.trials),
     "#Failed": (outcome) => number(outcome.failed),
-    Winner: ({ winner }) => (winner ? configLine(winner.config) : "–"),
   };
   const facts = [layerName(run), run.origin, `Triton ${run.triton ?? "unknown"}`, run.finished ? "finished" : "unfinished"];
   const marks = (outcome) => current(outcome.tokens === tokens);
+  const options = { empty: "No trial of this run is stored.", choice, marks };
   show("outcomes",
     html("p", { class: "note" }, html("code", { id: "run-id" }, run.id), ` · ${facts.join(" · ")}`),
-    table(columns, outcomes, { empty: "No trial of this run is stored.", choice, marks }));
+    tableWithConfigs(columns, "Winner", ({ winner }) => winner?.config, outcomes, options));
 }
 
 const result = (trial) => (trial.status === "ok" ? micros(trial.latency_us) : trial.status.replaceAll("_", " "));
@@ -69,11 +69,12 @@ function drawList(trials, tokens) {
     "#Trial": (trial) => trial.place,
     Stage: (trial) => (trial.final ? "finals" : "search"),
     Result: (trial) => (trial.status === "ok" ? result(trial) : chip(result(trial), "bad")),
-    Config: (trial) => [configLine(trial.config), trial.detail ? html("pre", { class: "reason" }, trial.detail) : null],
+    Config: (trial) => configLine(trial.config),
   };
+  const below = (trial) => (trial.detail ? html("pre", { class: "reason" }, trial.detail) : null);
   show("trial-list",
     html("h3", {}, `Trials at T=${tokens}, failures first`),
-    table(columns, rows, { empty: "This run has no trial at that token count." }),
+    table(columns, rows, { empty: "This run has no trial at that token count.", below }),
     pager("trials_page", page));
 }
 
