@@ -163,8 +163,8 @@ class Model:
             yield from self._hidden_guesses()
         if "ffn" in values and (name := self._first(self._ffn_names)) not in (*_FFN, *_DENSE_FFN):
             yield f"the unknown field {name} is taken for the expert width; --ffn changes that"
-        says_dtype = self.fields.get("dtype") or self.fields.get("torch_dtype") or self.quantization
-        if "dtype" in values and not says_dtype:
+        names_dtype = self.fields.get("dtype") or self.fields.get("torch_dtype")
+        if "dtype" in values and not (names_dtype or self.quantization):
             yield f"the config names no dtype, so {self.dtype} is assumed; --dtype changes that"
 
     @property

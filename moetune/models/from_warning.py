@@ -35,19 +35,19 @@ def with_warning(
     if model is None:
         return layer
     try:
-        whole, _ = model.experts, model.ffn
+        is_share = _is_share(model, table)
     except InputError:  # the warning stands in for what the model lacks
         return layer
     if deployment.fuse_shared is None:
         fused = fused_in(model, table.experts)
     else:
         fused = model.shared_experts * deployment.fuse_shared
-        if fused != fused_in(model, table.experts) and _is_share(model, table):
+        if fused != fused_in(model, table.experts) and is_share:
             raise leads_away("the flag for shared experts' fusion", table)
     if replace(deployment, fuse_shared=None) != Deployment():
         _check_split(model, deployment, table, table.experts - fused)
         return layer
-    return _with_implied_split(layer, model, table, whole, table.experts - fused)
+    return _with_implied_split(layer, model, table.experts - fused, is_share)
 
 
 def _dtype(asked: str | None, table: MissingTable, model: Model | None) -> str:
@@ -86,10 +86,11 @@ def _is_share(model: Model, table: MissingTable) -> bool:
 
 
 def _with_implied_split(
-    layer: PartialShape, model: Model, table: MissingTable, whole: int, routed: int
+    layer: PartialShape, model: Model, routed: int, is_share: bool
 ) -> PartialShape:
+    whole = model.experts
     ep_size = max(round(whole / max(routed, 1)), 1)
-    if not _is_share(model, table) or (ep_size == 1 and routed != whole):
+    if not is_share or (ep_size == 1 and routed != whole):
         # H and top-k from the wrong model would tune a layer that nobody runs.
         return layer.noting(
             f"the warning's E and N are no rank's share of {whole} experts of width {model.ffn};"

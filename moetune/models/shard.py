@@ -33,12 +33,16 @@ def shard(
         activation=given.activation or model.activation,
         ep_size=split.ep if split.ep > 1 else given.ep_size,
     )
+    if given.dtype and model.quant_method and not model.has_dtype(given.dtype):
+        layer = layer.noting(
+            f"the checkpoint is quantised by {model.quant_method}, and its server may not read a"
+            f" table for {given.dtype}"
+        )
     layer = replace(layer, dtype=sharding.rank_dtype(layer, model))
     left_open = [name for name in model.ASSUMABLE if getattr(given, name) is None]
     layer = layer.noting(*model.assumptions(left_open), *sharding.notes(model, deployment, fused))
     if routed is None:
-        top_k = min(layer.top_k or 1, given.experts or 1) if given.top_k is None else given.top_k
-        layers = [layer if layer.ep_size else replace(layer, top_k=top_k)]
+        layers = [layer if given.top_k or layer.ep_size else _with_top_k_cut(layer)]
     else:
         check_top_k(layer.top_k, routed + fused)
         counts = sharding.rank_experts(routed + deployment.redundant_experts, split)
@@ -57,6 +61,14 @@ def fused_in(model: Model, experts: int) -> int:
     whole, shared = model.experts, model.shared_experts
     is_fused = whole % experts and experts > shared and not whole % (experts - shared)
     return shared if is_fused else 0
+
+
+def _with_top_k_cut(layer: PartialShape) -> PartialShape:
+    if not (layer.experts and layer.top_k) or layer.top_k <= layer.experts:
+        return layer
+    return replace(layer, top_k=layer.experts).noting(
+        f"top-k is {layer.top_k}, but a token meets at most this rank's {layer.experts} experts"
+    )
 
 
 def _model_dtype(model: Model, target: Target) -> str:

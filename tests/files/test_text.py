@@ -82,3 +82,8 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         write_atomic(path, pieces())
     assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"table": "old"}
+
+
+def test_a_name_that_ends_in_gz_is_gzipped(tmp_path):
+    write_atomic(tmp_path / "a.csv.gz", ["é,", "1\n"])
+    assert gzip.decompress((tmp_path / "a.csv.gz").read_bytes()) == "é,1\n".encode()

@@ -19,3 +19,25 @@ def test_titles_are_skipped(tmp_path, title):
 def test_a_damaged_first_row_is_not_taken_for_a_title(tmp_path, row):
     with pytest.raises(InputError, match="line 2: expert ids must be whole numbers"):
         read(tmp_path, f"first,second\n{row}\n3,-1\n")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0,1\n0,5\n3,-1\n",
+        ",0,1\n0,0,5\n1,3,-1\n",
+        "\t0\t1\n7\t0\t5\n9\t3\t-1\n",
+        "Unnamed: 0,0,1\n0,0,5\n1,3,-1\n",
+        ",first,second\n4,0,5\n6,3,-1\n",
+        "token,first,second\n0,0,5\n1,3,-1\n",
+        "0,0,5\n1,3,-1\n",
+    ],
+)
+def test_the_header_and_the_index_that_pandas_writes_are_not_ids(tmp_path, text):
+    assert read(tmp_path, text) == [[0, 5], [3, -1]]
+
+
+def test_a_lone_row_is_no_header_and_another_top_k_is_no_index(tmp_path):
+    assert read(tmp_path, "0,1\n") == [[0, 1]]
+    with pytest.raises(InputError, match="3 ids in a row"):
+        read(tmp_path, "4,0,5\n6,3,-1\n")

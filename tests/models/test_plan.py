@@ -1,5 +1,4 @@
 import io
-import json
 
 import pytest
 
@@ -31,15 +30,6 @@ SGLANG_LINE = (
     " at /x/configs/triton_3_6_0/E=257,N=256,device_name=NVIDIA_H20-3e,dtype=fp8_w8a8,"
     "block_shape=[128, 128]_down.json, you can create them with a script"
 )
-
-
-@pytest.fixture
-def model(tmp_path):
-    def write(config):
-        (tmp_path / "config.json").write_text(json.dumps(config))
-        return "--model", tmp_path / "config.json"
-
-    return write
 
 
 def sizes(plan):

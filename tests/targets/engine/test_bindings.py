@@ -56,8 +56,11 @@ def card(target):
         (layer("bf16"), False),
         (layer("fp16", "relu2_no_mul"), False),
         (layer("fp8_block"), True),
+        (layer("bf16").in_variant(4), False),
+        (layer("fp8_block").in_variant(4), False),
+        (Shape(6, 3, 384, 192, "fp8_block"), False),
     ],
-    ids=["bf16", "fp16", "fp8_block"],
+    ids=["bf16", "fp16", "fp8_block", "bf16 ep4", "fp8_block ep4", "split blocks"],
 )
 def test_a_captured_call_matches_the_reference_and_keeps_its_input(target, card, shape, tma):
     from moetune.ops import reference

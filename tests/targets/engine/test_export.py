@@ -1,3 +1,6 @@
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
 
 from moetune.spec import DEFAULT_TOKENS
@@ -65,3 +68,47 @@ def test_a_device_name_never_becomes_a_path(cli, tmp_path, engine, device):
         assert written == [tmp_path / "a/b/c/out"]
     else:
         assert (done.code, written) == (2, [])
+
+
+FP8 = replace(SHAPE, dtype="fp8_block")
+
+
+@pytest.mark.parametrize(
+    ("engine", "device", "shape", "is_default"),
+    [
+        ("vllm", H100, SHAPE, False),
+        ("vllm", H100, FP8, True),
+        ("vllm", H100, FP8.in_variant(8), False),
+        ("vllm", "NVIDIA B200", FP8, False),
+        ("vllm", "NVIDIA A100-SXM4-80GB", SHAPE, True),
+        ("vllm", "AMD Instinct MI355X", SHAPE, True),
+        ("vllm", "NVIDIA Next", SHAPE, False),
+        ("sglang", H100, SHAPE.in_variant(8), True),
+        ("sglang", H100, replace(SHAPE, activation="relu2_no_mul"), False),
+        ("sglang", "NVIDIA B200", SHAPE, False),
+    ],
+)
+def test_the_triton_backend_is_advised_only_where_it_is_the_default(
+    cli, out, engine, device, shape, is_default
+):
+    store_results(engine, {64: row(1)}, shape, device)
+    text = cli("export", "--format", engine, "--out", out).out
+    assert (f"\n  {ENGINES[engine].table_files.backend_flag}\n" in text) == is_default
+    assert ("may be slower" in text) == ("MOETUNE_PLUGIN=kernels" in text) == (not is_default)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_ranks_of_two_ep_sizes_share_a_name_and_so_collide(cli, out, engine):
+    store_results(engine, {64: row(8)}, SHAPE.in_variant(8))
+    command = ["export", "--format", engine, "--out", out]
+    (path,) = map(Path, cli.json(*command)["files"])
+    assert (path.name, load(path)["64"]) == (NAME, row(8))
+    store_results(engine, {64: row(1)})
+    assert "--ep 1, or --ep 8" in cli.refused(*command)
+
+
+@pytest.mark.parametrize("device", ["AMD Instinct MI355X", "Radeon 8060S Graphics"])
+def test_a_card_known_only_by_name_gets_its_makers_filler_rows(cli, out, device):
+    store_results("vllm", {64: row(1)}, device=device)
+    (path,) = map(Path, cli.json("export", "--format", "vllm", "--out", out)["files"])
+    assert {config["num_stages"] for config in load(path).values()} == {2}

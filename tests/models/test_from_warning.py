@@ -1,0 +1,93 @@
+import pytest
+
+from tests.models.test_plan import BASE, BLOCK_NAME, SGLANG_LINE, SHARED, VLLM_LINE, files
+from tests.targets.engine.tables import row, save
+
+LACKING = ["--hidden", 1024, "--top-k", 4]
+START = "E=32,N=256,device_name=NVIDIA_H200"
+VLLM = "Using default MoE config. Config file not found at /lib/vllm/model_executor/configs/"
+SGLANG = "Using default MoE config. Config file not found at /lib/sglang/srt/layers/moe/configs/"
+
+
+@pytest.mark.parametrize(
+    ("engine", "ending", "ffn", "meaning"),
+    [
+        ("vllm", ",dtype=fp8_w8a8", 256, "per-tensor"),
+        ("vllm", ",dtype=float8", 256, "per-tensor"),
+        ("vllm", ",dtype=int4_w4a16", 256, "int4"),
+        ("vllm", ",dtype=int4_w4a16,block_shape=[0,128]", 256, "int4"),
+        ("vllm", ",dtype=mxfp8", 256, "mxfp8"),
+        ("sglang", ",dtype=int4_w4a16", 512, "int4"),
+        ("sglang", ",dtype=fp8_w8a8,per_channel_quant=True", 256, "per-channel"),
+        ("sglang", ",dtype=int8_w8a8,block_shape=[128, 128]", 256, "int8"),
+    ],
+)
+def test_a_format_that_cannot_be_tuned_is_named_and_found(
+    cli, tmp_path, engine, ending, ffn, meaning
+):
+    name = f"{START}{ending}.json"
+    line = (VLLM if engine == "vllm" else SGLANG) + name
+    plan = cli.json("plan", line, *LACKING)
+    assert (files(plan), plan["ffn"]) == ({engine: name}, ffn)
+    cli.json("import", "--engine", engine, save(tmp_path / name, {"1": row(7)}))
+    found = cli.json("lookup", line, *LACKING, "--tokens", 1)
+    assert (found["match"], found["config"]) == ("exact", row(7))
+    assert len(cli.json("list", line)["entries"]) == 1
+    message = cli.refused("tune", line, *LACKING).splitlines()[-1]
+    assert meaning in message
+    assert "--dtype" not in message
+
+
+def test_an_old_release_is_told_by_its_path_and_keeps_its_spelling(cli):
+    name = f"{START}_NVL,dtype=fp8_w8a8,block_shape=[128, 128].json"
+    plan = cli.json("plan", f"{VLLM}{name}", *LACKING)
+    assert (files(plan), plan["dtype"]) == ({"vllm": name}, "fp8_block")
+    assert f"{START},dtype=fp8_w8a8,block_shape=[128,128].json" in plan["notes"][0]
+
+
+def test_the_target_settles_a_name_that_both_engines_use(cli):
+    assert cli.json("plan", f"{START}.json", *LACKING, "--target", "sglang")["target"] == "sglang"
+
+
+def test_fp8_w8a8_has_the_scales_of_the_warning_or_else_one_for_each_tensor(cli):
+    word = ["--dtype", "fp8_w8a8", *LACKING]
+    per_tensor = f"{START},dtype=fp8_w8a8.json"
+    assert files(cli.json("plan", VLLM + per_tensor, *word)) == {"vllm": per_tensor}
+    assert cli.json("plan", VLLM_LINE, *word)["dtype"] == "fp8_block"
+    flags = [*word, "--experts", 32, "--ffn", 256, "--target", "vllm"]
+    assert files(cli.json("plan", *flags, "--device", "NVIDIA H200"))["vllm"] == per_tensor
+    assert "per-tensor" in cli.refused("tune", *flags)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "plan --dtype bf16",
+        "plan --per-channel-quant",
+        "tune --experts 8",
+        "lookup --tokens 1 --ffn 768",
+        "list --target sglang",
+        "export --out nowhere --format sglang",
+        "doctor --device NVIDIA_H20",
+    ],
+)
+def test_a_flag_that_leads_to_another_file_is_an_error(cli, command):
+    assert BLOCK_NAME in cli.refused(*command.split(), VLLM_LINE, *LACKING)
+
+
+def test_flags_that_agree_with_the_warning_are_taken(cli):
+    flags = ["--experts", 16, "--ffn", 1536, "--device", "NVIDIA H200 NVL", "--target", "vllm"]
+    assert files(cli.json("plan", VLLM_LINE, *LACKING, *flags)) == {"vllm": BLOCK_NAME}
+
+
+def test_a_model_shows_how_the_warnings_server_splits_it(cli, model):
+    flags = ["plan", VLLM_LINE, *model(BASE | {"moe_intermediate_size": 1536})]
+    assert cli.json(*flags)["variant"] == cli.json(*flags, "--ep", 8)["variant"] == "ep8"
+    assert "E=128 and F=192" in cli.refused(*flags, "--tp", 8)
+    unfused = ["plan", SGLANG_LINE, *model(SHARED), "--disable-shared-experts-fusion"]
+    assert "leads away" in cli.refused(*unfused)
+
+
+def test_tune_refuses_a_width_that_would_change_the_blocks_in_the_name(cli):
+    line = f"{VLLM}E=8,N=192,device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[32,32].json"
+    assert "block_shape=[64,64]" in cli.refused("tune", line, *LACKING)
