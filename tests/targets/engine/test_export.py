@@ -105,6 +105,9 @@ def test_ranks_of_two_ep_sizes_share_a_name_and_so_collide(cli, out, engine):
     assert (path.name, load(path)["64"]) == (NAME, row(8))
     store_results(engine, {64: row(1)})
     assert "--ep 1, or --ep 8" in cli.refused(*command)
+    for ep_size in (1, 8):
+        cli.json(*command, "--ep", ep_size)
+        assert load(path)["64"] == row(ep_size)
 
 
 @pytest.mark.parametrize("device", ["AMD Instinct MI355X", "Radeon 8060S Graphics"])
