@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Select, select
 
-from moetune.db import encoding, results, schema, undo, winners
+from moetune.db import encoding, results, schema, snapshots, undo, winners
 from moetune.db.results import Outcome
 from moetune.db.runs import put_run, put_trials
 from moetune.db.store import Store
@@ -38,6 +38,9 @@ def merge(destination: Store, sources: Iterable[Store]) -> Merged:
     merged = Merged()
     with destination.write() as into:
         for source in sources:
+            # An empty database may be about to take the source's place, where clients hold pins.
+            if not snapshots.snapshot_number(into) and (latest := source.snapshot_number()):
+                snapshots.begin_era(into, restored=True, above=latest)
             results.put_devices(into, source.devices(), overwrite=False)
             with source.read() as reading:
                 _copy(source, reading, destination, into, merged)

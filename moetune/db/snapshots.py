@@ -23,7 +23,7 @@ _ERA = _ERA.order_by(eras.c.first_snapshot.desc()).limit(1)
 class Era(NamedTuple):
     id: str  # the database's identity
     first_snapshot: int
-    restored: bool  # begun by a restore, which a running service follows
+    restored: bool  # begun on purpose in this database, so a running service follows it
 
 
 def current_era(connection: Connection) -> Era:

@@ -278,7 +278,7 @@ def count_outcomes(outcomes: list[Outcome]) -> dict[str, int]:
 
 def _no_snapshot(connection: Connection, number: int) -> UnknownSnapshotError:
     latest = snapshots.snapshot_number(connection)
-    why = f"the latest is {latest}" if number > latest else "it is not in the restored backup"
+    why = f"the latest is {latest}" if number > latest else "a restore or a merge left it behind"
     return UnknownSnapshotError(f"there is no snapshot {number}: {why}")
 
 

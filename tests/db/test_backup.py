@@ -62,7 +62,7 @@ def test_a_backup_under_load_is_restored_after_a_kill(live, tmp_path, pytestconf
         assert store.former_winners() == copy.former_winners() != []
         assert (store.runs(), store.trials("run-1")) == ([run()], [trial()])
         assert store.offer([entry(512, 32, 40.0), entry(9)]) == ["kept", "added"]
-        with pytest.raises(UnknownSnapshotError, match="not in the restored backup"):
+        with pytest.raises(UnknownSnapshotError, match="left it behind"):
             store.table(revision=lost)
 
 
@@ -107,6 +107,15 @@ def test_neither_command_destroys_anything(cli, live, tmp_path):
     ]:
         assert words in cli.refused(*command), command
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_merged_copy_never_gives_another_table_for_a_number(cli, live, tmp_path):
+    cli.json("merge", live, "--db", tmp_path / "merged.db")
+    with Store(tmp_path / "merged.db") as store:
+        for number in (1, 2, 3):
+            store.offer([entry(number)])
+            with pytest.raises(UnknownSnapshotError):
+                store.table(revision=number)
 
 
 def test_the_documented_way_for_postgresql(cli, postgres_url, tmp_path):
