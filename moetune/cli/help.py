@@ -11,7 +11,7 @@ from moetune.cli.script_flags import as_the_scripts_parse
 _SECTIONS = {
     "Tune": ("plan", "tune", "revalidate", "sweep"),
     "Use the results": ("lookup", "list", "export", "import"),
-    "Look after the store": ("diff", "rollback", "withdraw", "merge", "backup", "restore"),
+    "Look after the store": ("diff", "rollback", "withdraw", "allow", "merge", "backup", "restore"),
     "Run a fleet": ("serve", "worker"),
     "Check and measure": ("doctor", "bench"),
 }

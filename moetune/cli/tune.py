@@ -287,7 +287,8 @@ def _check_save_dir(folder: Path, requests: Sequence[TuneRequest]) -> None:
 
 
 def _export(store: "Store", reports: Sequence["TuneReport"], folder: Path, quiet: bool) -> object:
-    exported = save_tables(folder, [report.run for report in reports], store.table().entries)
+    runs = [report.run for report in reports]
+    exported = save_tables(folder, runs, store.table().for_triton(runs[0].toolchain.triton).entries)
     for line in () if quiet else exported.lines():
         say(line)
     return exported.to_dict()

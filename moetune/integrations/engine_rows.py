@@ -94,4 +94,4 @@ class EngineRows:
         # A row imported from an engine's file was not measured on this H and top-k.
         if answer.entry is None or answer.entry.key.hidden is None:
             return None, miss
-        return answer.config, None if answer.match == "exact" else miss
+        return answer.config, None if answer.match == "exact" and not answer.stale else miss

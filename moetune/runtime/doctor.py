@@ -73,7 +73,7 @@ def examine(db: str | None, device_name: str | None, shape: Shape | None) -> Fin
             found.device, found.problems = recorded, []
             table = _read(found, resolver, location)
     store = _store_flag(location)
-    _survey(found, table, store)
+    _survey(found, table.for_triton(), store)
     if found.device is not None:
         shipped = shipped_table(found.device.name).entries
         found.shipped_rows = len(shipped)

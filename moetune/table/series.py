@@ -12,6 +12,7 @@ from moetune.table.query import Query
 from moetune.table.toolchains import preference, release_of
 from moetune.table.verdicts import why_stale
 from moetune.table.vocabulary import is_known
+from moetune.targets.row_filter import has_value
 from moetune.weights import BF16, FP16
 
 # A config tuned at T serves token counts from T / 2 to 2 T. Further off, the best tile differs.
@@ -135,7 +136,7 @@ def _serves(key: Key, query: Query) -> bool:
     return (
         query.target in (None, key.target)
         and variant in (None, key.variant)
-        and (dtype is None or key.dtype in (dtype, query.dtype))
+        and (dtype is None or key.dtype in (dtype, query.dtype) or has_value(key, "dtype", dtype))
     )
 
 

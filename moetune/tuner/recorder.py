@@ -18,7 +18,7 @@ _DRIFT_WARNING = 0.1
 
 def holds(store: Store, entry: Entry) -> bool:
     """Whether this entry's config is its key's best, and of the same origin."""
-    best = store.best(entry.key)
+    best = store.best(entry.key, entry.toolchain)
     if best is None or best.origin != entry.origin:
         return False
     target, shape = get_target(entry.key.target), shape_of(entry.key)
@@ -79,6 +79,10 @@ class RunRecorder:
         """Record a token count's finals, and store its winner."""
         incumbent = state.incumbent if state.incumbent in rounds.samples_us else state.default
         winner, verdict, latencies_us, noise_us = decide(rounds.samples_us, incumbent)
+        allowed = self._allowed(state, rounds)
+        if allowed and winner not in allowed:
+            samples_us = {config: rounds.samples_us[config] for config in allowed}
+            winner, verdict, _, _ = decide(samples_us, incumbent if incumbent in allowed else None)
         for config, latency_us in latencies_us.items():
             self._add(state, config, Status.OK, latency_us, noise_us, final=True)
         self.commit()
@@ -105,6 +109,11 @@ class RunRecorder:
         stored = self._save(state, entry)
         self.results.append(TokenResult(entry, verdict, state.statuses, state.resumed, stored))
 
+    def _allowed(self, state: TokenState, rounds: Rounds) -> list[Config]:
+        """The finalists that were not rolled back or withdrawn."""
+        barred, shape = self._store.barred_configs(self._run.key(state.tokens)), self._run.shape
+        return [one for one in rounds.samples_us if self._target.brief(shape, one) not in barred]
+
     def _as_stored(self, state: TokenState, config: Config) -> Config:
         """In brief. But a stored row that has every field keeps them, so that it stays the same."""
         shape = self._run.shape
@@ -122,7 +131,7 @@ class RunRecorder:
         return replace(run.toolchain, kernel_revision=revision)
 
     def _save(self, state: TokenState, entry: Entry) -> bool:
-        best = self._store.best(entry.key)
+        best = self._store.best(entry.key, entry.toolchain)
         replayed = entry.origin == Origin.REPLAYED
         protected = replayed and best and best.origin == Origin.MEASURED
         # A GPU skips only an incumbent that it cannot run, but a sweep may simply lack it.
@@ -137,5 +146,6 @@ class RunRecorder:
         if holds(self._store, entry):
             return True
         kept = "a measured one" if protected else "a better one from another run"
-        self.warnings.append(f"T={state.tokens}: the result is not stored, as there is {kept}")
+        why = "its config is barred" if self._store.count_barred([entry]) else f"there is {kept}"
+        self.warnings.append(f"T={state.tokens}: the result is not stored, as {why}")
         return False

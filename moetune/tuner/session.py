@@ -101,7 +101,7 @@ def _new_run(backend: Backend, setup: Setup, request: TuneRequest, search: bool)
 def _states(
     backend: Backend, setup: Setup, run: Run, store: Store, cap: float, search: bool
 ) -> list[TokenState]:
-    stored = {tokens: store.best(run.key(tokens)) for tokens in backend.tokens}
+    stored = {tokens: store.best(run.key(tokens), run.toolchain) for tokens in backend.tokens}
     # A replayed row is no incumbent for a measurement, nor the other way round.
     alike = {t: entry for t, entry in stored.items() if entry and entry.origin == run.origin}
     # A replayed search depends on its seed alone, so that running it again changes nothing.

@@ -126,7 +126,7 @@ def test_the_fix_for_a_table_file_keeps_its_other_rows(cli, tmp_path):
     save(None, row(2))
     for command in rest:
         cli.json(*shlex.split(command)[1:])
-    assert read_table(path).entries == (row(1), row(2))
+    assert read_table(path).for_triton().entries == (row(1), row(2))
 
 
 def test_only_measured_rows_of_the_shipped_layers_ship(cli, tmp_path):

@@ -43,7 +43,7 @@ def test_one_command_tunes_shapes_and_layouts_and_revalidate_renews_them(cli, on
         old = replace(rows[-1], toolchain=Toolchain("3.0.0"))
         store.save_best(old)
         revalidator = revalidate.Revalidator(store, start=on_host)
-        outcome = revalidator.on_gpu(store.table().entries)
+        outcome = revalidator.on_gpu([*rows[:-1], old])
         assert (outcome.fresh, [r.entries[0].key for r in outcome.reports]) == (5, [old.key])
         assert store.best(old.key).toolchain == rows[0].toolchain
     assert "is of grouped_mm" in cli.refused("sweep", "--out", "unwritten.csv")

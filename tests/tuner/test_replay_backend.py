@@ -191,7 +191,8 @@ def test_revalidate_follows_a_newer_sweep(cli, rows, sweep, tmp_path):
     document = cli.json("revalidate", "--replay", write(tmp_path / "new.csv", newer))
     assert [r["verdict"] for r in document["runs"][0]["results"]] == ["faster"] * 2
     with Store() as store:
-        assert {entry.toolchain.triton for entry in store.table().entries} == {"3.8.0"}
+        assert {entry.toolchain.triton for entry in store.table().entries} == {"3.6.0", "3.8.0"}
+    assert cli.json("revalidate", "--replay", tmp_path / "new.csv")["revalidated"] == 0
 
 
 @pytest.mark.parametrize(
@@ -239,3 +240,12 @@ for flags in ({list(map(str, SHAPE))}, ["--replay", {str(sweep)!r}, "--trials", 
     assert exits == ["exit 2 False", "exit 0 False"]
     assert "needs a GPU" in done.stderr
     assert not (tmp_path / "experts.db").exists()
+
+
+def test_a_retune_passes_over_a_withdrawn_config(cli, sweep):
+    command = ("tune", "--replay", sweep, "--trials", 20, "--tokens", 16)
+    [first] = cli.json(*command)["results"]
+    cli.json("withdraw", "--all")
+    [second] = cli.json(*command)["results"]
+    assert (second["stored"], second["config"] != first["config"]) == (True, True)
+    assert [row["config"] for row in cli.json("list")["entries"]] == [second["config"]]

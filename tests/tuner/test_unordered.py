@@ -33,7 +33,8 @@ def test_it_has_rows_and_runs_of_its_own(cli, on_host):
         store.save_best(replace(row, toolchain=Toolchain("3.0.0")))
         revalidator = revalidate.Revalidator(store, start=on_host)
         revalidator.on_gpu(store.table().entries)
-        assert [(e.key, e.toolchain) for e in store.table().entries] == [(row.key, row.toolchain)]
+        retimed = store.best(row.key)
+        assert (retimed.toolchain, retimed.run_id != row.run_id) == (row.toolchain, True)
     assert "silu unordered" in " ".join(cli.refused("sweep", "--out", "unwritten.csv").split())
 
 
