@@ -1,12 +1,12 @@
 """Which config an op uses: the source's, else a shipped table's, else the default rule's."""
 
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
 from moetune.errors import MoetuneError
+from moetune.runtime import forks
 from moetune.runtime.sources import FixedSource, Source, log, open_source, printable
 from moetune.spec import Config, Device, Key, Shape
 from moetune.table import Table
@@ -44,7 +44,6 @@ class Resolver:
         self._routing = routing
         self._on_change = on_change
         self._sources: dict[Device, Source] = {}
-        self._opening = threading.Lock()
 
     @classmethod
     def read_once(cls, location: str | None, device: Device, routing: str | None = None) -> Self:
@@ -58,7 +57,7 @@ class Resolver:
 
     def open(self, device: Device, *, strict: bool = True) -> Source:
         """Read the device's table, once. Unless `strict`, a failure gives an empty table."""
-        with self._opening:
+        with forks.opening_source:
             if device not in self._sources:
                 try:
                     self._sources[device] = open_source(self._location, device, self._on_change)

@@ -14,12 +14,13 @@ from moetune.targets import get_target
 
 TARGETS = [get_target(name) for name in ("native", "vllm", "sglang")]
 DEVICES = [find_device("NVIDIA H200"), find_device("AMD Instinct MI300X"), cautious_device("next")]
+VARIANTS = ("", "unordered", "ep8", "ep8-unordered", "gnk", "gkn")  # one EP size stands for all
 
 
 def problems():
     for target in TARGETS:
         for op, variants in target.ops.items():
-            for variant in variants:
+            for variant in filter(VARIANTS.__contains__, variants):
                 for dtype in target.dtypes:
                     key = Key("", 16, 1, 1024, 512, 1, dtype, op=op, variant=variant)
                     with suppress(InputError):  # an op need not exist in every format
