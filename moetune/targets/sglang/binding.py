@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from moetune.errors import InputError, MoetuneError
+from moetune.kernels.triton_api import share_across_token_counts
 from moetune.ops import LayerInputs
 from moetune.spec import Config, Shape
 from moetune.spec.devices import local_device
-from moetune.targets.engine.binaries import share_across_token_counts
 from moetune.targets.engine.fp8_scales import split_scales
 from moetune.targets.engine.table_name import DTYPE_WORDS
 from moetune.targets.sglang import rules
