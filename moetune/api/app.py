@@ -5,14 +5,13 @@ from contextlib import asynccontextmanager
 
 from fastapi import FastAPI, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import ValidationError
 from starlette.types import ASGIApp
 
 from moetune import __version__
-from moetune.api.dashboard import STATIC, dashboard_routes
+from moetune.api.dashboard import PageFiles, dashboard_routes
 from moetune.api.downloads import download_routes
 from moetune.api.live import LiveTable
 from moetune.api.lookups import Lookups
@@ -55,7 +54,7 @@ def create_app(store: Store, token: str | None = None) -> ASGIApp:
     app.include_router(upkeep_routes(store, live))
     app.include_router(work_routes(queue, live))
     app.include_router(dashboard_routes(store, live, queue))
-    app.mount("/static", StaticFiles(directory=STATIC))
+    app.mount("/static", PageFiles())
 
     @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz", tags=["operations"])

@@ -4,6 +4,7 @@ import io
 from dataclasses import replace
 
 import httpx
+import pytest
 
 from moetune.api import table_bodies
 from moetune.api.app import create_app
@@ -90,3 +91,8 @@ def test_filters_narrow_moetunes_own_formats_too(http):
     assert from_document(http.get("/v1/table?experts=8").json()).entries == (layer(8),)
     assert len(http.get("/v1/table?experts=16&format=csv").text.splitlines()) == 2
     assert http.get("/v1/table?dtype=fp16").json()["entries"] == []
+
+
+@pytest.mark.parametrize("path", ["/", "/static/config.js"])
+def test_a_browser_asks_again_for_the_pages_files(http, path):
+    assert http.get(path).headers["Cache-Control"] == "no-cache"

@@ -1,5 +1,5 @@
 """The page at /, and the views that it draws. The page's own files are in `static`."""
 
-from moetune.api.dashboard.routes import STATIC, dashboard_routes
+from moetune.api.dashboard.routes import PageFiles, dashboard_routes
 
-__all__ = ["STATIC", "dashboard_routes"]
+__all__ = ["PageFiles", "dashboard_routes"]

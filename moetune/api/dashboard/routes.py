@@ -1,10 +1,11 @@
 """The page's routes. Those under /dashboard may gain fields with the page."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Query
+from fastapi import APIRouter, Depends, Query, Response
 from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
 
 from moetune.api.dashboard.layer import layer_view
 from moetune.api.dashboard.links import download_links
@@ -20,13 +21,27 @@ from moetune.db.store import Store
 from moetune.spec import Key
 from moetune.spec.versions import installed_triton
 
-STATIC = Path(__file__).parents[1] / "static"
+_STATIC = Path(__file__).parents[1] / "static"
 _MAX_PAGE_SIZE = 200
 _POLICY = {"Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'"}
+# Without this, a browser may run the last release's scripts against an upgraded service.
+_ASK_EACH_TIME = {"Cache-Control": "no-cache"}
 
 PageNumber = Annotated[int, Query(ge=1)]
 Size = Annotated[int, Query(ge=0, lt=2**31)]
 OptionalSize = Annotated[int | None, Query(ge=0, lt=2**31)]
+
+
+class PageFiles(StaticFiles):
+    """The page's scripts and styles."""
+
+    def __init__(self) -> None:
+        super().__init__(directory=_STATIC)
+
+    def file_response(self, *args: Any, **options: Any) -> Response:
+        response = super().file_response(*args, **options)
+        response.headers.update(_ASK_EACH_TIME)
+        return response
 
 
 def _page(
@@ -70,7 +85,7 @@ def dashboard_routes(store: Store, live: LiveTable, queue: MissQueue) -> APIRout
 
     @router.api_route("/", methods=["GET", "HEAD"])
     def show_page() -> FileResponse:
-        return FileResponse(STATIC / "index.html", headers=_POLICY)
+        return FileResponse(_STATIC / "index.html", headers=_POLICY | _ASK_EACH_TIME)
 
     @router.get("/dashboard/overview")
     def show_overview(
