@@ -12,7 +12,7 @@ from tests.kernels.offline import ROOT, run_without_the_interpreter
 
 PACKAGE = ROOT / "moetune"
 PUBLIC = re.compile(
-    r"triton(\.(jit|__version__|OutOfResources|language(\.extra\.cuda\.\w+)?"
+    r"triton(\.(jit|constexpr_function|__version__|OutOfResources|language(\.extra\.cuda\.\w+)?"
     r"|tools\.tensor_descriptor\.TensorDescriptor))?"
 )
 

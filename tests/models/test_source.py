@@ -64,8 +64,7 @@ def test_a_separate_quantisation_file_counts(tmp_path):
     (tmp_path / "config.json").write_text(TEXT)
     (tmp_path / "hf_quant_config.json").write_text(NVFP4)
     for location in (str(tmp_path), "lab/fp4"):
-        with pytest.raises(InputError, match="NVFP4"):
-            _ = read_model(location).dtype
+        assert read_model(location).dtype == "nvfp4"
 
 
 @pytest.mark.parametrize(

@@ -32,10 +32,6 @@ def default_config(shape, tokens):
     return DEFAULT
 
 
-def kernel_revision():
-    return option("revision", "one")
-
-
 def check_shape(shape):
     pass
 

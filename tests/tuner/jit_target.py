@@ -15,7 +15,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDes
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tests.tuner import fake_gpu
-from tests.tuner.fake_gpu import check_shape, default_config, kernel_revision  # noqa: F401
+from tests.tuner.fake_gpu import check_shape, default_config  # noqa: F401
 
 SCALE = tl.constexpr(2)
 

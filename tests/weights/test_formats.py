@@ -8,6 +8,7 @@ import torch
 
 from moetune.errors import InputError
 from moetune.weights import (
+    BLOCK64_FP8,
     BLOCK_FP8,
     Quantization,
     announced_format,
@@ -52,7 +53,8 @@ def test_every_spelling_finds_the_format(weights):
     [
         (Quantization("fp8", "fp8", (128, 128)), BLOCK_FP8),
         (Quantization("fp8", "fp8", (128, 128), weights_only=True), None),
-        (Quantization("fp8", "fp8", (64, 64)), None),
+        (Quantization("fp8", "fp8", (64, 64)), BLOCK64_FP8),
+        (Quantization("fp8", "fp8", (32, 32)), None),
         (Quantization("other", "int8", (128, 128)), None),
         (Quantization(""), None),
     ],
