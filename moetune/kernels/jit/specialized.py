@@ -1,4 +1,15 @@
-"""The Hopper grouped GEMM: lays out shared memory, and starts the producer and consumer warps."""
+"""The Hopper grouped GEMM: lays out shared memory, and starts the producer and consumer warps.
+
+These designs were measured on an H100, and did not pay:
+
+- Two 16-bit consumers that do not wait for each other.
+- Prefetching weights into the L2 cache: slower ahead of the ring, and no faster at the start.
+- Tiles of 256 x 128.
+- On ragged experts, claiming tiles in pairs (no gain) or in fixed turns (much slower).
+- A `grouped_mm` that starts its first tile before its scheduler ends.
+- Tiles that share weights taking K in different orders.
+- Overlapping the stores of the up GEMM or of 160-row tiles (registers spill), or a scatter's adds.
+"""
 
 from moetune.kernels.jit.common import await_inputs
 from moetune.kernels.jit.consumers import consume
