@@ -62,11 +62,12 @@ def _read_rows(path: Path, top_k: int) -> NDArray[Any]:
 def _split(text: str, path: Path, top_k: int) -> list[list[int]]:
     rows: list[list[int]] = []
     headers = 0
-    has_index = False
+    has_index = has_titles = False
     numbered: list[list[int]] = []  # a first row of 0, 1, 2 and so on
     for number, line in enumerate(text.split("\n"), 1):
         cells = [] if line.startswith("# ") else list(filter(None, _SEPARATORS.split(line)))
-        if not rows and not numbered and _is_pandas_header(line, cells, top_k):
+        may_be_header = not (rows or numbered or has_titles)
+        if may_be_header and _is_pandas_header(line, cells, top_k):
             has_index, numbered = True, [list(range(top_k))] * line.startswith("0")
             continue
         values = [value for value in map(_number, cells) if value is not None]
@@ -79,6 +80,7 @@ def _split(text: str, path: Path, top_k: int) -> list[list[int]]:
         has_columns = len(cells) == top_k and _DELIMITER.search(line)
         is_title = len(values) <= (0 if has_columns else min(1, len(cells) - 1))
         headers += 1
+        has_titles = bool(has_columns)
         has_index = bool(_DELIMITER.match(line))  # pandas gives its index column no title
         if rows or headers > _MAX_HEADER_LINES or not is_title:
             raise InputError(f"{path}, line {number}: expert ids must be whole numbers")

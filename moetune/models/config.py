@@ -187,17 +187,18 @@ class Model:
     @property
     def _unlisted_sizes(self) -> list[str]:
         known = (*_HIDDEN, *self._ffn_names)
-        sizes = (name for name, value in self.fields.items() if type(value) is int and value > 0)
+        numbers = {name: _as_number(value) for name, value in self.fields.items()}
+        sizes = (name for name, value in numbers.items() if type(value) is int and value > 0)
         return [name for name in sizes if name not in known and "share" not in name]
 
     def _hidden_guesses(self) -> Iterator[str]:
         used = self._first(self._latent_names)
         if used is None:
             for name in filter(_POSSIBLE_LATENT.fullmatch, self._unlisted_sizes):
-                if self.fields[name] != self.hidden:
+                if self.size(name) != self.hidden:
                     yield (
                         f"H is taken to be the model's width; if the unknown field {name} is the"
-                        f" experts' input width, give --hidden {self.fields[name]}"
+                        f" experts' input width, give --hidden {self.size(name)}"
                     )
         elif used not in _LATENT:
             yield f"the unknown field {used} is taken for H; --hidden changes that"
@@ -258,12 +259,7 @@ class Model:
 
     def _size(self, names: tuple[str, ...], flag: str = "its flag") -> int | None:
         for name in names:
-            value = self.fields.get(name)
-            # A list has a value for each layer (0 for dense ones) or modality (text first).
-            if isinstance(value, list):
-                value = next((item for item in value if item), None)
-            if number := re.fullmatch(r"\s*([0-9]{1,12})(\.0)?\s*", str(value)):
-                value = int(number[1])
+            value = _as_number(self.fields.get(name))
             if value is None or value == 0:
                 continue
             if isinstance(value, bool) or not isinstance(value, int) or value < 0:
@@ -318,6 +314,15 @@ def _blocks(config: dict[str, Any]) -> list[dict[str, Any]]:
         for name, value in config.items()
         if isinstance(value, dict) and name.split("_")[0] in _BLOCK_WORDS
     ]
+
+
+def _as_number(value: object) -> object:
+    """A whole number as an int, however it is written. Anything else stays as it is."""
+    # A list has a value for each layer (0 for dense ones) or modality (text first).
+    if isinstance(value, list):
+        value = next((item for item in value if item), None)
+    number = re.fullmatch(r"\s*([0-9]{1,12})(\.0)?\s*", str(value))
+    return int(number[1]) if number else value
 
 
 def _lower_keys(config: dict[str, Any]) -> dict[str, Any]:

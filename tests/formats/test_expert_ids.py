@@ -37,6 +37,10 @@ def test_the_header_and_the_index_that_pandas_writes_are_not_ids(tmp_path, text)
     assert read(tmp_path, text) == [[0, 5], [3, -1]]
 
 
+def test_a_row_that_counts_from_zero_is_a_token_if_the_columns_have_titles(tmp_path):
+    assert read(tmp_path, "first,second\n0,1\n3,2\n") == [[0, 1], [3, 2]]
+
+
 def test_a_lone_row_is_no_header_and_another_top_k_is_no_index(tmp_path):
     assert read(tmp_path, "0,1\n") == [[0, 1]]
     with pytest.raises(InputError, match="3 ids in a row"):

@@ -73,6 +73,9 @@ def test_flags_alone_give_the_shape_and_both_file_names(cli):
             (16, 4, 6144, 10752),
         ),
         ({**BASE, "moe_latent_size": 1024}, (128, 8, 1024, 768)),
+        ({**BASE, "latent_moe_dim": 1024.0}, (128, 8, 1024, 768)),
+        ({**BASE, "latent_moe_dim": "1024"}, (128, 8, 1024, 768)),
+        ({**BASE, "latent_moe_dim": [0, 1024]}, (128, 8, 1024, 768)),
         ({**BASE, "moe_latent_size": None}, (128, 8, 2048, 768)),
         ({**BASE, "routed_expert_hidden_size": 512}, (128, 8, 512, 768)),
         (
