@@ -66,7 +66,8 @@ def _split(text: str, path: Path, top_k: int) -> list[list[int]]:
     numbered: list[list[int]] = []  # a first row of 0, 1, 2 and so on
     for number, line in enumerate(text.split("\n"), 1):
         cells = [] if line.startswith("# ") else list(filter(None, _SEPARATORS.split(line)))
-        may_be_header = not (rows or numbered or has_titles)
+        # Under titled columns, a line that starts with a number is a token's.
+        may_be_header = not (rows or numbered or (has_titles and line[:1].isdigit()))
         if may_be_header and _is_pandas_header(line, cells, top_k):
             has_index, numbered = True, [list(range(top_k))] * line.startswith("0")
             continue

@@ -41,6 +41,11 @@ def test_a_row_that_counts_from_zero_is_a_token_if_the_columns_have_titles(tmp_p
     assert read(tmp_path, "first,second\n0,1\n3,2\n") == [[0, 1], [3, 2]]
 
 
+@pytest.mark.parametrize("header", [",0,1", "token,0,1"])
+def test_a_title_with_as_many_words_as_columns_hides_no_pandas_header(tmp_path, header):
+    assert read(tmp_path, f"Routing, recorded\n{header}\n0,0,5\n1,3,2\n") == [[0, 5], [3, 2]]
+
+
 def test_a_lone_row_is_no_header_and_another_top_k_is_no_index(tmp_path):
     assert read(tmp_path, "0,1\n") == [[0, 1]]
     with pytest.raises(InputError, match="3 ids in a row"):
