@@ -1,7 +1,7 @@
 """A kernel's launch parameters, as they are stored and served."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import ItemsView, Iterator, Mapping
 from typing import Any
 
 from moetune.errors import IllegalConfigError
@@ -31,6 +31,10 @@ class Config(Mapping[str, Value]):
 
     def __len__(self) -> int:
         return len(self._values)
+
+    def items(self) -> ItemsView[str, Value]:
+        # The inherited view calls back into Python for each field, and every answer copies them.
+        return self._values.items()
 
     def __hash__(self) -> int:
         return self._hash

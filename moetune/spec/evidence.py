@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 from moetune.spec.config import Config
@@ -45,7 +45,7 @@ class OpenEnum(StrEnum):
             stand_in._name_ = stand_in._value_ = word
             return stand_in
 
-    @property
+    @cached_property
     def is_known(self) -> bool:
         return type(self).__members__.get(self._name_) is self
 
