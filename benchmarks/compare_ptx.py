@@ -17,6 +17,7 @@ import sys
 import tempfile
 from collections import Counter
 from importlib import import_module
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -65,6 +66,7 @@ LAYERS = [
     (True, "silu", 2048, {"quantize": 1}, WIDE_FP8, WIDE_FP8),
     (True, "silu", 2048, {"quantize": 1}, WIDE_FP8, WIDE_FP8 | SCATTER),
 ]
+OTHER_FORMATS = ("fp8_channel", "int4_g128", "mxfp4", "nvfp4")
 EXPERTS, TOP_K, HIDDEN, FFN = 128, 8, 2048, 768
 
 
@@ -73,12 +75,18 @@ def empty(*shape, dtype="bfloat16"):
     return torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
 
 
-def call_layer(fp8, activation, tokens, sched, up, down):
-    from moetune.kernels.layer import fused_experts
-    from moetune.spec import Config, is_gated
+def layer_config(sched, up, down):
+    from moetune.spec import Config
 
     parts = {"sched": {"block": 64, "threads": 128} | sched, "up": up, "down": down}
-    config = {f"{part}_{name}": parts[part][name] for part in parts for name in parts[part]}
+    return Config({f"{part}_{name}": parts[part][name] for part in parts for name in parts[part]})
+
+
+def call_layer(fp8, activation, tokens, sched, up, down):
+    from moetune.kernels.layer import fused_experts
+    from moetune.spec import is_gated
+
+    config = layer_config(sched, up, down)
     sizes = {"w_up": (FFN * (1 + is_gated(activation)), HIDDEN), "w_down": (HIDDEN, FFN)}
     scales = {
         f"{name}_scale": empty(EXPERTS, n // 128, k // 128, dtype="float32")
@@ -89,7 +97,29 @@ def call_layer(fp8, activation, tokens, sched, up, down):
     weights = [empty(EXPERTS, *size, dtype=dtype) for size in sizes.values()]
     routes = empty(tokens, TOP_K, dtype="float32"), empty(tokens, TOP_K, dtype="int32")
     hidden = empty(tokens, HIDDEN)
-    fused_experts(hidden, *weights, *routes, Config(config), activation=activation, **scales)
+    fused_experts(hidden, *weights, *routes, config, activation=activation, **scales)
+
+
+def call_other_formats():
+    """A checkout from before these formats has none of their launches."""
+    try:
+        from moetune.kernels.projection import Extras
+    except ImportError:
+        return
+    from moetune.kernels.layer import fused_experts
+    from moetune.weights import weight_format
+
+    for name, (tokens, tile) in product(OTHER_FORMATS, [(1, DIRECT), (16, DECODE)]):
+        weights, tensors, options = weight_format(name), [], {}
+        for side, (n, k) in (("up", (2 * FFN, HIDDEN)), ("down", (HIDDEN, FFN))):
+            tensors.append(empty(EXPERTS, n, k // weights.per_element, dtype=weights.storage_dtype))
+            scales = weights.scale_shape(EXPERTS, n, k)
+            zero = empty(*scales, dtype="uint8") if weights.takes_zeros else None
+            options[f"w_{side}_scale"] = empty(*scales, dtype=weights.scale_dtypes[0])
+            options[f"{side}_extras"] = Extras(zero, bias=empty(EXPERTS, n))
+        routes = empty(tokens, TOP_K, dtype="float32"), empty(tokens, TOP_K, dtype="int32")
+        config = layer_config({}, tile, tile)
+        fused_experts(empty(tokens, HIDDEN), *tensors, *routes, config, weights=weights, **options)
 
 
 def call_stages():
@@ -105,7 +135,7 @@ def call_stages():
 
 
 def compile_for_an_h100():
-    """The binaries of all launches. This must also work in checkouts with an older layout."""
+    """Each binary, and whether only OTHER_FORMATS have it. This must work in older checkouts."""
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -130,7 +160,12 @@ def compile_for_an_h100():
         for layer in LAYERS:
             call_layer(*layer)
         call_stages()
-    return list({binary.hash: binary for binary in binaries}.values())
+        usual = len(binaries)
+        call_other_formats()
+    seen = {}
+    for index, binary in enumerate(binaries):
+        seen.setdefault(binary.hash, (binary, index >= usual))
+    return list(seen.values())
 
 
 def revision_of(kernel):
@@ -173,12 +208,13 @@ def normalised(ptx):
 def dump(folder):
     """Write the code of the `moetune` that is first on the path, and its revisions."""
     counts = Counter()
-    for binary in compile_for_an_h100():
+    for binary, is_other in compile_for_an_h100():
         fp8_consumers = binary.name == "specialized_gemm" and "e4m3" in binary.asm["ptx"]
         kernel = binary.name + "_fp8" * fp8_consumers
         counts[kernel] += 1
-        (folder / f"{kernel}.{counts[kernel]}.ptx").write_text(binary.asm["ptx"])
-        (folder / f"{kernel}.{counts[kernel]}.cubin").write_bytes(binary.asm["cubin"])
+        stem = f"{kernel}.{counts[kernel]}.{'other' if is_other else 'usual'}"
+        (folder / f"{stem}.ptx").write_text(binary.asm["ptx"])
+        (folder / f"{stem}.cubin").write_bytes(binary.asm["cubin"])
     (folder / "revisions.json").write_text(json.dumps({name: revision_of(name) for name in counts}))
 
 
@@ -192,17 +228,19 @@ def dump_checkout(checkout, folder):
     return json.loads((folder / "revisions.json").read_text())
 
 
-def code_of(folder, kernel):
-    return {normalised(file.read_text()) for file in folder.glob(f"{kernel}.*.ptx")}
+def code_of(folder, kernel, formats):
+    return {normalised(file.read_text()) for file in folder.glob(f"{kernel}.*.{formats}.ptx")}
 
 
 def compare(other, folder):
     """The other checkout's revision of each kernel, and the kernels whose code is the same."""
     revisions = dump_checkout(other, folder / "other")
     dump_checkout(THIS_CHECKOUT, folder / "this")
+    # No row can have been tuned there in a format that it lacks.
+    formats = "*" if any((folder / "other").glob("*.other.ptx")) else "usual"
     same = []
     for kernel in sorted(revisions):
-        theirs, ours = code_of(folder / "other", kernel), code_of(folder / "this", kernel)
+        theirs, ours = (code_of(folder / side, kernel, formats) for side in ("other", "this"))
         print(f"{kernel:24}{len(theirs):3} binaries  {'same' if theirs == ours else 'DIFFERENT'}")
         if theirs == ours:
             same.append(kernel)

@@ -69,6 +69,8 @@ def model_config(
             text["layer_types"] = text["layer_types"][:layers]
     if dtype is not None:
         weights = weight_format(dtype)
+        if weights.scaled and not weights.activation_group:
+            raise InputError(f"a seeded model is made in 16 bits or block FP8, not in {dtype}")
         for part in (config, text):
             part.pop("quantization_config", None)
             part["torch_dtype"] = part["dtype"] = weights.token_dtype

@@ -5,11 +5,12 @@ from functools import partial
 
 from torch import Tensor
 
-from moetune.bench.contest import Call
+from moetune.bench.contest import Call, UnsupportedError
 from moetune.ops import LayerInputs
 from moetune.spec import Config, Shape
 from moetune.targets.vllm import binding as target
 from moetune.targets.vllm.package import PACKAGE
+from moetune.targets.vllm.target import TARGET
 
 with PACKAGE.importing():
     from vllm.model_executor.layers.fused_moe.activation import MoEActivation
@@ -18,9 +19,15 @@ with PACKAGE.importing():
     from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
 
 
+def _check_shape(shape: Shape) -> None:
+    if shape.dtype not in TARGET.dtypes and not shape.weights.activation_group:
+        raise UnsupportedError(f"it is not set up for {shape.dtype}")
+    target.check_shape(shape)
+
+
 def experts_function(shape: Shape, inputs: LayerInputs) -> Call:
     """`fused_experts`, with the table that vLLM ships."""
-    target.check_shape(shape)
+    _check_shape(shape)
     return partial(
         fused_experts, inputs.hidden, inputs.w_up, inputs.w_down, inputs.topk_weights,
         inputs.topk_ids, activation=MoEActivation(shape.activation),
@@ -31,7 +38,7 @@ def experts_function(shape: Shape, inputs: LayerInputs) -> Call:
 
 def experts_class(shape: Shape, config: Config | None, inputs: LayerInputs) -> Call:
     """`TritonExperts`, which vLLM serves with: as shipped, or with a row of ours."""
-    target.check_shape(shape)
+    _check_shape(shape)
     return target.bind(shape, inputs, config)
 
 

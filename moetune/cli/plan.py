@@ -52,7 +52,7 @@ def plan(
         return
     for layer, found in zip(layers, planned, strict=True):
         label = f"{layer.ranks} rank{'s' * (layer.ranks != 1)}" if layer.ranks else "Per rank"
-        _show(label, _flags(layer), found["notes"])
+        _show(label, _flags(replace(layer, dtype=found["dtype"])), found["notes"])
         for name, engine in found["engines"].items():
             _show(get_target(name).title, engine["file"] or "no file", engine["notes"])
     if device is None and shape.warning_text is None:
@@ -68,7 +68,8 @@ def _plan_layer(flags: ShapeFlags, target: str, layer: PartialShape, device: str
         engines = {name: _engine_file(flags, name, target, layer, device) for name in owners}
     is_named = table or engines.get(target, {}).get("file")
     try:
-        get_target(target).check_shape(layer.complete())
+        get_target(target).check_shape(shape := layer.complete())
+        fields["dtype"] = shape.dtype  # which an engine's word may have stood for
     except InputError as error:
         if fields["dtype"] not in dtypes() and not is_named:
             raise
@@ -86,13 +87,13 @@ def _engine_file(
         own = layer if name == target else _same_ranks(flags.layers(name), layer)
         own = replace(own, dtype=engine.sharding.rank_dtype(own, flags.whole_model))
         dtype = own.dtype or DEFAULT_DTYPE
-        if dtype in dtypes():
+        if dtype in engine.dtypes:
             engine.check_shape(own.complete())
         else:
             file = files.untunable_file_name(device, own.sizes(), dtype)
     except InputError as error:
         return {"file": None, "notes": [str(error)]}
-    if dtype in dtypes():
+    if dtype in engine.dtypes:
         file = files.file_name(device, own.complete())
     notes = [note for note in own.notes if note not in layer.notes]
     return {"file": file, **_fields(own), "notes": notes}

@@ -90,13 +90,14 @@ def _resolve(flags: ShapeFlags, kind: object, target: str, whole: bool) -> objec
 
 
 def _as_stored(layer: PartialShape, flags: ShapeFlags, target: str) -> PartialShape:
-    """A format that moetune cannot tune has only imported rows, keyed by their file's name."""
-    files = load_target(target).table_files
-    if files is None or layer.dtype is None or layer.ffn is None or layer.dtype in dtypes():
+    """A format that an engine is not tuned in has only imported rows, keyed by their file."""
+    kernel = load_target(target)
+    files = kernel.table_files
+    if files is None or layer.dtype is None or layer.ffn is None or layer.dtype in kernel.dtypes:
         return layer
     if table := flags.missing_table(target):
         ffn, dtype = table.imported_as
-    elif flags.whole_model:
+    elif flags.whole_model or layer.dtype in dtypes():
         ffn, dtype = files.imported_as(layer.ffn, layer.dtype)
     else:  # typed as `list` shows them
         return layer

@@ -11,7 +11,7 @@ from moetune.cli.output import note
 from moetune.errors import InputError
 from moetune.models.config import Model, read_model
 from moetune.models.deployment import Deployment
-from moetune.models.dtype import FP8_WORD, PER_CHANNEL, is_fp8, typed_dtype
+from moetune.models.dtype import FP8_WORD, PER_CHANNEL, is_fp8
 from moetune.models.from_warning import leads_away, with_warning
 from moetune.models.partial_shape import SIZE_FLAGS, PartialShape
 from moetune.models.shard import shard
@@ -19,7 +19,7 @@ from moetune.spec import ACTIVATIONS, MAX_WIDTH, check_choice, check_size
 from moetune.targets import load_target
 from moetune.targets.table_files import MissingTable
 from moetune.targets.table_owners import MAX_WARNING_LENGTH, parse_warning
-from moetune.weights import dtypes
+from moetune.weights import CHANNEL_FP8, dtype_name, dtypes
 
 _QUESTIONS = {"hidden": "Hidden size (H)", "top_k": "Experts per token (top-k)"}
 
@@ -214,8 +214,10 @@ class ShapeFlags:
     def _dtype(self) -> str | None:
         """`fp8_w8a8` is FP8 with the scales of the warning or the model, else per-tensor ones."""
         name = None if self.dtype is None or self.dtype.lower() == "auto" else self.dtype
-        name = name and typed_dtype(name)
+        name = name and dtype_name(name)
         if self.per_channel:
+            if name == CHANNEL_FP8.name:
+                return name
             if name not in (None, FP8_WORD, "int8_w8a8"):
                 raise InputError(f"--per-channel-quant does not go with --dtype {name}")
             return (name or FP8_WORD) + PER_CHANNEL

@@ -218,6 +218,9 @@ def _layer_cases(
     shapes += [parse_shape(text, ep_size) for text in texts]
     if replayed and len(shapes) > 1:
         raise InputError("a sweep names its own layer, so --replay takes no further --shape")
+    if not replayed:  # before anybody is told to install an engine that cannot run the layer
+        for shape in shapes:
+            get_target(target).check_shape(shape)
     return dict.fromkeys(shapes, tokens)
 
 

@@ -3,14 +3,19 @@
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from moetune.errors import InputError
 from moetune.kernels import checks
-from moetune.kernels.quantize import FP8, check_scales, format_of
+from moetune.kernels.projection import NO_EXTRAS, Extras, checked_projection
+from moetune.kernels.quantize import FP8, format_of
 from moetune.kernels.schedule import Routes
-from moetune.spec import ACTIVATIONS, Device, check_choice, is_gated
+from moetune.spec import ACTIVATIONS, CLAMPED_SWIGLUS, Device, check_choice, is_gated
 from moetune.weights import WeightFormat
+
+_ACTIVATIONS = (*ACTIVATIONS, *CLAMPED_SWIGLUS)
+_SIXTEEN_BIT = (torch.bfloat16, torch.float16)
 
 
 class LayerCall(NamedTuple):
@@ -27,6 +32,12 @@ class LayerCall(NamedTuple):
     scale: float | None  # None for 1, which spares the kernels a multiplication
     out: Tensor | None
     device: Device
+    up_extras: Extras
+    down_extras: Extras
+
+    @property
+    def ffn(self) -> int:
+        return self.w_down.shape[2] * self.weights.per_element
 
     def output(self) -> Tensor:
         """Where the result goes."""
@@ -47,47 +58,73 @@ def checked_call(
     w_down_scale: Tensor | None = None,
     scale: float = 1.0,
     out: Tensor | None = None,
+    weights: WeightFormat | None = None,
+    up_extras: Extras = NO_EXTRAS,
+    down_extras: Extras = NO_EXTRAS,
 ) -> LayerCall:
-    """The arguments are those of `moetune.fused_experts`. A bad one is refused by name."""
-    check_choice("activation", activation, ACTIVATIONS)
+    """The arguments of `moetune.fused_experts`, and of `Experts`. A bad one is refused by name.
+
+    Unless `weights` names the format, the tensors say it.
+    """
+    in_kernels = kernel_activation(activation, limit)
     gated = is_gated(activation)
-    device = _check_weights(hidden, w_up, w_down, gated)
+    device = _check_weights(hidden, w_up, w_down, gated, weights)
     routes = Routes.checked(hidden, topk_ids, len(w_down), expert_map)
     checks.check_tensor("topk_weights", topk_weights, topk_ids.shape, checks.FLOATS, hidden)
     checks.check_number("scale", scale)
     if out is not None:
         _check_out(out, hidden)
-    weights = format_of(w_down, w_down_scale)
+    weights = weights or format_of(w_down, w_down_scale)
+    if weights.fp8_activations and device.capability < 89 and device is not checks.INTERPRETER:
+        raise InputError(f"FP8 needs an NVIDIA GPU of sm_89 or newer, not {device.name}")
     # The down scales have settled the format, so a fault in them is reported first.
-    w_down_scale = check_scales("w_down_scale", w_down_scale, w_down, weights, device)
+    w_down_scale, down_extras = checked_projection(
+        "w_down", w_down, w_down_scale, down_extras, weights
+    )
+    w_up_scale, up_extras = checked_projection("w_gate_up", w_up, w_up_scale, up_extras, weights)
     return LayerCall(
         checks.with_dense_rows(hidden),
         w_up,
         w_down,
-        check_scales("w_gate_up_scale", w_up_scale, w_up, weights, device),
+        w_up_scale,
         w_down_scale,
         weights,
         topk_weights.contiguous(),
         routes,
-        _kernel_activation(activation, limit),
+        in_kernels,
         gated,
         None if scale == 1 else float(scale),
         out,
         device,
+        up_extras,
+        down_extras,
     )
 
 
-def _check_weights(hidden: Tensor, w_up: Tensor, w_down: Tensor, gated: bool) -> Device:
-    checks.check_tensor("hidden", hidden, (None, None), checks.FLOATS)
+def _check_weights(
+    hidden: Tensor, w_up: Tensor, w_down: Tensor, gated: bool, weights: WeightFormat | None
+) -> Device:
+    per_element = weights.per_element if weights else 1
+    # Packed weights are widened to the tokens' type, in tiles that are sized for 16 bits.
+    token_dtypes = _SIXTEEN_BIT if per_element > 1 else checks.FLOATS
+    checks.check_tensor("hidden", hidden, (None, None), token_dtypes)
     device = checks.tensor_device(hidden)
-    width = hidden.shape[1]
-    checks.check_tensor("w_down", w_down, (None, width, None), (hidden.dtype, FP8), hidden)
-    experts, _, ffn = w_down.shape
-    up_shape = (experts, 2 * ffn if gated else ffn, width)
-    checks.check_tensor("w_gate_up", w_up, up_shape, (w_down.dtype,), hidden)
+    stored = (getattr(torch, weights.storage_dtype),) if weights else (hidden.dtype, FP8)
+    checks.check_tensor("w_down", w_down, (None, hidden.shape[1], None), stored, hidden)
+    check_up_weights(w_up, w_down, gated, per_element)
+    return device
+
+
+def check_up_weights(w_up: Tensor, w_down: Tensor, gated: bool, per_element: int) -> None:
+    """Refuse up weights that do not go with these down weights."""
+    experts, width, ffn = w_down.shape
+    ffn *= per_element
+    up_shape = (experts, 2 * ffn if gated else ffn, width // per_element)
+    checks.check_tensor("w_gate_up", w_up, up_shape, (w_down.dtype,), w_down)
     if width == 0 or ffn == 0:
         raise InputError(f"H and F must be at least 1, not {width} and {ffn}")
-    return device
+    if width % per_element:
+        raise InputError(f"4-bit weights need an even H, not {width}")
 
 
 def _check_out(out: Tensor, hidden: Tensor) -> None:
@@ -97,7 +134,11 @@ def _check_out(out: Tensor, hidden: Tensor) -> None:
         raise InputError("out must be contiguous, and begin at a multiple of 16 bytes")
 
 
-def _kernel_activation(activation: str, limit: float | None) -> str:
+def kernel_activation(activation: str, limit: float | None) -> str:
+    """As jit/activation.py takes it."""
+    check_choice("activation", activation, _ACTIVATIONS)
+    if limit is None:
+        limit = CLAMPED_SWIGLUS.get(activation)
     if limit is None:
         return activation.removesuffix("_no_mul")
     checks.check_number("limit", limit)

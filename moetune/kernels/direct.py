@@ -6,15 +6,19 @@ from moetune.kernels import checks
 from moetune.kernels.call import LayerCall
 from moetune.kernels.jit.direct import direct_down, direct_up
 from moetune.kernels.launcher import launch
+from moetune.kernels.projection import Extras
 from moetune.spec.sizes import cdiv, power_of_two
 from moetune.targets.native.config import GemmConfig
 
 _MAX_SLOTS = 8  # routes of one token that a program multiplies side by side
 
 
-def _settings(call: LayerCall, weights: Tensor, config: GemmConfig) -> dict[str, int]:
-    experts, _, depth = weights.shape
+def _settings(
+    call: LayerCall, weights: Tensor, extras: Extras, config: GemmConfig
+) -> dict[str, int | str]:
+    experts, depth = len(weights), weights.shape[2] * call.weights.per_element
     return {
+        **extras.constants(call.weights),
         "E": experts,
         "K": depth,
         "TOP_K": call.routes.ids.shape[1],
@@ -28,15 +32,15 @@ def _settings(call: LayerCall, weights: Tensor, config: GemmConfig) -> dict[str,
 
 def launch_up(call: LayerCall, position: Tensor | None, config: GemmConfig) -> Tensor:
     """The activated rows [routes, F]: at `position`, or with none in the order of the routes."""
-    hidden, routes, weights = call.hidden, call.routes, call.w_up
-    count, ffn, width = routes.ids.numel(), call.w_down.shape[2], config.width(call.gated)
+    hidden, routes, weights, extras = call.hidden, call.routes, call.w_up, call.up_extras
+    count, ffn, width = routes.ids.numel(), call.ffn, config.width(call.gated)
     out = hidden.new_empty((count, ffn))
     launch(
         direct_up, count * cdiv(ffn, width),
-        hidden, weights, out, call.w_up_scale, position, *routes.arguments, count,
+        hidden, weights, out, call.w_up_scale, *extras.tensors, position, *routes.arguments, count,
         hidden.stride(0), *weights.stride(),
         N=ffn, ACTIVATION=call.activation, GATED=call.gated, WIDTH=width,
-        **_settings(call, weights, config),
+        INTERLEAVED=extras.interleaved, **_settings(call, weights, extras, config),
     )  # fmt: skip
     return out
 
@@ -50,8 +54,9 @@ def launch_down(
     width = config.block_n // slots
     launch(
         direct_down, tokens * cdiv(out.shape[1], width),
-        activated, weights, out, call.w_down_scale, position, *call.routes.arguments,
-        call.topk_weights, call.scale, tokens, *weights.stride(),
-        N=out.shape[1], SLOTS=slots, WIDTH=width, **_settings(call, weights, config),
+        activated, weights, out, call.w_down_scale, *call.down_extras.tensors, position,
+        *call.routes.arguments, call.topk_weights, call.scale, tokens, *weights.stride(),
+        N=out.shape[1], SLOTS=slots, WIDTH=width,
+        **_settings(call, weights, call.down_extras, config),
     )  # fmt: skip
     return out

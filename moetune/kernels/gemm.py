@@ -10,6 +10,7 @@ from moetune.kernels import checks
 from moetune.kernels.jit.gemm import grouped_gemm
 from moetune.kernels.jit.rows import finish_splits
 from moetune.kernels.launcher import launch
+from moetune.kernels.projection import NO_EXTRAS, Extras
 from moetune.kernels.quantize import FP8
 from moetune.kernels.schedule import Routes, max_tiles
 from moetune.kernels.triton_api import INTERPRETED, can_build_hopper, hopper_kernel
@@ -44,6 +45,7 @@ class Gemm(NamedTuple):
     destinations: Tensor | None = None  # each row's token and weight; c is then the zeroed output
     span: int | None = None  # in a scatter: column tiles to finish for all experts at a time
     zeroes: bool = False  # whether to zero the rows of c that no tile has
+    extras: Extras = NO_EXTRAS  # of b; only the portable kernel takes them
 
 
 def _describable(tensor: Tensor) -> bool:
@@ -56,9 +58,9 @@ def _describable(tensor: Tensor) -> bool:
 def _describe_weights(gemm: Gemm, config: GemmConfig) -> TensorDescriptor | None:
     b = gemm.b
     if b.stride(2) == 1:
-        block = [1, config.width(gemm.gated), config.block_k]
-    elif gemm.gated or b.dtype == FP8:
-        # The up half may start off TMA's 16-byte grid, and tensor cores take FP8 only along K.
+        block = [1, config.width(gemm.gated), config.block_k // gemm.weights.per_element]
+    elif gemm.gated or gemm.weights.scaled:
+        # The up half may start off TMA's 16-byte grid, and quantised weights lie along K.
         return None
     else:
         b, block = b.transpose(1, 2), [1, config.block_k, config.block_n]
@@ -136,7 +138,9 @@ def launch_gemm(gemm: Gemm, config: GemmConfig, device: Device) -> None:
     """The config must be `runnable`. Strides that TMA cannot serve are loaded through pointers."""
     a, b, c, tiles = gemm[:4]
     rows, width = len(c if gemm.destinations is None else a), c.shape[1] // config.splits
-    experts, _, depth = b.shape
+    experts, depth = len(b), b.shape[2] * gemm.weights.per_element
+    if gemm.extras.interleaved:  # a gate row lies beside its up row, so one product gives both
+        gemm, width = gemm._replace(gated=False), 2 * width
     inline = isinstance(tiles, Routes)
     tiles_m = rows if inline else max_tiles(rows, experts, config.block_m)
     programs = tiles_m * cdiv(width, config.width(gemm.gated)) * config.splits
@@ -160,12 +164,14 @@ def launch_gemm(gemm: Gemm, config: GemmConfig, device: Device) -> None:
     launch(
         grouped_gemm, programs,
         a_described or a, b_described or b, c, gemm.a_scale, gemm.b_scale, gemm.c_scale,
-        gemm.destinations, gemm.span, *schedule, rows, gemm.position, a.stride(0), *b.stride(),
+        *gemm.extras.tensors, gemm.destinations, gemm.span, *schedule, rows, gemm.position,
+        a.stride(0), *b.stride(),
         E=experts, N=width, K=depth, TOP_K=gemm.top_k, ACTIVATION=gemm.activation, GATED=gemm.gated,
         BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_K=config.block_k,
         A_TMA=a_described is not None, B_TMA=b_described is not None, B_K_MAJOR=b.stride(2) == 1,
         SWAP=bool(config.swap), PERSISTENT=persistent, SPLITS=config.splits,
-        EVICTION=gemm.eviction, ZEROES=gemm.zeroes,
+        EVICTION=gemm.eviction, ZEROES=gemm.zeroes, INTERLEAVED=gemm.extras.interleaved,
+        **gemm.extras.constants(gemm.weights),
         num_warps=config.warps, num_stages=config.stages, **checks.dependent_launch(device),
     )  # fmt: skip
 

@@ -45,8 +45,13 @@ def plan_call(call: LayerCall, config: Config) -> LayerPlan:
         Batch.of(call.routes.ids.numel()),
         call.gated,
         call.weights,
-        bool(asked.up.specialized) and hopper_serves_up(call.hidden, call.w_up),
+        bool(asked.up.specialized)
+        and call.up_extras.bias is None
+        and not call.up_extras.interleaved
+        and hopper_serves_up(call.hidden, call.w_up),
         bool(asked.down.specialized)
+        and call.down_extras.bias is None
         and hopper_serves_down(call.hidden, call.w_down, bool(asked.down.scatter)),
+        call.up_extras.interleaved,
     )
     return plan_layer(problem, config, call.device)

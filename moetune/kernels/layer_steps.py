@@ -76,7 +76,7 @@ class _Run:
 
     def up(self) -> None:
         plan, call = self.plan, self.call
-        size, scales = (self.route_count, call.w_down.shape[2]), None
+        size, scales = (self.route_count, call.ffn), None
         if plan.up_quantizes:
             activated, scales = new_quantized(*size, call.weights, call.hidden)
         else:
@@ -97,6 +97,7 @@ class _Run:
             a_scale=self.scales,
             b_scale=call.w_up_scale,
             c_scale=scales,
+            extras=call.up_extras,
         )
         launch_whole(gemm, plan.up, call.device)
         self.rows, self.scales = activated, scales
@@ -141,6 +142,7 @@ class _Run:
             eviction="evict_last" if held else "",
             destinations=self.destinations,
             span=span,
+            extras=call.down_extras,
         )
         launch_gemm(gemm, self.plan.down, call.device)
         self.rows, self.scales = into, None

@@ -52,6 +52,7 @@ class LayerProblem(NamedTuple):
     # Whether the Hopper kernel can be built here, and can address that GEMM's tensors.
     hopper_serves_up: bool
     hopper_serves_down: bool
+    interleaved: bool = False  # gate and up rows alternate
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,9 @@ def runnable(
         if hopper_serves:
             return config
         config = portable(config, weights)
-    if weights.scale_block is not None:
+    if weights.activation_group is not None:
         # The weights of one matrix instruction must have one scale.
-        widest = weights.scale_block[0] * (2 if gated and config.splits == 1 else 1)
+        widest = weights.activation_group * (2 if gated and config.splits == 1 else 1)
         if config.block_n > widest:
             return replace(config, block_n=widest)
     return config
@@ -96,13 +97,15 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
     # The Hopper kernel needs a tile table.
     up = runnable(layer.up, weights, problem.hopper_serves_up and not inline, problem.gated)
     down = runnable(layer.down, weights, problem.hopper_serves_down and not inline)
+    if problem.interleaved:  # the kernel that adds a split's parts expects the gate columns first
+        up = replace(up, splits=1)
 
     # The direct kernels widen the weights instead of quantising the activations.
     group = weights.activation_group
-    up_reads_fp8 = group is not None and not up.direct
-    down_reads_fp8 = group is not None and not down.direct
+    up_reads_fp8 = weights.fp8_activations and not up.direct
+    down_reads_fp8 = weights.fp8_activations and not down.direct
     sorts = not inline and not (up.direct and down.direct)
-    sort_quantizes = sorts and up_reads_fp8 and bool(layer.sched.quantize)
+    sort_quantizes = sorts and up_reads_fp8 and group is not None and bool(layer.sched.quantize)
     # A tile can find a group's scale only if it holds the whole group.
     whole_groups = bool(up.specialized) or (up.width(problem.gated) == group and up.splits == 1)
     up_quantizes = down_reads_fp8 and whole_groups and not up.direct
@@ -123,7 +126,7 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
         sort_quantizes=sort_quantizes,
         up_quantizes=up_quantizes,
         # Only the combine or the scatter lets go of the tokens again.
-        may_pin=sorts and not down.direct and group is None,
+        may_pin=sorts and not down.direct and not weights.fp8_activations,
         keeps_results=not inline and Step.COMBINE in steps and down.splits == 1,
     )
 

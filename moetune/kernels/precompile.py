@@ -15,6 +15,7 @@ from moetune.kernels.launcher import Launch, listing_launches
 from moetune.kernels.layer import plan_call
 from moetune.kernels.layer_steps import run_plan
 from moetune.kernels.packing import pack
+from moetune.kernels.projection import Extras
 from moetune.kernels.triton_api import INTERPRETED, missing_binary
 from moetune.spec import Config, Device
 
@@ -38,7 +39,17 @@ def without_memory(call: LayerCall) -> LayerCall:
         ids=call.routes.ids.to("meta"), expert_map=_stand_in(call.routes.expert_map)
     )
     stand_ins = {name: _stand_in(tensor) for name, tensor in tensors.items()}
-    return call._replace(**stand_ins)._replace(routes=routes, out=None)  # type: ignore[arg-type]
+    return call._replace(**stand_ins)._replace(  # type: ignore[arg-type]
+        routes=routes,
+        out=None,
+        up_extras=_extras_like(call.up_extras),
+        down_extras=_extras_like(call.down_extras),
+    )
+
+
+def _extras_like(extras: Extras) -> Extras:
+    zero, factor, bias = map(_stand_in, extras.tensors)
+    return Extras(zero, factor, bias, extras.interleaved)
 
 
 def layer_launches(like: LayerCall, tokens: int, config: Config) -> list[Launch]:

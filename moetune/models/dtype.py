@@ -7,7 +7,14 @@ from typing import Any
 
 from moetune.errors import InputError
 from moetune.spec import Key, check_choice
-from moetune.weights import BLOCK_FP8, Quantization, announced_format, dtype_name, dtypes
+from moetune.weights import (
+    CHANNEL_FP8,
+    TENSOR_FP8,
+    Quantization,
+    announced_format,
+    dtype_name,
+    dtypes,
+)
 
 DEFAULT_DTYPE: str = Key._field_defaults["dtype"]
 
@@ -19,28 +26,21 @@ _WEIGHTS_ONLY_METHODS = ("awq", "gptq", "moe_wna16", "auto-round")
 FP8_WORD = "fp8_w8a8"
 PER_CHANNEL = "_per_channel"
 _MEANINGS = {
-    FP8_WORD: "FP8 with per-tensor scales (for vLLM, also per-channel ones)",
-    FP8_WORD + PER_CHANNEL: "FP8 with per-channel scales",
     FP8_WORD + "_block": "FP8 in blocks that do not fit the layer as moetune's do",
     "fp8_w8a16": "FP8 weights with 16-bit activations",
     "float8": "FP8 with per-tensor scales",
     "int8_w8a8": "int8 weights and activations",
     "int8_w8a16": "int8 weights",
-    "int4_w4a16": "int4 weights",
-    "mxfp4": "MXFP4",
-    "nvfp4": "NVFP4",
+    "int4_w4a16": "int4 weights in groups that it does not name",
     "float32": "32-bit floats",
 }
-_OTHER_NAMES = {
-    "fp8_tensor": FP8_WORD,
-    "fp8_channel": FP8_WORD + PER_CHANNEL,
-    **{f"int4_g{group}": "int4_w4a16" for group in (32, 64, 128)},
-}
+# The engines' words that leave no doubt of the format.
+_FORMAT_OF_WORD = {FP8_WORD: TENSOR_FP8.name, FP8_WORD + PER_CHANNEL: CHANNEL_FP8.name}
 
 
 @dataclass(frozen=True)
 class _Scheme(Quantization):
-    per_channel: bool = False
+    oddity: str = ""  # what keeps moetune from running it, although its numbers are a format's
 
 
 def unsupported(subject: str, scheme: str) -> InputError:
@@ -50,23 +50,19 @@ def unsupported(subject: str, scheme: str) -> InputError:
     )
 
 
-def check_tunable(dtype: str) -> None:
-    """Refuse, by its meaning if that is known, a word that is not a weight format's name."""
+def format_meant(dtype: str) -> str:
+    """The name of the weight format. Any other word is refused, by its meaning if that is known."""
+    dtype = _FORMAT_OF_WORD.get(dtype, dtype)
     words = [word for word in _MEANINGS if dtype.startswith(word)]
     if words and dtype not in dtypes():
         raise unsupported("the layer", f"{dtype}, which is {_MEANINGS[max(words, key=len)]}")
     check_choice("dtype", dtype, dtypes())
-
-
-def typed_dtype(text: str) -> str:
-    """What `--dtype` says, in the one spelling that the rest of moetune uses."""
-    name = dtype_name(text)
-    return name if name in dtypes() else _OTHER_NAMES.get(name, name)
+    return dtype
 
 
 def is_fp8(dtype: str) -> bool:
     """Whether the engines' scripts would call it `fp8_w8a8`."""
-    return dtype.startswith((FP8_WORD, BLOCK_FP8.name, "float8"))
+    return dtype.startswith(("fp8_", "float8")) and not dtype.startswith("fp8_w8a16")
 
 
 def weight_dtype(fields: Mapping[str, Any], subject: str) -> str:
@@ -89,10 +85,8 @@ def quantization_config(fields: Mapping[str, Any]) -> Any:
 
 
 def _name(scheme: _Scheme) -> str | None:
-    if found := announced_format(scheme):
+    if not scheme.oddity and (found := announced_format(scheme)):
         return found.name
-    if scheme.number in ("mxfp4", "nvfp4"):
-        return scheme.number
     if scheme.number not in ("fp8", "int8", "int4"):
         return None
     if scheme.weights_only:  # a group size is in no file's name
@@ -136,8 +130,24 @@ def _quantizations(fields: Mapping[str, Any], subject: str) -> set[_Scheme]:
     number = method if _NUMBER_TYPE.fullmatch(method) else f"int{bits}" if bits else ""
     if method == "blockwise_int8":
         number = "int8"
-    block = _block(config.get("weight_block_size"), config.get("group_size"), subject)
-    return {_Scheme(method, number, block, method in _WEIGHTS_ONLY_METHODS)}
+    group_size = config.get("group_size") or config.get("q_group_size")
+    block = _block(config.get("weight_block_size"), group_size, subject)
+    # FBGEMM's FP8 has a scale for each row, and says so nowhere.
+    per_channel = method == "fbgemm_fp8"
+    number = "fp8" if per_channel else number
+    weights_only, oddity = method in _WEIGHTS_ONLY_METHODS, _oddity(config, block)
+    return {_Scheme(method, number, block, weights_only, per_channel, oddity)}
+
+
+def _oddity(settings: dict[str, Any], block: tuple[int, int] | None) -> str:
+    """Of a whole config, or of the weights of one of compressed-tensors' groups."""
+    # The columns of a group are then scattered over the row.
+    by_gptq = settings.get("desc_act") and not settings.get("static_groups")
+    if block and (by_gptq or settings.get("actorder") in ("group", "dynamic", True)):
+        return "in grouped act-order"
+    version = str(settings.get("version") or "gemm").lower()
+    is_awq = str(settings.get("quant_method")).lower() == "awq"
+    return f"in the {version[:20]} layout" if is_awq and not version.endswith("gemm") else ""
 
 
 def _modelopt_algorithms(config: dict[str, Any]) -> set[str]:
@@ -155,7 +165,7 @@ def _modelopt_algorithms(config: dict[str, Any]) -> set[str]:
 def _of_modelopt(algorithm: str) -> _Scheme:
     if algorithm.upper() == "FP8_PER_CHANNEL_PER_TOKEN":
         return _Scheme("modelopt", "fp8", per_channel=True)
-    return _Scheme("modelopt", algorithm.lower())
+    return _Scheme("modelopt", algorithm.lower().removeprefix("w4a16_"))
 
 
 def _of_group(method: str, group: dict[str, Any], subject: str) -> _Scheme:
@@ -169,7 +179,8 @@ def _of_group(method: str, group: dict[str, Any], subject: str) -> _Scheme:
         weights_only = not group["input_activations"]
     else:
         weights_only = number == "int4" or (number == "int8" and block is not None)
-    return _Scheme(method, number, block, weights_only, weights.get("strategy") == "channel")
+    per_channel = weights.get("strategy") == "channel"
+    return _Scheme(method, number, block, weights_only, per_channel, _oddity(weights, block))
 
 
 def _block(sides: object, group_size: object, subject: str) -> tuple[int, int] | None:
@@ -199,7 +210,8 @@ def _describe(scheme: _Scheme) -> str:
         text += f" in blocks of {list(scheme.block)}"
     elif re.fullmatch(r"(fp|int)8", scheme.number):
         text += f" with per-{'channel' if scheme.per_channel else 'tensor'} scales"
-    return text + (" with 16-bit activations" if scheme.weights_only else "")
+    text += " with 16-bit activations" if scheme.weights_only else ""
+    return f"{text} {scheme.oddity}".rstrip()
 
 
 def _objects(value: object) -> dict[str, dict[str, Any]]:

@@ -12,7 +12,7 @@ from moetune.models.shard import fused_in
 from moetune.targets import get_target
 from moetune.targets.table_files import MissingTable
 from moetune.targets.table_owners import table_owners
-from moetune.weights import dtypes
+from moetune.weights import BLOCK64_FP8
 
 
 def leads_away(flag: str, table: MissingTable) -> InputError:
@@ -64,7 +64,7 @@ def _dtype(asked: str | None, table: MissingTable, model: Model | None) -> str:
 
 
 def _reads(table: MissingTable, dtype: str) -> bool:
-    if dtype in table.dtypes or dtype in dtypes():
+    if dtype in (*table.dtypes, *get_target(table.target).dtypes, BLOCK64_FP8.name):
         return dtype in table.dtypes
     return table_owners()[table.target].imported_as(table.width, dtype) == table.imported_as
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from moetune.errors import InputError
-from moetune.models.dtype import DEFAULT_DTYPE, check_tunable
+from moetune.models.dtype import DEFAULT_DTYPE, format_meant
 from moetune.spec import Shape, rank_share
 
 SIZE_FLAGS = {"experts": "--experts", "top_k": "--top-k", "hidden": "--hidden", "ffn": "--ffn"}
@@ -52,6 +52,4 @@ class PartialShape:
         return shape.in_variant(self.ep_size or 1)
 
     def complete(self) -> Shape:
-        shape, dtype = self.sizes(), self.dtype or DEFAULT_DTYPE
-        check_tunable(dtype)
-        return replace(shape, dtype=dtype)
+        return replace(self.sizes(), dtype=format_meant(self.dtype or DEFAULT_DTYPE))

@@ -83,15 +83,15 @@ def _model_dtype(model: Model, target: Target) -> str:
 
 def _check_blocks(model: Model, layer: PartialShape, target: Target) -> None:
     """Refuse a split that cuts through a block of scales, unless the server can mend that."""
-    if layer.dtype not in dtypes():
+    if layer.dtype not in target.dtypes:
         return
     shape = layer.complete()
     if target.sharding.loads_scales(model, shape):
         return
     advice = "use a smaller --tp, or expert parallelism"
-    for name in table_owners():
-        if get_target(name).sharding.loads_scales(model, shape):
-            advice += f"; --target {name} splits the blocks"
+    for engine in map(get_target, table_owners()):
+        if shape.dtype in engine.dtypes and engine.sharding.loads_scales(model, shape):
+            advice += f"; --target {engine.name} splits the blocks"
     method = f" from {model.quant_method}" if model.quant_method else ""
     raise InputError(
         f"the expert width on each rank, {shape.ffn}, does not divide into {shape.dtype}'s blocks"

@@ -126,9 +126,10 @@ def _draw_matrices(shape: Shape, rows: int, columns: int, draws: Draws) -> _Matr
     import torch
 
     weights, std = shape.weights, columns**-0.5
-    if weights.scale_block is None:
+    block = weights.sharing_a_scale(rows, columns)
+    if block is None:
         return weights.quantize(draws.normal(shape.experts, rows, columns, std=std))
-    block_rows, block_columns = weights.scale_block
+    block_rows, block_columns = block
     step = max(1, _QUANTIZE_ELEMENTS // (rows * columns))
     values, scales = [], []
     for first in range(0, shape.experts, step):

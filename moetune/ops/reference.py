@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from moetune.spec import CLAMPED_SWIGLUS
 from moetune.weights import BLOCK_FP8, FP32, WeightFormat
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -112,6 +113,20 @@ def _matrix(weights: WeightFormat, values: Tensor, scales: Tensor | None, expert
     return weights.dequantize(values[expert], None if scales is None else scales[expert])
 
 
+def _activate(x: Tensor, activation: str, limit: float | None) -> Tensor:
+    if activation.endswith("_no_mul"):
+        return _ACTIVATIONS[activation.removesuffix("_no_mul")](x)
+    gate, up = x.chunk(2, dim=1)
+    limit = limit or CLAMPED_SWIGLUS.get(activation, math.inf)
+    up = up.clamp(-limit, limit)
+    if activation == "swiglu_step":
+        return functional.silu(gate).clamp(max=limit) * up
+    gate = gate.clamp(max=limit)
+    if activation == "swiglu_oai":
+        return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+    return _ACTIVATIONS[activation](gate) * up
+
+
 def fused_experts(
     hidden: Tensor,
     w_up: Tensor,
@@ -126,11 +141,12 @@ def fused_experts(
     w_up_scale: Tensor | None = None,
     w_down_scale: Tensor | None = None,
     weights: WeightFormat | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
 ) -> Tensor:
     """The default format is the one that the public op takes: floats, or with scales block FP8."""
     weights = weights or (FP32 if w_up_scale is None else BLOCK_FP8)
     experts, top_k = len(w_up), topk_ids.shape[1]
-    function = _ACTIVATIONS[activation.removesuffix("_no_mul")]
     ids = _local_ids(topk_ids, experts, expert_map)
     order = ids.argsort(stable=True)
     sizes = torch.bincount(ids, minlength=experts + 1).tolist()
@@ -141,13 +157,9 @@ def fused_experts(
     for expert in range(experts):
         if sizes[expert]:
             x = inputs[tokens[expert]] @ _matrix(weights, w_up, w_up_scale, expert).T
-            if activation.endswith("_no_mul"):
-                x = function(x)
-            else:
-                gate, up = x.chunk(2, dim=1)
-                if limit is not None:
-                    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-                x = function(gate) * up
+            x = _activate(x if up_bias is None else x + up_bias[expert], activation, limit)
             x = x @ _matrix(weights, w_down, w_down_scale, expert).T
+            if down_bias is not None:
+                x += down_bias[expert]
             out.index_add_(0, tokens[expert], x * shares[expert])
     return out * scale

@@ -21,6 +21,7 @@ from moetune.spec.evidence import Entry, Origin, Run, Status, Toolchain, Trial
 from moetune.spec.key import Key
 from moetune.spec.shape import (
     ACTIVATIONS,
+    CLAMPED_SWIGLUS,
     DEFAULT_TOKENS,
     EXPERTS,
     GROUPED_MM,
@@ -45,6 +46,7 @@ TARGETS = ("native", "vllm", "sglang")
 
 __all__ = [
     "ACTIVATIONS",
+    "CLAMPED_SWIGLUS",
     "DEFAULT_TOKENS",
     "DTYPES",
     "EXPERTS",

@@ -16,6 +16,9 @@ ACTIVATIONS = (
     "silu", "gelu", "gelu_tanh", "relu2",
     "silu_no_mul", "gelu_no_mul", "gelu_tanh_no_mul", "relu2_no_mul",
 )  # fmt: skip
+# Gated functions that the kernels also run, and each one's usual limit. No key names them: they
+# have the GEMMs of gated SiLU, and take its configs.
+CLAMPED_SWIGLUS = {"swiglu_oai": 7.0, "swiglu_step": 7.0}
 DEFAULT_TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
 
 MAX_EP_SIZE = 64  # more ranks than this share its rows

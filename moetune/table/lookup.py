@@ -284,7 +284,7 @@ def _from_rule(key: Key, device: Device | None, why: str) -> Answer:
     target = get_target(key.target)
     target.check_op(key.op)
     if key.dtype not in dtypes():
-        known = ", ".join(dtypes())
+        known = ", ".join(target.dtypes)
         raise InputError(f"{why}; for a default, dtype must be one of {known}, not {key.dtype!r}")
     shape, caveat = assumed_shape(key), ""
     try:

@@ -84,5 +84,6 @@ def pipeline_bytes(
     for every stage. Otherwise the last stage lies in registers.
     """
     buffers = tile.stages if in_place else max(tile.stages - 1, 1)
-    stage_bytes = (tile.block_m + tile.block_n) * tile.block_k * weights.bits // 8
+    step_bits = tile.block_m * weights.operand_bits + tile.block_n * weights.bits
+    stage_bytes = step_bits * tile.block_k // 8
     return buffers * (stage_bytes + scale_bytes)

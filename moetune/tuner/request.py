@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moetune.errors import InputError
-from moetune.models.dtype import typed_dtype
 from moetune.models.partial_shape import PartialShape
 from moetune.spec import MAX_TOKENS, Shape, check_choice, check_size
 from moetune.targets import NATIVE, Target, get_target
+from moetune.weights import dtype_name
 
 SAMPLERS = ("model", "tpe", "random", "grid")
 MAX_TOKEN_COUNTS = 256
@@ -132,7 +132,7 @@ def parse_shape(text: str, ep_size: int = 1) -> Shape:
     if len(sizes) != 4 or len(words) > 6:
         raise InputError(f"a shape must be E,TOP_K,H,F[,DTYPE[,ACTIVATION]], not {text!r}")
     experts, top_k, hidden, ffn = sizes
-    dtype = typed_dtype(words[4]) if len(words) > 4 else None
+    dtype = dtype_name(words[4]) if len(words) > 4 else None
     activation = words[5] if len(words) > 5 else None
     layer = PartialShape(experts, top_k, hidden, ffn, dtype, activation, ep_size=ep_size)
     return layer.as_keyed().complete()

@@ -3,14 +3,23 @@
 from moetune.errors import InputError
 from moetune.weights.base import Quantization, WeightFormat
 from moetune.weights.dense import BF16, FP16, FP32
+from moetune.weights.fp4 import MXFP4, NVFP4
 from moetune.weights.fp8_block import BLOCK64_FP8, BLOCK_FP8
+from moetune.weights.fp8_rows import CHANNEL_FP8, TENSOR_FP8
+from moetune.weights.int4 import INT4
 
 __all__ = [
     "BF16",
     "BLOCK64_FP8",
     "BLOCK_FP8",
+    "BUILT_IN",
+    "CHANNEL_FP8",
     "FP16",
     "FP32",
+    "INT4",
+    "MXFP4",
+    "NVFP4",
+    "TENSOR_FP8",
     "Quantization",
     "WeightFormat",
     "announced_format",
@@ -20,7 +29,8 @@ __all__ = [
     "weight_format",
 ]
 
-_FORMATS: dict[str, WeightFormat] = {one.name: one for one in (BF16, FP16, BLOCK_FP8, BLOCK64_FP8)}
+BUILT_IN = (BF16, FP16, BLOCK_FP8, BLOCK64_FP8, CHANNEL_FP8, TENSOR_FP8, *INT4, MXFP4, NVFP4)
+_FORMATS: dict[str, WeightFormat] = {one.name: one for one in BUILT_IN}
 
 
 def register(weights: WeightFormat) -> None:

@@ -16,6 +16,7 @@ class Quantization:
     number: str = ""  # the type of one weight, such as "fp8" or "int4"; empty if it is not said
     block: tuple[int, int] | None = None  # the rows and columns that share a scale
     weights_only: bool = False  # the activations stay in 16 bits
+    per_channel: bool = False  # with no blocks: each row has a scale, not each matrix
 
 
 class WeightFormat(ABC):
@@ -30,7 +31,12 @@ class WeightFormat(ABC):
     storage_dtype: str  # torch's name for the type of the tensor that holds the weights
     token_dtype: str  # and for the type of the tokens with which the format is tuned
     scale_block: tuple[int, int] | None = None  # the rows and columns that share a scale
-    activation_group: int | None = None  # if activations become FP8: the columns to a scale
+    scales_rows: bool = False  # instead of blocks: whole rows do, of weights and FP8 activations
+    scale_dtypes: tuple[str, ...] = ("float32",)  # torch's names for the types of the scales
+    activation_group: int | None = None  # if activations become FP8 in groups: a group's columns
+    code: str = ""  # if the kernels unpack and widen the weights: how, in jit/packed.py
+    takes_zeros: bool = False  # whether a checkpoint may have a zero point beside each scale
+    takes_global_scale: bool = False  # or one more scale, for a whole matrix
     tolerance: float  # the largest `output_error` of a layer that counts as right
 
     @property
@@ -41,7 +47,25 @@ class WeightFormat(ABC):
     @property
     def scaled(self) -> bool:
         """Whether the weights come with a tensor of scales."""
-        return self.scale_block is not None
+        return self.scale_block is not None or self.scales_rows
+
+    @property
+    def per_element(self) -> int:
+        """How many weights one element of their tensor holds."""
+        return 8 // self.bits if self.code else 1
+
+    @property
+    def fp8_activations(self) -> bool:
+        return self.activation_group is not None or self.scales_rows
+
+    @property
+    def operand_bits(self) -> int:
+        """Of an activation, and of a weight as a matrix instruction takes it."""
+        return 16 if self.code else self.bits
+
+    def sharing_a_scale(self, rows: int, columns: int) -> tuple[int, int] | None:
+        """How many rows and columns of such a matrix do."""
+        return self.scale_block
 
     def scale_shape(self, experts: int, rows: int, columns: int) -> tuple[int, ...] | None:
         """Of the scales of such weights, if they have any."""
@@ -52,7 +76,7 @@ class WeightFormat(ABC):
     @property
     def flops_multiple(self) -> int:
         """The rate of its matrix instructions over that of the 16-bit ones."""
-        return 2 if self.activation_group else 1
+        return 2 if self.fp8_activations else 1
 
     def announced_by(self, quantization: Quantization) -> bool:
         """Whether a checkpoint with this quantisation has its experts in this format."""

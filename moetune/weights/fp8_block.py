@@ -9,15 +9,16 @@ if TYPE_CHECKING:
 
 FP8_BLOCK = 128
 FP8_LARGEST = 448.0
+# Rounding the activations to FP8 puts a correct layer's worst row up to 0.07 off. A kernel that
+# reads wrong scales is over 0.5 off.
+FP8_TOLERANCE = 0.15
 
 
 class BlockFp8(WeightFormat):
     bits = 8
     storage_dtype = "float8_e4m3fn"
     token_dtype = "bfloat16"
-    # Rounding the activations to FP8 puts a correct layer's worst row up to 0.07 off. A kernel
-    # that reads wrong scales is over 0.5 off.
-    tolerance = 0.15
+    tolerance = FP8_TOLERANCE
 
     def __init__(self, name: str, side: int) -> None:
         self.name, self._side = name, side

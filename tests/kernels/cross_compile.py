@@ -6,6 +6,7 @@ A script, because a process that has the interpreter switched on cannot compile.
 import json
 import random
 import sys
+from itertools import product
 
 import torch
 
@@ -52,6 +53,18 @@ def build_layers(device, kernels):
         assert launched <= covered, f"the revision of {config} misses {launched - covered}"
 
 
+def build_other_formats(device):
+    """With gpt-oss's biases and activation, as a tile and, where that is the default, directly."""
+    dtypes = ["bf16", "int4_g64", "mxfp4", "nvfp4"] + ["fp8_channel"] * (device.capability >= 89)
+    for dtype, tokens in product(dtypes, (1, 256) if device.capability == 90 else (256,)):
+        shape = Shape(32, 4, 2880, 2880, dtype)
+        config = rules.default_config(device, shape, tokens)
+        call_layer(shape, tokens, config, extras=True, activation="swiglu_oai")
+    if device.capability == 90:  # the Hopper kernel has no biases, but it has the activation
+        shape = Shape(128, 8, 2048, 768)
+        call_layer(shape, 64, rules.default_config(device, shape, 4096), activation="swiglu_step")
+
+
 def build_stages(device):
     ids = empty(500, 8, dtype=torch.int64)
     topk.fused_topk(empty(5, 160), 6)
@@ -67,6 +80,7 @@ if __name__ == "__main__":
     device = next(device for device in CATALOGUE if device.arch == sys.argv[1])
     with compiling_for(device) as kernels:
         build_layers(device, kernels)
+        build_other_formats(device)
         build_stages(device)
     code = "".join(kernel.asm["ptx" if device.capability else "amdgcn"] for kernel in kernels)
     found = {

@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from moetune.kernels import checks, layer
+from moetune.kernels.projection import Extras
 from moetune.kernels.triton_api import OfflineDriver
 
 ROOT = Path(__file__).parents[2]
@@ -61,23 +62,37 @@ def compiling_for(device):
         yield kernels
 
 
-def call_layer(shape, tokens, config):
-    fp8 = shape.dtype == "fp8_block"
-    dtype = torch.float16 if shape.dtype == "fp16" else torch.bfloat16
-    sizes = [
-        (shape.experts, shape.up_width, shape.hidden),
-        (shape.experts, shape.hidden, shape.ffn),
-    ]
-    scales = [
-        empty(e, n // 128, k // 128, dtype=torch.float32) if fp8 else None for e, n, k in sizes
-    ]
+def call_layer(shape, tokens, config, extras=False, activation=None):
+    """With `extras`, the layer has biases, and whatever else its format may have."""
+    weights, experts = shape.weights, shape.experts
+    dtype = getattr(torch, weights.token_dtype)
+
+    def projection(rows, columns):
+        values = weights.storage_dtype, (experts, rows, columns // weights.per_element)
+        scales = weights.scale_dtypes[0], weights.scale_shape(experts, rows, columns)
+        values, scales = (
+            size and empty(*size, dtype=getattr(torch, kind)) for kind, size in (values, scales)
+        )
+        zero = empty(*scales.shape, dtype=torch.uint8) if weights.takes_zeros else None
+        factor = empty(experts, dtype=torch.float32) if weights.takes_global_scale else None
+        more = Extras(zero, factor, empty(experts, rows, dtype=dtype))
+        return values, scales, more if extras else Extras()
+
+    w_up, up_scale, up_extras = projection(shape.up_width, shape.hidden)
+    w_down, down_scale, down_extras = projection(shape.hidden, shape.ffn)
+    if extras and not weights.scaled:  # as transformers holds gpt-oss
+        w_up, up_extras = w_up.mT.contiguous().mT, up_extras._replace(interleaved=True)
     layer.fused_experts(
         empty(tokens, shape.hidden, dtype=dtype),
-        *(empty(*size, dtype=FP8 if fp8 else dtype) for size in sizes),
+        w_up,
+        w_down,
         empty(tokens, shape.top_k, dtype=torch.float32),
         empty(tokens, shape.top_k, dtype=torch.int32),
         config,
-        activation=shape.activation,
-        w_up_scale=scales[0],
-        w_down_scale=scales[1],
+        activation=activation or shape.activation,
+        w_up_scale=up_scale,
+        w_down_scale=down_scale,
+        weights=weights,
+        up_extras=up_extras,
+        down_extras=down_extras,
     )

@@ -12,13 +12,13 @@ SGLANG = "Using default MoE config. Config file not found at /lib/sglang/srt/lay
 @pytest.mark.parametrize(
     ("engine", "ending", "ffn", "meaning"),
     [
-        ("vllm", ",dtype=fp8_w8a8", 256, "per-tensor"),
+        ("vllm", ",dtype=fp8_w8a8", 256, "not fp8_tensor"),
         ("vllm", ",dtype=float8", 256, "per-tensor"),
         ("vllm", ",dtype=int4_w4a16", 256, "int4"),
         ("vllm", ",dtype=int4_w4a16,block_shape=[0,128]", 256, "int4"),
         ("vllm", ",dtype=mxfp8", 256, "mxfp8"),
         ("sglang", ",dtype=int4_w4a16", 512, "int4"),
-        ("sglang", ",dtype=fp8_w8a8,per_channel_quant=True", 256, "per-channel"),
+        ("sglang", ",dtype=fp8_w8a8,per_channel_quant=True", 256, "not fp8_channel"),
         ("sglang", ",dtype=int8_w8a8,block_shape=[128, 128]", 256, "int8"),
     ],
 )
@@ -36,6 +36,36 @@ def test_a_format_that_cannot_be_tuned_is_named_and_found(
     message = cli.refused("tune", line, *LACKING).splitlines()[-1]
     assert meaning in message
     assert "--dtype" not in message
+
+
+@pytest.mark.parametrize(
+    ("engine", "ending", "dtype", "ffn"),
+    [
+        ("vllm", "fp8_w8a8", "fp8_tensor", 256),
+        ("vllm", "fp8_w8a8", "fp8_channel", 256),
+        ("vllm", "int4_w4a16", "int4_g32", 256),
+        ("sglang", "fp8_w8a8,per_channel_quant=True", "fp8_channel", 256),
+        ("sglang", "int4_w4a16", "int4_g128", 512),
+    ],
+)
+def test_a_formats_own_name_finds_the_engines_table(cli, tmp_path, engine, ending, dtype, ffn):
+    table = save(tmp_path / f"{START},dtype={ending}.json", {"1": row(7)})
+    cli.json("import", "--engine", engine, table)
+    flags = [
+        "--target",
+        engine,
+        "--device",
+        "NVIDIA H200",
+        "--experts",
+        32,
+        "--tokens",
+        1,
+        *LACKING,
+    ]
+    assert cli.json("lookup", *flags, "--dtype", dtype, "--ffn", ffn)["config"] == row(7)
+    assert "nothing is stored" in cli.refused(
+        "lookup", *flags, "--dtype", dtype, "--ffn", 768 - ffn
+    )
 
 
 def test_an_old_release_is_told_by_its_path_and_keeps_its_spelling(cli):
@@ -56,7 +86,7 @@ def test_fp8_w8a8_has_the_scales_of_the_warning_or_else_one_for_each_tensor(cli)
     assert cli.json("plan", VLLM_LINE, *word)["dtype"] == "fp8_block"
     flags = [*word, "--experts", 32, "--ffn", 256, "--target", "vllm"]
     assert files(cli.json("plan", *flags, "--device", "NVIDIA H200"))["vllm"] == per_tensor
-    assert "per-tensor" in cli.refused("tune", *flags)
+    assert "not fp8_tensor" in cli.refused("tune", *flags)
 
 
 @pytest.mark.parametrize(

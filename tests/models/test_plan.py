@@ -32,6 +32,16 @@ SGLANG_LINE = (
 )
 
 
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
+AWQ = {"quant_method": "awq", "w_bit": 4, "q_group_size": 64, "version": "GEMM"}
+INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32}
+
+
+def compressed(weights, activations=None):
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+
+
 def sizes(plan):
     return plan["experts"], plan["top_k"], plan["hidden"], plan["ffn"]
 
@@ -113,6 +123,45 @@ def test_fields_are_found_by_alias_at_any_level(cli, model, config, expected):
 def test_dtype_and_activation(cli, model, fields, dtype, activation):
     plan = cli.json("plan", *model({**BASE, **fields}))
     assert (plan["dtype"], plan["activation"]) == (dtype, activation)
+
+
+FLOAT8 = {"type": "float", "num_bits": 8}
+
+
+@pytest.mark.parametrize(
+    ("quantization", "fields", "dtype"),
+    [
+        ({"quant_method": "fp8", "activation_scheme": "static"}, {}, "fp8_tensor"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, {}, "fp8_tensor"),
+        (compressed(FLOAT8 | {"strategy": "tensor"}, FLOAT8), {}, "fp8_tensor"),
+        (compressed(FLOAT8 | {"strategy": "channel"}, FLOAT8), {}, "fp8_channel"),
+        ({"quant_method": "fbgemm_fp8"}, {}, "fp8_channel"),
+        (GPTQ, {}, "int4_g128"),
+        (GPTQ | {"desc_act": True, "static_groups": True}, {}, "int4_g128"),
+        (AWQ, {}, "int4_g64"),
+        (compressed(INT4 | {"actorder": "weight"}), {}, "int4_g32"),
+        ({"quant_method": "mxfp4"}, {}, "mxfp4"),
+        (compressed(INT4 | {"type": "float"}), {}, "mxfp4"),
+        (FP8, {"expert_dtype": "fp4"}, "mxfp4"),
+        (FP8, {"model_type": "deepseek_v4"}, "mxfp4"),
+        (FP8, {"model_type": "deepseek_v4", "expert_dtype": "fp8"}, "fp8_block"),
+        (FP8 | {"moe_quant_algo": "NVFP4"}, {}, "nvfp4"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}, {}, "nvfp4"),
+        (compressed(INT4 | {"type": "float", "group_size": 16}), {}, "nvfp4"),
+    ],
+)
+def test_each_format_is_recognised_and_has_a_default(cli, model, quantization, fields, dtype):
+    flags = [*model({**BASE, **fields, "quantization_config": quantization}), "--device", H100]
+    assert cli.json("plan", *flags)["dtype"] == dtype
+    shipped = dtype == "fp8_block"
+    assert cli.json("lookup", *flags, "--tokens", 64)["match"] == ("default", "exact")[shipped]
+
+
+@pytest.mark.parametrize(
+    ("flag", "dtype"), [("--dtype=fp8_w8a8", "fp8_tensor"), ("--per-channel-quant", "fp8_channel")]
+)
+def test_the_scripts_words_for_fp8_name_formats(cli, model, flag, dtype):
+    assert cli.json("plan", *model(BASE), flag)["dtype"] == dtype
 
 
 def test_a_nested_config_inherits_the_quantisation(cli, model):
@@ -206,16 +255,17 @@ def test_model_prefix_picks_a_nested_config(cli, model):
         ({}, "--ffn 0", "ffn"),
         ({}, "--tp 4 --ep 2 --target vllm", "vLLM"),
         ({}, "--dtype int4_w4a16", "int4_w4a16"),
-        ({}, "--dtype fp8_w8a8", "per-tensor"),
-        ({}, "--per-channel-quant", "per-channel"),
         ({}, "--enforce-shared-experts-fusion", "no shared expert"),
         ({}, "--device ../../x --target sglang", "cannot be part of a file name"),
-        ({"quantization_config": {"quant_method": "mxfp4"}}, "", "mxfp4"),
+        ({"quantization_config": GPTQ | {"desc_act": True}}, "", "grouped act-order"),
+        ({"quantization_config": compressed(INT4 | {"actorder": "group"})}, "", "act-order"),
+        ({"quantization_config": compressed(INT4, {"num_bits": 8})}, "", "(4-bit) in blocks"),
+        ({"quantization_config": AWQ | {"version": "GEMV"}}, "", "the gemv layout"),
+        ({"quantization_config": GPTQ | {"bits": 8}}, "", "gptq (8-bit)"),
+        ({"quantization_config": GPTQ | {"group_size": 16}}, "", "[1, 16]"),
+        ({"quantization_config": GPTQ}, "--tp 4", "192, does not divide into int4_g128's"),
         ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "", "awq (4-bit)"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "", "per-tensor"),
         ({"quantization_config": {**FP8, "weight_block_size": [1, 32]}}, "", "[1, 32]"),
-        ({"quantization_config": {**FP8, "moe_quant_algo": "NVFP4"}}, "", "NVFP4"),
-        ({"quantization_config": FP8, "expert_dtype": "fp4"}, "", "fp4"),
     ],
 )
 def test_refusals_name_their_cause(cli, model, changes, flags, cause):

@@ -108,7 +108,7 @@ def test_kernels_that_lack_it_say_so_by_name(cli, shape, model):
     assert f"not {Int7.name}" in plan["notes"][0]
     for engine in plan["engines"].values():
         assert engine["file"] is None
-        assert f"not {Int7.name}" in engine["notes"][0]
+        assert f"reads no table for {Int7.name}" in engine["notes"][0]
     assert Int7.name in cli.refused("lookup", *LAYER, "--tokens", 8, "--dtype", Int7.name)
 
 

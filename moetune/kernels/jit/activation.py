@@ -47,14 +47,24 @@ def activate(gate, up, ACTIVATION: tl.constexpr, PTX: tl.constexpr = False):
     """activation(gate) * up, in fp32. `up` is None in a layer that is not gated.
 
     ACTIVATION is a function's name, such as "silu". After a colon it may have a limit, to which
-    both inputs are clamped first: "silu:10.0". PTX allows instructions that only NVIDIA GPUs have.
+    both inputs are clamped first: "silu:10.0". "swiglu_step" clamps the gate after SiLU instead.
+    PTX allows instructions that only NVIDIA GPUs have.
     """
+    FUNCTION: tl.constexpr = _function_of(ACTIVATION)
     LIMIT: tl.constexpr = _limit_of(ACTIVATION)
+    if FUNCTION == "swiglu_step":
+        gate = _nonlinearity(gate, "silu", PTX)
     if LIMIT > 0:
         # Unlike a minimum, these comparisons let a NaN through.
         gate = tl.where(gate > LIMIT, LIMIT, gate)
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-    result = _nonlinearity(gate, _function_of(ACTIVATION), PTX)
+    if FUNCTION == "swiglu_oai":
+        result = gate * _sigmoid(1.702 * gate, PTX)
+        up += 1
+    elif FUNCTION == "swiglu_step":
+        result = gate
+    else:
+        result = _nonlinearity(gate, FUNCTION, PTX)
     if up is not None:
         result *= up
     return result

@@ -1,8 +1,8 @@
 """The layer for a few routes, as matrix-vector products: two launches and no sort.
 
 A program takes a few weight rows and splits their length among its threads, so even one token
-fills the GPU. FP8 weights are widened, and the activations are not quantised. SIDE is the
-side of their blocks of scales.
+fills the GPU. Quantised weights are widened, and the activations are not quantised. SIDE is the
+side of block FP8's blocks, and 0 for other formats.
 """
 
 import triton
@@ -11,6 +11,8 @@ import triton.language as tl
 from moetune.kernels.jit.activation import activate
 from moetune.kernels.jit.cache import prefetch
 from moetune.kernels.jit.common import await_inputs, load_experts
+from moetune.kernels.jit.packed import widen
+from moetune.kernels.jit.row_terms import with_row_terms
 
 RUN = tl.constexpr(8)  # neighbouring weights that one thread takes
 
@@ -43,16 +45,36 @@ def _products(
 
 
 @triton.jit
+def _packed_products(
+    x_rows, w_rows, b_scale, b_zero, row, stride_k, live, first_k,
+    K: tl.constexpr, BLOCK_K: tl.constexpr, CODE: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
+    """As `_products`, for 4-bit weights. `row` numbers their rows among those of all experts."""
+    byte = first_k // 2 + tl.max_contiguous(tl.arange(0, BLOCK_K // 2), RUN // 2)[None, None, :]
+    pointers = w_rows + byte.to(tl.int64) * stride_k
+    packed = tl.load(pointers, live & (byte < K // 2), 0, eviction_policy="evict_first")
+    k = first_k + tl.max_contiguous(tl.arange(0, BLOCK_K), RUN)[None, None, :]
+    x = tl.load(x_rows + k, live & (k < K), 0.0).to(tl.float32)
+    SETS: tl.constexpr = packed.shape[0]
+    WIDTH: tl.constexpr = packed.shape[1]
+    packed, row = packed.reshape(SETS * WIDTH, BLOCK_K // 2), row.reshape(SETS * WIDTH)
+    w = widen(packed, b_scale, b_zero, row, first_k, K, CODE, GROUP).reshape(SETS, WIDTH, BLOCK_K)
+    # A dropped route reads the scales of an expert that it does not use, which may be NaN.
+    return tl.where(live, tl.sum((w * x).reshape(SETS, WIDTH, BLOCK_K // RUN, RUN), 3), 0.0)
+
+
+@triton.jit
 def _row_of(position, route, live):
     return (route if position is None else tl.load(position + route, live, 0)).to(tl.int64)
 
 
 @triton.jit(do_not_specialize=["map_size", "routes"])
 def direct_up(
-    a, b, c, b_scale, position, ids, expert_map, map_size, routes,
+    a, b, c, b_scale, b_zero, b_factor, b_bias, position, ids, expert_map, map_size, routes,
     stride_a, stride_be, stride_bn, stride_bk,
     E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, INTERLEAVED: tl.constexpr,
+    CODE: tl.constexpr, GROUP: tl.constexpr, FACTORS: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, SIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """c[row of route] = activation(a[token] @ b[expert].T). With no `position`, row is route."""
@@ -69,17 +91,32 @@ def direct_up(
         first = tl.arange(0, HALVES)[:, None, None] * N
         # Rows past N wrap around, which is cheaper than a mask. Their results are never stored.
         rows = (first + (n if N % WIDTH == 0 else n % N)[None, :, None]).to(tl.int64)
+        if INTERLEAVED:
+            rows = 2 * (rows - first) + first // N
         w_rows = b + expert * stride_be + rows * stride_bn
         scale_rows = None
-        if b_scale is not None:
+        if SIDE > 0:
             block_row = (expert * HALVES * N + first + column) // SIDE
             scale_rows = b_scale + block_row * (K // SIDE)
         x_row = a + (route // TOP_K).to(tl.int64) * stride_a
         sums = tl.zeros([HALVES, WIDTH, BLOCK_K // RUN], tl.float32)
         live = tl.full([1, 1, 1], True, tl.int1)
         for first_k in range(0, K, BLOCK_K):
-            sums += _products(x_row, w_rows, scale_rows, stride_bk, live, first_k, K, BLOCK_K, SIDE)
+            if CODE == "":
+                sums += _products(
+                    x_row, w_rows, scale_rows, stride_bk, live, first_k, K, BLOCK_K, SIDE
+                )
+            else:
+                sums += _packed_products(
+                    x_row, w_rows, b_scale, b_zero, expert * HALVES * N + rows, stride_bk, live,
+                    first_k, K, BLOCK_K, CODE, GROUP,
+                )  # fmt: skip
         totals = tl.sum(sums, 2)
+        if b_factor is not None or b_bias is not None:
+            own = rows.reshape(HALVES, WIDTH)
+            totals = with_row_terms(
+                totals, b_factor, b_bias, expert, own, True, HALVES * N, FACTORS
+            )
         if GATED:
             gate, up = totals.T.split()
             result = activate(gate, up, ACTIVATION)
@@ -91,9 +128,10 @@ def direct_up(
 
 @triton.jit(do_not_specialize=["map_size", "tokens"])
 def direct_down(
-    a, b, c, b_scale, position, ids, expert_map, map_size, weights, scale, tokens,
-    stride_be, stride_bn, stride_bk,
+    a, b, c, b_scale, b_zero, b_factor, b_bias, position, ids, expert_map, map_size,
+    weights, scale, tokens, stride_be, stride_bn, stride_bk,
     E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, SLOTS: tl.constexpr,
+    CODE: tl.constexpr, GROUP: tl.constexpr, FACTORS: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, SIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """c[token] = the weighted sum over its routes of a[row of route] @ b[expert].T.
@@ -114,13 +152,27 @@ def direct_down(
             weight *= scale
         w_rows = b + expert * stride_be + rows * stride_bn
         scale_rows = None
-        if b_scale is not None:
+        if SIDE > 0:
             scale_rows = b_scale + (expert * N + column) // SIDE * (K // SIDE)
+        owner = tl.minimum(expert, E - 1)  # whose terms a dropped route reads, and then discards
+        if b_bias is not None:
+            bias = with_row_terms(0.0, None, b_bias, owner, rows, live, N, FACTORS)
+            # A row's sum is spread over its threads, and only one of them adds the bias.
+            total += tl.where(tl.arange(0, BLOCK_K // RUN)[None, None, :] == 0, weight * bias, 0.0)
+        if b_factor is not None:
+            weight = with_row_terms(weight, b_factor, None, owner, rows, False, N, FACTORS)
+            weight = tl.where(live, weight, 0.0)
         await_inputs(PDL)
         x_rows = a + _row_of(position, route, live) * K
         for first_k in range(0, K, BLOCK_K):
-            total += weight * _products(
-                x_rows, w_rows, scale_rows, stride_bk, live, first_k, K, BLOCK_K, SIDE
-            )
+            if CODE == "":
+                total += weight * _products(
+                    x_rows, w_rows, scale_rows, stride_bk, live, first_k, K, BLOCK_K, SIDE
+                )
+            else:
+                total += weight * _packed_products(
+                    x_rows, w_rows, b_scale, b_zero, owner * N + rows, stride_bk, live,
+                    first_k, K, BLOCK_K, CODE, GROUP,
+                )  # fmt: skip
     result = tl.sum(tl.sum(total, 2), 0).to(c.dtype.element_ty)
     tl.store(c + token.to(tl.int64) * N + n, result, n < N)

@@ -5,6 +5,8 @@ import triton.language as tl
 
 from moetune.kernels.jit.activation import activate
 from moetune.kernels.jit.common import await_inputs, load_experts, to_fp8
+from moetune.kernels.jit.packed import widen
+from moetune.kernels.jit.row_terms import with_row_terms
 from moetune.kernels.jit.tiles import USED, load_destinations, locate, zero_unused
 from moetune.targets.native import limits
 
@@ -33,14 +35,12 @@ def _find_routes(experts, expert, route, BLOCK_M: tl.constexpr):
 
 
 @triton.jit
-def _accumulate(
-    acc, x, x_scale, b, b_scale, strides, expert, column, first_k,
-    B_ROWS: tl.constexpr, K: tl.constexpr, EVEN_N: tl.constexpr,
-    TMA: tl.constexpr, K_MAJOR: tl.constexpr, SWAP: tl.constexpr,
+def _load_weights(
+    b, strides, expert, column, first_k,
+    WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, B_ROWS: tl.constexpr, K: tl.constexpr,
+    EVEN_N: tl.constexpr, TMA: tl.constexpr, K_MAJOR: tl.constexpr,
 ):  # fmt: skip
-    """Add x times one block of the expert's weights."""
-    WIDTH: tl.constexpr = acc.shape[0] if SWAP else acc.shape[1]
-    BLOCK_K: tl.constexpr = x.shape[1]
+    """[WIDTH, BLOCK_K] elements of the expert's matrix, as they are stored."""
     EVEN_K: tl.constexpr = K // BLOCK_K * BLOCK_K == K
     if not TMA:
         n = column + tl.arange(0, WIDTH)[:, None]
@@ -55,12 +55,40 @@ def _accumulate(
         w = b.load([expert, column, first_k]).reshape(WIDTH, BLOCK_K)
     else:
         w = b.load([expert, first_k, column]).reshape(BLOCK_K, WIDTH).T
+    return w
 
-    if b_scale is not None:
+
+@triton.jit
+def _accumulate(
+    acc, x, x_scale, b, b_scale, b_zero, strides, expert, column, first_k,
+    B_ROWS: tl.constexpr, K: tl.constexpr, EVEN_N: tl.constexpr,
+    TMA: tl.constexpr, K_MAJOR: tl.constexpr, SWAP: tl.constexpr,
+    CODE: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
+    """Add x times one block of the expert's weights."""
+    WIDTH: tl.constexpr = acc.shape[0] if SWAP else acc.shape[1]
+    BLOCK_K: tl.constexpr = x.shape[1]
+    PER_ELEMENT: tl.constexpr = 1 if CODE == "" else 2
+    w = _load_weights(
+        b, strides, expert, column, first_k // PER_ELEMENT,
+        WIDTH, BLOCK_K // PER_ELEMENT, B_ROWS, K // PER_ELEMENT, EVEN_N, TMA, K_MAJOR,
+    )  # fmt: skip
+    if CODE != "":
+        n = column + tl.arange(0, WIDTH)
+        row = expert.to(tl.int64) * B_ROWS + (n if EVEN_N else n % B_ROWS)
+        w = widen(w, b_scale, b_zero, row, first_k, K, CODE, GROUP).to(x.dtype)
+
+    if x_scale is not None:
         # A step is one block of scales: BLOCK_K is a block's side, and WIDTH divides it.
         block_row = expert * (B_ROWS // BLOCK_K) + column // BLOCK_K
         scale = x_scale * tl.load(b_scale + block_row * (K // BLOCK_K) + first_k // BLOCK_K)
         acc += tl.dot(w, x.T) * scale[None, :] if SWAP else tl.dot(x, w.T) * scale[:, None]
+    elif x.dtype.is_fp8():
+        # Hopper sums FP8 products in few bits, so each step's sum is added in full fp32.
+        if SWAP:
+            acc = tl.dot(w, x.T, acc, max_num_imprecise_acc=BLOCK_K)
+        else:
+            acc = tl.dot(x, w.T, acc, max_num_imprecise_acc=BLOCK_K)
     elif SWAP:
         acc = tl.dot(w, x.T, acc, input_precision="ieee")
     else:
@@ -90,7 +118,7 @@ def _store(
 
 @triton.jit(do_not_specialize=["map_size", "routes", "span"])
 def grouped_gemm(
-    a, b, c, a_scale, b_scale, c_scale, destinations, span,
+    a, b, c, a_scale, b_scale, c_scale, b_zero, b_factor, b_bias, destinations, span,
     tiles, order, ids, expert_map, map_size, routes, position,
     stride_a, stride_be, stride_bn, stride_bk,
     E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr,
@@ -98,6 +126,7 @@ def grouped_gemm(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     A_TMA: tl.constexpr, B_TMA: tl.constexpr, B_K_MAJOR: tl.constexpr,
     SWAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLITS: tl.constexpr,
+    CODE: tl.constexpr, GROUP: tl.constexpr, FACTORS: tl.constexpr, INTERLEAVED: tl.constexpr,
     ZEROES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """c is [rows, SPLITS, N]. A gated b has 2N rows. With TOP_K > 0, `a` is gathered by token.
@@ -105,6 +134,9 @@ def grouped_gemm(
     Tiles come from `tiles`, or with no table from `ids`; `position` is then written as well.
     With `c_scale`, c is FP8, quantised for the next GEMM. With `destinations`, c is [tokens, N],
     and each row is weighted and added to its token's.
+
+    `a_scale` has a scale for each step where `b_scale` is given too, and else one for each row.
+    An INTERLEAVED b is multiplied as one that is not gated, and c gets half of its N columns.
     """
     await_inputs(PDL)
     strides = (stride_be, stride_bn, stride_bk)
@@ -159,20 +191,40 @@ def grouped_gemm(
                     live = live & (k < K)
                 x = tl.load(a + source[:, None] * stride_a + k, mask=live, other=0.0)
             x_scale = None
-            if a_scale is not None:
+            if a_scale is not None and b_scale is not None:
                 steps = a_scale + source * (K // BLOCK_K)
                 x_scale = tl.load(steps + first_k // BLOCK_K, mask=row < end, other=0.0)
             acc = _accumulate(
-                acc, x, x_scale, b, b_scale, strides, expert, column, first_k,
-                B_ROWS, K, N % WIDTH == 0, B_TMA, B_K_MAJOR, SWAP,
+                acc, x, x_scale, b, b_scale, b_zero, strides, expert, column, first_k,
+                B_ROWS, K, N % WIDTH == 0, B_TMA, B_K_MAJOR, SWAP, CODE, GROUP,
             )  # fmt: skip
             if GATED:
                 up = _accumulate(
-                    up, x, x_scale, b, b_scale, strides, expert, N + column, first_k,
-                    B_ROWS, K, N % WIDTH == 0, B_TMA, B_K_MAJOR, SWAP,
+                    up, x, x_scale, b, b_scale, b_zero, strides, expert, N + column, first_k,
+                    B_ROWS, K, N % WIDTH == 0, B_TMA, B_K_MAJOR, SWAP, CODE, GROUP,
                 )  # fmt: skip
 
-        result = activate(acc, up if GATED else None, ACTIVATION)
-        if SWAP:
-            result = result.T
-        _store(result, c, c_scale, destinations, row, row < end, tile_n, split, N, SPLITS, EVICTION)
+        if a_scale is not None and b_scale is None:
+            row_scale = tl.load(a_scale + source, mask=row < end, other=0.0)
+            row_scale = row_scale[None, :] if SWAP else row_scale[:, None]
+            acc, up = acc * row_scale, up * row_scale
+        if b_factor is not None or b_bias is not None:
+            n = column + tl.arange(0, WIDTH)
+            n = n[:, None] if SWAP else n[None, :]
+            # An empty tile's expert may be E. Of a split sum, the first part takes the bias.
+            owner, first = tl.minimum(expert, E - 1), split == 0
+            acc = with_row_terms(acc, b_factor, b_bias, owner, n, first, B_ROWS, FACTORS)
+            if GATED:
+                up = with_row_terms(up, b_factor, b_bias, owner, N + n, first, B_ROWS, FACTORS)
+
+        if INTERLEAVED:
+            pairs = (acc.T if SWAP else acc).reshape(BLOCK_M, WIDTH // 2, 2).split()
+            result = activate(pairs[0], pairs[1], ACTIVATION)
+        else:
+            result = activate(acc, up if GATED else None, ACTIVATION)
+            if SWAP:
+                result = result.T
+        _store(
+            result, c, c_scale, destinations, row, row < end, tile_n, split,
+            N // 2 if INTERLEAVED else N, SPLITS, EVICTION,
+        )  # fmt: skip

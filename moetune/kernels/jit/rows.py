@@ -5,7 +5,7 @@ import triton.language as tl
 
 from moetune.kernels.jit.activation import activate
 from moetune.kernels.jit.cache import LINE_BYTES, discard, set_pinned
-from moetune.kernels.jit.common import await_inputs, to_fp8
+from moetune.kernels.jit.common import FP8_LARGEST, await_inputs, larger, to_fp8
 
 
 @triton.jit
@@ -153,3 +153,22 @@ def quantize_rows(
 ):
     await_inputs(PDL)
     quantize_groups(x, stride, groups, out, scales, tl.program_id(0), PER_ROW, GROUPS, SIDE)
+
+
+@triton.jit
+def quantize_whole_rows(
+    x, stride, out, scales, K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+):
+    """FP8 values with one scale for each row. A row is read twice, the second time from a cache."""
+    await_inputs(PDL)
+    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    largest = tl.zeros([BLOCK], tl.float32)
+    for first in range(0, K, BLOCK):
+        values = tl.load(x + row * stride + first + lane, first + lane < K, 0.0).to(tl.float32)
+        largest = tl.maximum(largest, tl.abs(values))
+    scale = tl.maximum(tl.reduce(largest, 0, larger), 1e-10) / FP8_LARGEST
+    tl.store(scales + row, scale)
+    for first in range(0, K, BLOCK):
+        values = tl.load(x + row * stride + first + lane, first + lane < K, 0.0).to(tl.float32)
+        values = (values * (1 / scale)).to(out.dtype.element_ty)
+        tl.store(out + row * K + first + lane, values, first + lane < K)

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from moetune.spec import FP8_BLOCK, Shape
-from moetune.targets.engine.table_name import block_fp8_word
+from moetune.targets.engine.table_name import block_fp8_word, engine_word
 from moetune.targets.sharding import Sharding
 from moetune.weights import BLOCK64_FP8, BLOCK_FP8
 
@@ -18,7 +18,7 @@ class EngineSharding(Sharding):
     def rank_dtype(self, layer: "PartialShape", model: "Model | None") -> str | None:
         """An engine's split blocks are keyed by the checkpoint's format."""
         if layer.dtype != BLOCK64_FP8.name:
-            return layer.dtype
+            return layer.dtype and engine_word(layer.dtype)
         is_split = (layer.ffn or 0) % FP8_BLOCK and not (model and model.has_dtype(layer.dtype))
         return BLOCK_FP8.name if is_split else block_fp8_word(64)
 

@@ -13,7 +13,7 @@ from moetune.spec.devices import find_device
 from moetune.targets.engine.export import export_tables
 from moetune.targets.engine.export_report import EngineExport, ExportedFile
 from moetune.targets.engine.table import DOWN_OP, EngineTable, check_table_name, read_rows
-from moetune.targets.engine.table_name import DTYPE_WORDS, TableName, block_fp8_word
+from moetune.targets.engine.table_name import DTYPE_WORDS, TableName, block_fp8_word, engine_word
 from moetune.targets.engine.target import EngineTarget
 from moetune.targets.engine.tuned_table import Rows, TunedLayer
 from moetune.targets.engine.warning_line import has_spaced_block, table_named_in, unwrapped
@@ -60,13 +60,14 @@ class EngineTableFiles(TableFiles):
         """For a dtype that is not in DTYPE_WORDS; None if the Triton kernel never runs it."""
 
     def untunable_file_name(self, device: str, shape: Shape, dtype: str) -> str:
-        name = self.untunable_name(shape.experts, shape.ffn, self._device_word(device), dtype)
+        word = engine_word(dtype)
+        name = self.untunable_name(shape.experts, shape.ffn, self._device_word(device), word)
         if name is None:
             raise InputError(f"{self.target.title} reads no table for {dtype}")
         return self.spell(name)
 
     def imported_as(self, ffn: int, dtype: str) -> tuple[int, str]:
-        name = self.untunable_name(1, ffn, "", dtype)
+        name = self.untunable_name(1, ffn, "", engine_word(dtype))
         return (name.ffn, name.key_dtype) if name else (ffn, dtype)
 
     def layer_width(self, name: TableName) -> int:
@@ -93,7 +94,9 @@ class EngineTableFiles(TableFiles):
     def _file_dtypes(self, dtype: str, ffn: int) -> set[str]:
         """The `key_dtype` of each file that a layer of this dtype and width may read."""
         if dtype not in DTYPE_WORDS:
-            return {dtype}
+            width, word = self.imported_as(ffn, dtype)
+            # A file whose N is not the layer's F cannot be found by F.
+            return {word} if engine_word(dtype) != dtype and width == ffn else {dtype}
         shapes = [Shape(1, 1, hidden, min(ffn, MAX_WIDTH), dtype) for hidden in _HIDDEN_SIZES]
         usual, *others = map(self.target.sharding.scale_block, shapes)
         blocks = [usual, *(block for block in others if block != shapes[0].weights.scale_block)]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from moetune.errors import InputError
-from moetune.weights import weight_format
+from moetune.weights import INT4, weight_format
 
 MAX_FILE_NAME_BYTES = 255
 
@@ -16,6 +16,13 @@ DTYPE_WORDS: Mapping[str, str | None] = {
     "bf16": None,
     "fp16": None,
     "fp8_block": "fp8_w8a8",
+}
+
+# The engines' words for formats that only the native kernels are tuned in, as `key_dtype` has them.
+_OTHER_WORDS = {
+    "fp8_tensor": "fp8_w8a8",
+    "fp8_channel": "fp8_w8a8_per_channel",
+    **{weights.name: "int4_w4a16" for weights in INT4},  # a group size is in no file's name
 }
 
 # Fields cannot be found by splitting: a block shape holds a comma, and `_down` follows any field.
@@ -34,6 +41,10 @@ _KEY_DTYPE = re.compile(
     r"(?P<word>(fp8|int8)_w8a(8|16)|int4_w4a16|float32)"
     r"(?:_block(?P<block_n>[0-9]{1,6})x(?P<block_k>[0-9]{1,6}))?(?P<per_channel>_per_channel)?"
 )
+
+
+def engine_word(dtype: str) -> str:
+    return _OTHER_WORDS.get(dtype, dtype)
 
 
 def block_fp8_word(side: int) -> str:

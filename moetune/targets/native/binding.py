@@ -19,5 +19,5 @@ def bind(shape: Shape, inputs: LayerInputs | GemmInputs, config: Config) -> Call
         layer.fused_experts,
         inputs.hidden, inputs.w_up, inputs.w_down, inputs.topk_weights, inputs.topk_ids, config,
         activation=shape.activation, w_up_scale=inputs.w_up_scale, w_down_scale=inputs.w_down_scale,
-        expert_map=inputs.expert_map,
+        expert_map=inputs.expert_map, weights=shape.weights,
     )  # fmt: skip

@@ -13,6 +13,7 @@ from moetune.targets.native.limits import (
     SPLITS,
     can_overlap,
     checked_layer_config,
+    shortest_step,
     why_illegal_gemm,
 )
 from moetune.targets.native.space import (
@@ -74,7 +75,7 @@ def _tma_gemm(
     if tall <= 32:
         tiles = min(groups, rows) * cdiv(n, 128)
         return _decode_gemm(device, 16 if tall <= 16 else 32, tiles, k, weights)
-    if weights.scaled and device.capability == 90:
+    if weights is BLOCK_FP8 and device.capability == 90:
         return SPECIALIZED_FP8
     if weights.scaled:
         short = k <= _SHORT_K
@@ -101,18 +102,22 @@ def default_gemm(
         gemm = for_narrow_blocks(default_gemm(device, groups, rows, n, k, BLOCK_FP8))
         if gemm.block_m == 64 and gemm.tma and k <= _SHORT_K:
             gemm = replace(gemm, persistent=1)
-    elif device.capability >= 90 and weights is not FP32:
+    elif device.capability >= 90 and weights is not FP32 and not weights.code:
         gemm = _tma_gemm(device, groups, rows, n, k, weights)
     else:
         block_m = min(max(power_of_two(3 * rows // (2 * groups)), 16), 128)
-        block_k = weights.activation_group or 64
+        block_k = max(shortest_step(weights), 64)
         stages = 3 if device.capability else 2
         gemm = GemmConfig(block_m, 128, block_k, stages, 8 if block_m == 128 else 4)
+        if weights.code:
+            gemm = replace(gemm, swap=1, tma=int(device.capability >= 90))
     while why_illegal_gemm(gemm, device, weights):
         if gemm.stages > 2:
             gemm = replace(gemm, stages=gemm.stages - 1)
+        elif weights.code and gemm.block_m > 16:
+            gemm = replace(gemm, block_m=gemm.block_m // 2)
         else:
-            gemm = GemmConfig(16, 32, weights.activation_group or 32, 2, 2)
+            gemm = GemmConfig(16, 32, max(shortest_step(weights), 32), 2, 2)
             break
     return gemm
 
@@ -126,7 +131,7 @@ def _direct_gemms(shape: Shape) -> tuple[GemmConfig, GemmConfig]:
 
 def _pins(device: Device, shape: Shape, tokens: int) -> int:
     """Whether holding the tokens in the L2 cache is likely to pay."""
-    read_again = shape.top_k > shape.ep_size and not shape.weights.scaled
+    read_again = shape.top_k > shape.ep_size and not shape.weights.fp8_activations
     return int(device.capability == 90 and read_again and tokens >= 128)
 
 
@@ -134,7 +139,7 @@ def default_config(device: Device, shape: Shape, tokens: int) -> Config:
     routes = tokens * shape.top_k
     # With more routes than experts, most of the tiles that inline scheduling starts are empty.
     inline = routes <= min(INLINE_ROUTES, shape.experts * shape.ep_size)
-    block, fp8 = 128 if routes > 8192 else 64, shape.weights.scaled
+    block, fp8 = 128 if routes > 8192 else 64, bool(shape.weights.activation_group)
     sched = SchedConfig(block, 128, int(inline), _pins(device, shape, tokens), int(fp8))
     if device.capability >= 90 and tokens <= 4 and routes <= shape.experts:
         return LayerConfig(sched, *_direct_gemms(shape)).flat()
@@ -162,7 +167,7 @@ def check_config(config: Config, device: Device, shape: Shape) -> None:
 
 
 def search_space(device: Device, shape: Shape, tokens: int) -> Mapping[str, Sequence[Config]]:
-    routes, fp8 = tokens * shape.top_k, shape.weights.scaled
+    routes, fp8 = tokens * shape.top_k, bool(shape.weights.activation_group)
     scheds = sched_space(routes, _pins(device, shape, tokens), int(fp8))
     space = {"sched": [flatten("sched", sched) for sched in scheds]}
     for part, problem in _problems(shape, tokens).items():

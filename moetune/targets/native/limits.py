@@ -25,6 +25,13 @@ def can_overlap(gemm: GemmConfig) -> bool:
     return large and bool(gemm.specialized) and not (gemm.swap or gemm.scatter)
 
 
+def shortest_step(weights: WeightFormat) -> int:
+    """Along K: whole groups of scales, and for quantised weights a row of 16 bytes or more."""
+    if not weights.scaled:
+        return 16
+    return max(weights.scale_block[1] if weights.scale_block else 0, 32)
+
+
 def why_illegal_gemm(gemm: GemmConfig, device: Device, weights: WeightFormat) -> str | None:
     """Why the device cannot run this GEMM config, if it cannot."""
     for switch in _SWITCHES:
@@ -47,6 +54,8 @@ def why_illegal_gemm(gemm: GemmConfig, device: Device, weights: WeightFormat) ->
             return reason
     elif weights.activation_group not in (None, gemm.block_k):
         return f"block FP8 needs block_k {weights.activation_group}, so that a step has one scale"
+    elif gemm.block_k < shortest_step(weights):
+        return f"{weights.name} needs a block_k of {shortest_step(weights)} or more"
     if (needed := smem_bytes(gemm, device, weights)) > device.smem_bytes:
         return (
             f"it needs {needed:,} bytes of shared memory; {device.name} has {device.smem_bytes:,}"
@@ -59,7 +68,7 @@ def why_illegal_gemm(gemm: GemmConfig, device: Device, weights: WeightFormat) ->
 def _why_not_specialized(gemm: GemmConfig, device: Device, weights: WeightFormat) -> str | None:
     if device.capability != 90 and device.arch != "cpu":
         return f"the specialized kernel needs a Hopper GPU, not {device.name}"
-    if weights.activation_group not in (None, FP8_BLOCK):
+    if weights.scaled and weights.activation_group != FP8_BLOCK:
         return f"the specialized kernel has no {weights.name}"
     if weights.scaled:
         if gemm != replace(SPECIALIZED_FP8, stages=gemm.stages, scatter=gemm.scatter):
@@ -74,7 +83,7 @@ def _why_not_specialized(gemm: GemmConfig, device: Device, weights: WeightFormat
 def _why_not_direct(gemm: GemmConfig, device: Device, weights: WeightFormat) -> str | None:
     if gemm != GemmConfig(1, gemm.block_n, gemm.block_k, 1, gemm.warps):
         return "with block_m 1, stages and splits must be 1 and every switch 0"
-    shortest = weights.activation_group or 16
+    shortest = shortest_step(weights)
     if gemm.block_n not in (2, 4, 8, 16, 32, 64) or gemm.warps not in _WARPS:
         return "with block_m 1, block_n must be a power of two from 2 to 64, and warps one up to 16"
     if gemm.block_k not in (*_SIZES, 512, 1024, 2048, 4096) or gemm.block_k < shortest:

@@ -9,6 +9,7 @@ from moetune.weights import BF16, WeightFormat
 
 _REGISTER_FILE = 65536
 _SMEM_RESERVED_BYTES = 1024
+_GROUP_BYTES = 5  # at most: an fp32 scale and a zero point
 
 
 def smem_bytes(config: GemmConfig, device: Device, weights: WeightFormat = BF16) -> int:
@@ -19,6 +20,8 @@ def smem_bytes(config: GemmConfig, device: Device, weights: WeightFormat = BF16)
     if config.specialized:
         exchange = 8192 if config.block_n == 256 and config.block_m >= 128 else 16 * config.block_n
         return operands + exchange + 512
+    if weights.code:
+        operands += _widening_bytes(config, weights)
     result = min(config.block_m * config.block_n * max(weights.bits // 8, 2), 32768)
     if config.persistent:
         # The next tile's loads are in flight while the result passes through shared memory.
@@ -26,12 +29,19 @@ def smem_bytes(config: GemmConfig, device: Device, weights: WeightFormat = BF16)
     return max(operands, result) + 512 * in_place
 
 
+def _widening_bytes(config: GemmConfig, weights: WeightFormat) -> int:
+    """Each stage's scales and zero points, and a step's weights on their way to the product."""
+    assert weights.scale_block is not None
+    step = config.block_n * config.block_k
+    return config.stages * step // weights.scale_block[1] * _GROUP_BYTES + 2 * step
+
+
 def accumulator_registers(config: GemmConfig, device: Device) -> int:
     return config.block_m * config.block_n // (config.warps * device.warp_size)
 
 
 def weights_per_thread(config: GemmConfig, device: Device) -> int:
-    """In one step of a direct kernel."""
+    """In one step."""
     return config.block_n * config.block_k // (config.warps * device.warp_size)
 
 

@@ -33,6 +33,7 @@ KERNELS = (
     "finish_splits",
     "grouped_gemm",
     "quantize_rows",
+    "quantize_whole_rows",
     "sort_routes",
     "specialized_gemm",
     "specialized_gemm_fp8",
@@ -92,8 +93,8 @@ def _layer_kernels(shape: Shape, config: Config) -> set[str]:
     if up.direct and down.direct:
         return kernels
     kernels |= {"count_routes", "sort_routes"}
-    if shape.weights.scaled:
-        kernels.add("quantize_rows")
+    if shape.weights.fp8_activations:
+        kernels.add("quantize_whole_rows" if shape.weights.scales_rows else "quantize_rows")
     if up.splits > 1:
         kernels.add("finish_splits")
     if down.scatter:

@@ -80,6 +80,18 @@ def _sensible_on_hopper(gemm: GemmConfig, weights: WeightFormat) -> bool:
     )
 
 
+def _widening(device: Device) -> Iterator[GemmConfig]:
+    """For 4-bit weights. Only when swapped can they reach the product straight from registers."""
+    for sizes, tma in product(
+        product((16, 32, 64, 128), (128, 256), (64, 128, 256), (2, 3, 4, 5), (4, 8)),
+        (0, 1) if device.capability >= 90 else (0,),
+    ):
+        gemm = GemmConfig(*sizes, tma, swap=1)
+        # A step's widened weights need registers too.
+        if accumulator_registers(gemm, device) <= 128 and weights_per_thread(gemm, device) <= 128:
+            yield gemm
+
+
 def specialized_config(
     device: Device, block_m: int, block_n: int, swap: int, programs: int = 1
 ) -> GemmConfig | None:
@@ -109,10 +121,12 @@ def _gemms(device: Device, weights: WeightFormat) -> list[GemmConfig]:
     if weights is BLOCK64_FP8:
         narrow = dict.fromkeys(map(for_narrow_blocks, _gemms(device, BLOCK_FP8)))
         return [gemm for gemm in narrow if not why_illegal_gemm(gemm, device, weights)]
+    if weights.code:
+        return [gemm for gemm in _widening(device) if not why_illegal_gemm(gemm, device, weights)]
     found = [
         gemm for gemm in _portable(device, weights) if not why_illegal_gemm(gemm, device, weights)
     ]
-    if device.capability == 90 and weights.scaled:
+    if device.capability == 90 and weights is BLOCK_FP8:
         found.append(SPECIALIZED_FP8)
     if device.capability == 90 and weights in SIXTEEN_BIT:
         found += filter(None, dict.fromkeys(_specialized(device)))

@@ -11,6 +11,7 @@ from moetune.targets.native.config import all_fields, fields_in_use
 from moetune.targets.native.features import FEATURES
 from moetune.targets.native.revision import native_revision
 from moetune.targets.native.sharding import SHARDING
+from moetune.weights import BUILT_IN
 
 _RULES = {EXPERTS: layer_rules, GROUPED_MM: grouped_mm_rules}
 
@@ -19,7 +20,7 @@ class NativeTarget(Target):
     name = "native"
     binding = "moetune.targets.native.binding"
     ops = {name: OPS[name].variants for name in _RULES}  # noqa: RUF012
-    dtypes = ("bf16", "fp16", "fp8_block", "fp8_block64")
+    dtypes = tuple(weights.name for weights in BUILT_IN)
     tile_features = FEATURES
     sharding = SHARDING
 

@@ -110,7 +110,8 @@ class _Gemm:
     ) -> None:
         self.tiles, self.device, self.c = tiles, device, c
         self.flops_per_us, self.bytes_per_us = peak_rates(device, shape)
-        self.itemsize, self.scaled = shape.weight_itemsize, shape.weights.scaled
+        self.itemsize, self.scaled = shape.weight_itemsize, shape.weights.fp8_activations
+        self.operand_bytes = shape.weights.operand_bits / 8
         self.m, self.n, self.k = tiles["block_m"], tiles["block_n"], tiles["block_k"]
         self.rows = shape.local_routes(tokens)
         up, self.gathers = name != Gemm.DOWN, name == Gemm.UP
@@ -161,8 +162,8 @@ class _Gemm:
         """How many programs fit on an SM, and the share of registers that spill."""
         tiles, m, n = self.tiles, self.m, self.n
         threads = self.device.warp_size * tiles["warps"]
-        stage_bytes = (m + n) * self.k * self.itemsize
-        # Block FP8 scales each step's product, so it waits for it, in a second accumulator.
+        stage_bytes = (m * self.operand_bytes + n * self.itemsize) * self.k
+        # FP8 adds each step's product on its own, so it waits for it, in a second accumulator.
         scaled = self.scaled
         accumulator = m * n / threads * (2 if scaled else 1)
         pointers = stage_bytes / 16 / threads * np.where(tiles["tma"] > 0, 0.5, 2)
@@ -186,11 +187,12 @@ class _Gemm:
         real_m = self.rows / self.row_tiles
         # The specialized kernel pads rows to the next multiple of 32, not to the whole tile.
         m = np.where(specialized, np.minimum(self.m, np.maximum(real_m + 16, 32)), self.m)
-        kib_per_row = k * self.itemsize / 1024
+        kib_per_row = k * self.operand_bytes / 1024
         issue = np.where(tiles["tma"] > 0, c.tma_issue, 1)
         scale = 1 + np.where(self.wide, c.wide_mma_excess, c.narrow_mma_excess)
         mma_ns = 2e3 * m * n * k * scale * self.device.sm_count / self.flops_per_us
-        load_ns = c.load_ns_per_kib * kib_per_row * (n + real_m + c.padding_load * (m - real_m))
+        loaded_rows = n * self.itemsize / self.operand_bytes + real_m
+        load_ns = c.load_ns_per_kib * kib_per_row * (loaded_rows + c.padding_load * (m - real_m))
         # Without warp-group instructions, each warp reads its own operands from shared memory.
         operand_rows = np.where(self.wide, m + n, 2 * np.sqrt(m * n * warps))
         issue_ns = c.operand_ns_per_kib * kib_per_row * operand_rows
@@ -221,7 +223,8 @@ class _Gemm:
         )
         broad = np.clip(running / tall, 1, self.column_tiles)
         expert_bytes = self.width * row_bytes
-        input_bytes = tall * self.rows / self.row_tiles * row_bytes
+        input_row_bytes = self.depth * self.operand_bytes
+        input_bytes = tall * self.rows / self.row_tiles * input_row_bytes
         running_bytes = input_bytes + broad * self.n * row_bytes * np.maximum(tall / per_expert, 1)
         weight_reads = (per_expert - 1) / tall * _missed(expert_bytes + input_bytes, cache_bytes)
         input_reads = (self.column_tiles / broad - 1) * _missed(running_bytes, cache_bytes)
@@ -229,7 +232,7 @@ class _Gemm:
         written = np.where(self.tiles["scatter"] > 0, _SCATTERED_WRITE, 1)
         moved = (
             self.experts * expert_bytes * bursts * (1 + c.miss_scale * weight_reads)
-            + row_bytes * (self.input_rows + self.rows * c.miss_scale * input_reads)
+            + input_row_bytes * (self.input_rows + self.rows * c.miss_scale * input_reads)
             + self.rows * self.width * 2 * c.write_scale * written
         )
         memory_us: Floats = (1 + c.dram_excess) * moved / self.bytes_per_us

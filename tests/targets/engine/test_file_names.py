@@ -1,12 +1,6 @@
 """`plan`'s file names against those that the engines' own functions give. Neither is installed."""
 
-import ast
 import json
-import math
-import os
-import re
-from functools import cache
-from pathlib import Path
 from types import SimpleNamespace as Namespace
 from unittest.mock import MagicMock
 
@@ -15,41 +9,12 @@ import pytest
 from moetune.cli.plan import plan
 from moetune.cli.shape import ShapeFlags
 from moetune.errors import InputError
+from tests.engine_functions import needs_sources, theirs
 
-SOURCES = Path(os.environ.get("ENGINE_SOURCES", ""))
-pytestmark = pytest.mark.skipif(
-    "ENGINE_SOURCES" not in os.environ,
-    reason="set ENGINE_SOURCES to a folder holding the vllm 0.35.0 and sglang 1.0.1 packages",
-)
+pytestmark = needs_sources
 VLLM = "vllm/model_executor/layers/fused_moe/"
 SGLANG = "sglang/srt/layers/moe/moe_runner/triton_utils/fused_moe_triton_config.py"
 HIDDEN, WIDTH, BLOCK = 2048, 1536, [128, 128]
-
-
-@cache
-def definitions(path):
-    found = {}
-    for node in ast.walk(ast.parse((SOURCES / path).read_text())):
-        if isinstance(node, ast.FunctionDef):
-            node.decorator_list = []
-            node.body = [line for line in node.body if not isinstance(line, ast.ImportFrom)]
-            found[node.name] = node  # of two with one name, the later
-        elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
-            found[node.target.id] = node
-    return found
-
-
-@cache
-def compiled(path, name):
-    tree = ast.parse("from __future__ import annotations")
-    tree.body.append(definitions(path)[name])
-    return compile(tree, path, "exec")
-
-
-def theirs(path, name, **scope):
-    scope |= {"re": re, "math": math, "torch": MagicMock(), "logger": MagicMock()}
-    exec(compiled(path, name), scope)
-    return scope[name]
 
 
 def compressed(weights, activations):

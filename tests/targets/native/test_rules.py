@@ -1,4 +1,5 @@
 import random
+from itertools import product
 
 import pytest
 
@@ -9,6 +10,7 @@ from moetune.targets import get_target
 from moetune.targets.native import layer_rules as rules
 from moetune.targets.native.config import parse_layer_config
 from moetune.targets.native.revision import source_revision
+from moetune.weights import BUILT_IN
 
 H100 = find_device("NVIDIA H100 80GB HBM3")
 SHAPE = Shape(128, 8, 2048, 1024)
@@ -29,6 +31,18 @@ def test_the_default_and_any_mix_of_choices_are_legal(device):
         for choices in rules.search_space(device, shape, tokens).values():
             config |= rng.choice(choices)
         rules.check_config(config, device, shape)
+
+
+@pytest.mark.parametrize("device", [*CATALOGUE, cautious_device("new")], ids=lambda d: d.name)
+def test_every_format_has_a_legal_default_and_legal_choices(device):
+    rng = random.Random(device.name)
+    for weights, tokens in product(BUILT_IN, (1, 64, 4096)):
+        shape = Shape(128, 8, 2048, rng.choice([256, 768]), weights.name)
+        config = rules.default_config(device, shape, tokens)
+        rules.check_config(config, device, shape)
+        for choices in rules.search_space(device, shape, tokens).values():
+            for choice in rng.sample(choices, min(len(choices), 8)):
+                rules.check_config(config | choice, device, shape)
 
 
 def test_a_hopper_config_is_refused_elsewhere():
