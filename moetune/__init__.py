@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from moetune.integrations import import_hook
 
 if TYPE_CHECKING:
+    from moetune.runtime.experts import Experts
     from moetune.runtime.ops import (
         fused_experts,
         fused_moe,
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Experts",
     "configure",
     "explain",
     "fused_experts",
@@ -35,6 +37,7 @@ __all__ = [
     "warmup",
 ]
 _MODULES = {
+    "Experts": "experts",
     "configure": "prepare",
     "explain": "prepare",
     "warmup": "prepare",

@@ -56,6 +56,10 @@ _ACTIVATIONS = {
     "gelu_fast": "gelu_tanh",
     "relu2": "relu2", "relu_squared": "relu2", "squared_relu": "relu2",
 }  # fmt: skip
+# Fields with which models change their gate. What each means is up to the model's class.
+_GATE_FIELD = re.compile(
+    r"(glu|gate|expert|activation|act)_(\w{1,40}_)?(limit|alpha|beta|clamp|softcap)"
+)
 _MOE_SWITCHES = ("enable_moe_block", "is_moe", "use_moe")
 # Inherited from an enclosing config. Its sizes are not: they may be another tower's.
 _INHERITED = (
@@ -119,11 +123,11 @@ class Model:
 
     @property
     def quant_method(self) -> str:
-        return str(self._quant_field("quant_method") or "").strip().lower()
+        return str(self.quant_field("quant_method") or "").strip().lower()
 
     @property
     def unquantized_layers(self) -> list[str]:
-        names = self._quant_field("ignore")
+        names = self.quant_field("ignore")
         return list(map(str, names)) if isinstance(names, list) else []
 
     @property
@@ -138,6 +142,27 @@ class Model:
         raise InputError(
             f"{self.location} has the activation {name[:50]!r}, which moetune does not know: give"
             " --activation silu if its experts are gated, or silu_no_mul if they are not"
+        )
+
+    @property
+    def exact_activation(self) -> tuple[str, float | None]:
+        """The function and the limit to run the model with. `activation` only has its GEMMs."""
+        name, limit = self._activation_name or "", self.fields.get("swiglu_limit")
+        steering = {
+            field for field in filter(_GATE_FIELD.search, self.fields) if self.fields[field]
+        }
+        if self.is_family(families.SWIGLU_OAI) or name == "swigluoai":
+            is_usual = self.fields.get("swiglu_alpha", 1.702) == 1.702
+            if is_usual and self.fields.get("swiglu_beta", 1) == 1:
+                return "swiglu_oai", limit
+        elif name in _ACTIVATIONS and not steering:
+            return self.activation, None
+        elif self.is_family(families.CLAMPED_SILU) and steering == {"swiglu_limit"}:
+            return "silu", limit
+        said = ", ".join([name or "no activation", *sorted(steering)])[:200]
+        raise InputError(
+            f"{self.location} does not settle the experts' activation (it has {said}): give"
+            " activation=, and limit= if it has one"
         )
 
     @property
@@ -208,7 +233,7 @@ class Model:
         is_fp4 = self.is_family(families.FP4_BY_DEFAULT) and self.quant_method == "fp8"
         return {"expert_dtype": "fp4", **self.fields} if is_fp4 else self.fields
 
-    def _quant_field(self, name: str) -> object:
+    def quant_field(self, name: str) -> object:
         config = quantization_config(self.fields)
         return config.get(name) if isinstance(config, dict) else None
 
@@ -273,7 +298,12 @@ class Model:
 
 def read_model(location: str, prefix: str | None = None) -> Model:
     """The model at a path or hub id. `prefix` names a nested config, as in `talker_config`."""
-    chain = [_lower_keys(load_model_document(location))]
+    return model_of(load_model_document(location), location, prefix)
+
+
+def model_of(document: Mapping[str, Any], location: str, prefix: str | None = None) -> Model:
+    """The model of a config's contents. Errors call it `location`."""
+    chain = [_lower_keys(document)]
     for name in prefix.lower().split(".") if prefix else ():
         if not isinstance(chain[-1].get(name), dict):
             raise InputError(f"{location} has no nested config {prefix!r} (--model-prefix)")
@@ -325,5 +355,5 @@ def _as_number(value: object) -> object:
     return int(number[1]) if number else value
 
 
-def _lower_keys(config: dict[str, Any]) -> dict[str, Any]:
+def _lower_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     return {name.strip().lower(): value for name, value in config.items()}

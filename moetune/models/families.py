@@ -15,6 +15,11 @@ FIXED_ACTIVATIONS = {
 # Their config class has a default that differs from SiLU.
 DEFAULT_ACTIVATIONS = {"nemotronh": "relu2", "nomicbert": "gelu"}
 UNGATED = "ergo|nemotronh|nemotronshortcut|nomicbert"
+# How `swiglu_limit` is meant.
+SWIGLU_OAI = "gptoss"
+CLAMPED_SILU = "deepseekv4"
+# Their checkpoints' gate and up rows alternate.
+INTERLEAVED = "gptoss"
 # Their width counts the gate's rows and the up rows together.
 DOUBLED_WIDTH = "zaya"
 # Their experts have 4 bits unless `expert_dtype` says otherwise.

@@ -16,6 +16,7 @@ from moetune.runtime.resolver import DEFAULT_RULE, Resolution, Resolver
 from moetune.runtime.sources import is_service, log
 from moetune.runtime.warm_layer import WarmLayer
 from moetune.spec import (
+    CLAMPED_SWIGLUS,
     MAX_EXPERTS,
     MAX_TOKENS,
     MAX_WIDTH,
@@ -50,12 +51,23 @@ class LayerKey(NamedTuple):
 
     @classmethod
     def of(
-        cls, w_down: Tensor, w_down_scale: Tensor | None, top_k: int, activation: str, ep_size: int
+        cls,
+        w_down: Tensor,
+        w_down_scale: Tensor | None,
+        top_k: int,
+        activation: str,
+        ep_size: int,
+        weights: WeightFormat | None = None,
     ) -> "LayerKey":
-        checks.check_tensor("w_down", w_down, (None, None, None), tuple(checks.FORMATS))
+        """Unless `weights` names the format, the tensors say it."""
+        stored = (getattr(torch, weights.storage_dtype),) if weights else tuple(checks.FORMATS)
+        checks.check_tensor("w_down", w_down, (None, None, None), stored)
         check_size("ep_size", ep_size, MAX_EXPERTS)
-        weights = format_of(w_down, w_down_scale)
-        return cls(w_down.get_device(), weights, tuple(w_down.shape), top_k, activation, ep_size)
+        weights = weights or format_of(w_down, w_down_scale)
+        experts, hidden, elements = w_down.shape
+        sizes = experts, hidden, elements * weights.per_element
+        keyed_as = "silu" if activation in CLAMPED_SWIGLUS else activation
+        return cls(w_down.get_device(), weights, sizes, top_k, keyed_as, ep_size)
 
 
 def ranks_of(w_down: Tensor, expert_map: Tensor | None, ep_size: int | None) -> int:
@@ -87,14 +99,18 @@ class Active:
         activation: str,
         w_down_scale: Tensor | None = None,
         ep_size: int = 1,
+        weights: WeightFormat | None = None,
     ) -> Config:
         """`routes` is the shape of the expert ids, [T, top_k]."""
         scales = None if w_down_scale is None else w_down_scale.shape
-        call = w_down.get_device(), w_down.dtype, w_down.shape, scales, routes, activation, ep_size
+        form = weights or w_down.dtype
+        call = w_down.get_device(), form, w_down.shape, scales, routes, activation, ep_size
         config, count_miss = self._memo.get(call) or self._choose(
             call,
             w_down,
-            partial(self._resolve_ready, w_down, w_down_scale, routes, activation, ep_size),
+            partial(
+                self._resolve_ready, w_down, w_down_scale, routes, activation, ep_size, weights
+            ),
             0 not in routes,
         )
         if count_miss is not None:
@@ -133,12 +149,13 @@ class Active:
         routes: tuple[int, ...],
         activation: str,
         ep_size: int,
+        weights: WeightFormat | None,
     ) -> Resolution:
         """As `explain`, but a warmed-up layer is given only a config that is compiled."""
         if len(routes) != 2:
             raise InputError(f"topk_ids must have shape [T, top_k], not {list(routes)}")
         tokens, top_k = routes
-        layer = LayerKey.of(w_down, w_down_scale, top_k, activation, ep_size)
+        layer = LayerKey.of(w_down, w_down_scale, top_k, activation, ep_size, weights)
         found = self.explain(w_down, layer, tokens)
         if layer not in self._warm:
             return found

@@ -16,10 +16,12 @@ from moetune.kernels import grouped_mm as grouped_mm_kernel
 from moetune.kernels import layer, schedule, topk
 from moetune.kernels import permute as permute_kernel
 from moetune.kernels.checks import FLOATS, check_tensor
+from moetune.kernels.projection import NO_EXTRAS, Extras
 from moetune.runtime import active, recording
 from moetune.runtime.library import forward_only, needs_operator
 from moetune.spec import Config, Value
 from moetune.targets.native.grouped_mm_rules import parse_gemm_config
+from moetune.weights import WeightFormat
 
 
 def config_text(config: Mapping[str, Value] | None) -> str | None:
@@ -41,20 +43,21 @@ def parse_config_text(text: str) -> Config:
     return Config(values)
 
 
-def _like_hidden(hidden: Tensor, *_: object) -> Tensor:
+def like_hidden(hidden: Tensor, *_: object) -> Tensor:
     return hidden.new_empty(hidden.shape)
 
 
-def _layer(
+def run_layer(
     hidden: Tensor, w_gate_up: Tensor, w_down: Tensor, topk_weights: Tensor, topk_ids: Tensor,
     activation: str, expert_map: Tensor | None, w_gate_up_scale: Tensor | None,
     w_down_scale: Tensor | None, config: str | None, limit: float | None, scale: float,
-    ep_size: int | None, out: Tensor | None = None,
+    ep_size: int | None, out: Tensor | None = None, *, weights: WeightFormat | None = None,
+    up_extras: Extras = NO_EXTRAS, down_extras: Extras = NO_EXTRAS,
 ) -> Tensor:  # fmt: skip
     if config is None:
         ranks = active.ranks_of(w_down, expert_map, ep_size)
         chosen = active.current().config_for(
-            w_down, topk_ids.shape, activation, w_down_scale, ranks
+            w_down, topk_ids.shape, activation, w_down_scale, ranks, weights
         )
     else:
         chosen = parse_config_text(config)
@@ -72,13 +75,16 @@ def _layer(
         w_down_scale=w_down_scale,
         scale=scale,
         out=out,
+        weights=weights,
+        up_extras=up_extras,
+        down_extras=down_extras,
     )
     if recording.recorder is not None:
         recording.recorder.record(hidden, w_down, topk_ids, expert_map)
     return result
 
 
-@forward_only("fused_experts", _like_hidden)
+@forward_only("fused_experts", like_hidden)
 def fused_experts(
     hidden: Tensor, w_gate_up: Tensor, w_down: Tensor, topk_weights: Tensor, topk_ids: Tensor,
     activation: str = "silu", expert_map: Tensor | None = None,
@@ -86,7 +92,7 @@ def fused_experts(
     config: str | None = None, limit: float | None = None, scale: float = 1.0,
     ep_size: int | None = None,
 ) -> Tensor:  # fmt: skip
-    return _layer(
+    return run_layer(
         hidden, w_gate_up, w_down, topk_weights, topk_ids, activation, expert_map,
         w_gate_up_scale, w_down_scale, config, limit, scale, ep_size,
     )  # fmt: skip
@@ -94,16 +100,18 @@ def fused_experts(
 
 def fused_experts_into(out: Tensor, *args: Any) -> Tensor:
     """`fused_experts`, with the kernels writing into `out`. Only a traced call makes a copy."""
-    hidden = args[0]
     if not needs_operator((*args, out)):
-        return _layer(*args, out=out)  # type: ignore[misc]
-    result = fused_experts(*args)
-    if not isinstance(out, Tensor) or (out.shape, out.dtype) != (hidden.shape, hidden.dtype):
+        return run_layer(*args, out=out)  # type: ignore[misc]
+    return copy_into(out, fused_experts(*args))
+
+
+def copy_into(out: Tensor, result: Tensor) -> Tensor:
+    if not isinstance(out, Tensor) or (out.shape, out.dtype) != (result.shape, result.dtype):
         raise InputError("out must be a tensor of the shape and dtype of hidden")
     return out.copy_(result)
 
 
-@forward_only("fused_moe", _like_hidden)
+@forward_only("fused_moe", like_hidden)
 def fused_moe(
     hidden: Tensor, gating: Tensor, w_gate_up: Tensor, w_down: Tensor, top_k: int,
     scoring: str = "softmax", renormalize: bool = False, bias: Tensor | None = None,
@@ -118,7 +126,7 @@ def fused_moe(
     weights, ids = topk.fused_topk(
         gating, top_k, scoring, renormalize, bias=bias, groups=groups, top_groups=top_groups
     )
-    return _layer(
+    return run_layer(
         hidden, w_gate_up, w_down, weights, ids,
         activation, expert_map, w_gate_up_scale, w_down_scale, config, limit, scale, None,
     )  # fmt: skip

@@ -64,7 +64,7 @@ def fused_experts(
         w_down: [E, H, F].
         topk_weights: [T, top_k].
         topk_ids: [T, top_k], int32 or int64. An id that names no expert contributes zero.
-        activation: One of `moetune.spec.ACTIVATIONS`.
+        activation: One of `moetune.spec.ACTIVATIONS`, "swiglu_oai" or "swiglu_step".
         expert_map: For expert parallelism: each global id's local expert, or -1.
         w_gate_up_scale: For FP8 weights: one fp32 scale per block of 128 x 128, or of 64 x 64.
         w_down_scale: Likewise.

@@ -101,12 +101,17 @@ def warmup(
     experts = len(w_down) * (ep_size or 1) if expert_map is None else len(expert_map)
     gating = hidden.new_zeros((1, experts), dtype=gating_dtype or hidden.dtype)
     weights, ids = ops.fused_topk(gating, top_k, **routing)
-    counts = list(tokens) if isinstance(tokens, Iterable) else [tokens]
-    for count in counts:
-        check_size("tokens", count, MAX_TOKENS)
+    counts = token_counts(tokens)
     for weights_as, ids_as in {(weights.dtype, ids.dtype), (weights_dtype, ids_dtype)}:
         given = weights.to(weights_as), ids.to(ids_as)
         warm_up_like(counts, hidden, w_gate_up, w_down, *given, **options)
+
+
+def token_counts(tokens: int | Iterable[int]) -> list[int]:
+    counts = list(tokens) if isinstance(tokens, Iterable) else [tokens]
+    for count in counts:
+        check_size("tokens", count, MAX_TOKENS)
+    return counts
 
 
 def warm_up_like(
@@ -132,7 +137,8 @@ def warm_up_like(
     tensors = hidden, w_gate_up, w_down, topk_weights, topk_ids
     call = checked_call(*tensors, activation=activation, **options)
     current, ranks = active.current(), active.ranks_of(w_down, call.routes.expert_map, ep_size)
-    layer = active.LayerKey.of(w_down, w_down_scale, topk_ids.shape[1], activation, ranks)
+    top_k = topk_ids.shape[1]
+    layer = active.LayerKey.of(w_down, w_down_scale, top_k, activation, ranks, call.weights)
     if config is not None:
         chosen, like = parse_config_text(config_text(config)), without_memory(call)
         batches = {Batch.of(count * layer.top_k): count for count in tokens}

@@ -108,6 +108,9 @@ def configs_at(tokens: Iterable[int], resolve: Callable[[int], Resolution]) -> d
 def _form_of(call: LayerCall) -> str:
     """Equal for calls of one layer shape that get the same binaries at equal token counts."""
     routes = call.routes
-    tensors = call.hidden, call.w_up, call.w_down, call.topk_weights, routes.ids, routes.expert_map
-    layouts = [(one.dtype, one.stride()) for one in tensors if one is not None]
-    return repr((layouts, call.activation, call.scale is None))
+    tensors = (
+        call.hidden, call.w_up, call.w_down, call.topk_weights, routes.ids, routes.expert_map,
+        call.w_up_scale, call.w_down_scale, *call.up_extras.tensors, *call.down_extras.tensors,
+    )  # fmt: skip
+    layouts = [None if one is None else (one.dtype, one.stride()) for one in tensors]
+    return repr((layouts, call.activation, call.scale is None, call.up_extras.interleaved))

@@ -34,7 +34,7 @@ def calls():
     }
 
 
-OPS = sorted(set(moetune.__all__) - {"configure", "explain", "record_routing", "warmup"})
+OPS = sorted(set(moetune.__all__) - {"Experts", "configure", "explain", "record_routing", "warmup"})
 
 
 def as_tuple(result):
