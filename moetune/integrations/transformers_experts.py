@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import moetune
 from moetune.errors import InputError
+from moetune.runtime import experts_operator, ops
 from moetune.spec import FP8_BLOCK
 
 # By the name of the class or function that a model holds as `act_fn`.
@@ -23,10 +23,9 @@ _ACTIVATIONS = {
     "AccurateGELUActivation": "gelu_tanh",
     "ReLUSquaredActivation": "relu2",
 }
+_SUPPORTED_FLAGS = ("has_gate", "has_bias", "is_transposed")
 _USUAL_FLAGS: dict[str, bool] = {}
 _LAYOUTS = {
-    "has_bias": "biases",
-    "is_transposed": "transposed weights",
     "is_concatenated": "interleaved gate and up rows",
     "has_post_expert_norm": "a norm after each expert",
 }
@@ -36,7 +35,7 @@ def register(interface: Any, decorator: Callable[..., Any]) -> None:
     """Join an experts interface. `decorator` is transformers' `use_experts_implementation`."""
     # Its flags are read here so that a layout which a later release adds is refused, not ignored.
     for flag, parameter in signature(decorator).parameters.items():
-        if isinstance(parameter.default, bool) and flag != "has_gate":
+        if isinstance(parameter.default, bool) and flag not in _SUPPORTED_FLAGS:
             _USUAL_FLAGS[flag] = parameter.default
     interface.register("moetune", experts_forward)
 
@@ -57,17 +56,38 @@ def experts_forward(
     # Under autocast a norm hands fp32 to 16-bit weights. FP8 weights take either 16-bit type.
     dtype = hidden_states.dtype
     cast = not quantized and dtype != w_down.dtype
-    out = moetune.fused_experts(
-        hidden_states.to(w_down.dtype) if cast else hidden_states,
-        w_up,
-        w_down,
-        top_k_weights,
-        top_k_index,
-        activation=_ACTIVATIONS[_activation_name(self)] + ("" if gated else "_no_mul"),
-        w_gate_up_scale=getattr(self, f"{up}_scale_inv") if quantized else None,
-        w_down_scale=self.down_proj_scale_inv if quantized else None,
-    )
+    hidden = hidden_states.to(w_down.dtype) if cast else hidden_states
+    if getattr(self, "is_transposed", False):
+        w_up, w_down = w_up.mT, w_down.mT
+    is_gpt_oss = _is_gpt_oss(self)
+    if is_gpt_oss:
+        activation, limit = "swiglu_oai", float(self.limit)
+    else:
+        activation, limit = _ACTIVATIONS[_activation_name(self)] + "_no_mul" * (not gated), None
+    up_scale = getattr(self, f"{up}_scale_inv") if quantized else None
+    down_scale = self.down_proj_scale_inv if quantized else None
+    if getattr(self, "has_bias", False):
+        out = experts_operator.experts(
+            hidden, top_k_weights, top_k_index, w_up, w_down, up_scale, down_scale,
+            None, None, getattr(self, f"{up}_bias"), None, None, self.down_proj_bias,
+            None, activation, limit, is_gpt_oss, None, 1.0, None, None,
+        )  # fmt: skip
+    else:
+        out = ops.fused_experts(
+            hidden, w_up, w_down, top_k_weights, top_k_index,
+            activation=activation, w_gate_up_scale=up_scale, w_down_scale=down_scale,
+        )  # fmt: skip
     return out.to(dtype) if cast else out
+
+
+def _is_gpt_oss(experts: Any) -> bool:
+    """Whether it has gpt-oss's gate, which reads interleaved rows, and so that model's biases."""
+    return (
+        type(experts)._apply_gate.__module__ == "transformers.models.gpt_oss.modeling_gpt_oss"
+        and "_apply_gate" not in experts.__dict__
+        and experts.has_bias
+        and experts.alpha == 1.702
+    )
 
 
 def _is_quantized(experts: Any) -> bool:
@@ -90,11 +110,14 @@ def _has_own_gate(experts: Any) -> bool:
 
 
 def _unsupported_features(experts: Any) -> list[str]:
+    is_gpt_oss = _is_gpt_oss(experts)
     found = [
         _LAYOUTS.get(flag, f"{flag}={not usual}")
         for flag, usual in _USUAL_FLAGS.items()
-        if getattr(experts, flag, usual) != usual
+        if getattr(experts, flag, usual) != usual and not (is_gpt_oss and flag == "is_concatenated")
     ]
+    if is_gpt_oss:
+        return found
     if _has_own_gate(experts):
         found.append("a gate function of its own")
     elif _activation_name(experts) not in _ACTIVATIONS:
@@ -106,6 +129,8 @@ def _unsupported_features(experts: Any) -> list[str]:
 
 def _unsupported_fp8_features(experts: Any) -> list[str]:
     found = []
+    if getattr(experts, "is_transposed", False):
+        found.append("transposed FP8 weights")
     if experts.down_proj.dtype != torch.float8_e4m3fn:
         found.append(f"weights packed as {experts.down_proj.dtype}")
     if tuple(experts.block_size or ()) != (FP8_BLOCK, FP8_BLOCK):

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import warnings
 from unittest.mock import Mock
 
 import pytest
@@ -96,6 +97,54 @@ def test_experts_without_a_gate_and_the_expert_parallel_sentinel():
     x.assert_right(experts(x.hidden, x.ids.long(), x.weights), activation="relu2_no_mul")
 
 
+def gpt_oss():
+    sizes = {"num_local_experts": 4, "intermediate_size": 48, "head_dim": 32}
+    model = build(transformers.GptOssConfig(**SMALL | sizes | {"initializer_range": 0.6}))
+    for name, parameter in model.named_parameters():
+        if name.endswith("proj_bias"):
+            parameter.data.normal_()
+    return model
+
+
+@pytest.mark.parametrize("tokens", [1, 7])
+@torch.no_grad()
+def test_gpt_oss_gives_eager_logits(tokens):
+    model, ids = gpt_oss(), token_ids(tokens)
+    eager = model(ids).logits
+    model.set_experts_implementation("moetune")
+    ours = model(ids).logits
+    assert not ours.equal(eager)
+    assert reference.output_error(ours, eager) < 1e-4
+
+
+@torch.no_grad()
+def test_gpt_oss_compiles_whole():
+    model, x = gpt_oss(), Layer.random(dtype=torch.float32)
+    experts, routes = model.model.layers[0].mlp.experts, (x.hidden, x.ids.long(), x.weights)
+    expected = experts(*routes)
+    model.set_experts_implementation("moetune")
+    compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
+    assert reference.output_error(compiled(*routes), expected) < 1e-4
+
+
+def test_a_model_that_ignores_the_setting_warns_however_it_got_it(tmp_path):
+    sizes = {"num_local_experts": 4, "intermediate_size": 32, "intermediate_size_mlp": 32}
+    config = transformers.Llama4TextConfig(**SMALL | sizes)
+    models, setting = transformers.AutoModelForCausalLM, {"experts_implementation": "moetune"}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*ignores experts_implementation")
+        models.from_config(CONFIGS["qwen3"](), **setting)
+        model = build(config)
+    model.save_pretrained(tmp_path)
+    for give in (
+        lambda: models.from_pretrained(tmp_path, **setting),
+        lambda: models.from_config(config, **setting),
+        lambda: model.set_experts_implementation("moetune"),
+    ):
+        with pytest.warns(UserWarning, match="Llama4TextExperts ignores"):
+            give()
+
+
 def test_block_compiles_whole():
     model = build(CONFIGS["qwen3"](num_hidden_layers=1))
     block, hidden = model.model.layers[0].mlp, Layer.random(dtype=torch.float32).hidden[None]
@@ -136,12 +185,14 @@ def test_unsupported_layouts_are_refused_by_name():
 
     config = transformers.GptOssConfig(hidden_size=64, intermediate_size=32, num_local_experts=4)
     config._experts_implementation = "moetune"
+    steeper = GptOssExperts(config)
+    steeper.alpha = 2.0
     mish = build(CONFIGS["qwen3"](hidden_act="mish", num_hidden_layers=1))
     mish.set_experts_implementation("moetune")
     x, clamped = Layer.random(), fp8_experts()
     clamped.limit = 7.0
     for experts, message in (
-        (GptOssExperts(config), "GptOssExperts.*interleaved.*transposed.*biases.*gate function"),
+        (steeper, "GptOssExperts.*interleaved.*gate function"),
         (mish.model.layers[0].mlp.experts, "Qwen3MoeExperts.*MishActivation"),
         (fp8_experts(block_size=(64, 64)), r"block size \(64, 64\)"),
         (clamped, "a gate with limit"),
