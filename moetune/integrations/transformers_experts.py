@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import moetune
 from moetune.errors import InputError
-from moetune.runtime import experts_operator, ops
 from moetune.spec import FP8_BLOCK
 
 # By the name of the class or function that a model holds as `act_fn`.
@@ -44,7 +44,8 @@ def experts_forward(
     self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """Run an experts module on its own parameters, which are neither copied nor repacked."""
-    if unsupported := _unsupported_features(self):
+    is_gpt_oss = _is_gpt_oss(self)
+    if unsupported := _unsupported_features(self, is_gpt_oss):
         raise InputError(
             f"moetune cannot run {type(self).__name__}, which has {', '.join(unsupported)}: "
             'load this model with experts_implementation="grouped_mm"'
@@ -59,7 +60,6 @@ def experts_forward(
     hidden = hidden_states.to(w_down.dtype) if cast else hidden_states
     if getattr(self, "is_transposed", False):
         w_up, w_down = w_up.mT, w_down.mT
-    is_gpt_oss = _is_gpt_oss(self)
     if is_gpt_oss:
         activation, limit = "swiglu_oai", float(self.limit)
     else:
@@ -67,13 +67,16 @@ def experts_forward(
     up_scale = getattr(self, f"{up}_scale_inv") if quantized else None
     down_scale = self.down_proj_scale_inv if quantized else None
     if getattr(self, "has_bias", False):
-        out = experts_operator.experts(
+        # Not at the top: this module is loaded with transformers, and the kernels only when used.
+        from moetune.runtime.experts_operator import experts
+
+        out = experts(
             hidden, top_k_weights, top_k_index, w_up, w_down, up_scale, down_scale,
             None, None, getattr(self, f"{up}_bias"), None, None, self.down_proj_bias,
             None, activation, limit, is_gpt_oss, None, 1.0, None, None,
         )  # fmt: skip
     else:
-        out = ops.fused_experts(
+        out = moetune.fused_experts(
             hidden, w_up, w_down, top_k_weights, top_k_index,
             activation=activation, w_gate_up_scale=up_scale, w_down_scale=down_scale,
         )  # fmt: skip
@@ -109,8 +112,7 @@ def _has_own_gate(experts: Any) -> bool:
     return bool(gate.__name__ != "_default_apply_gate")
 
 
-def _unsupported_features(experts: Any) -> list[str]:
-    is_gpt_oss = _is_gpt_oss(experts)
+def _unsupported_features(experts: Any, is_gpt_oss: bool) -> list[str]:
     found = [
         _LAYOUTS.get(flag, f"{flag}={not usual}")
         for flag, usual in _USUAL_FLAGS.items()

@@ -229,6 +229,7 @@ def test_a_layout_flag_of_a_later_release_is_refused(monkeypatch):
 def test_importing_moetune_registers_it_in_either_order(order):
     moe = "transformers.integrations.moe as moe"
     code = f"import {order.format(moe=moe)}; assert 'moetune' in moe.ALL_EXPERTS_FUNCTIONS"
+    code += "; import sys; assert 'moetune.kernels' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
