@@ -15,7 +15,6 @@ from moetune.spec import ACTIVATIONS, CLAMPED_SWIGLUS, Device, check_choice, is_
 from moetune.weights import WeightFormat
 
 _ACTIVATIONS = (*ACTIVATIONS, *CLAMPED_SWIGLUS)
-_SIXTEEN_BIT = (torch.bfloat16, torch.float16)
 
 
 class LayerCall(NamedTuple):
@@ -106,7 +105,7 @@ def _check_weights(
 ) -> Device:
     per_element = weights.per_element if weights else 1
     # Packed weights are widened to the tokens' type, in tiles that are sized for 16 bits.
-    token_dtypes = _SIXTEEN_BIT if per_element > 1 else checks.FLOATS
+    token_dtypes = checks.SIXTEEN_BIT_FLOATS if per_element > 1 else checks.FLOATS
     checks.check_tensor("hidden", hidden, (None, None), token_dtypes)
     device = checks.tensor_device(hidden)
     stored = (getattr(torch, weights.storage_dtype),) if weights else (hidden.dtype, FP8)

@@ -13,7 +13,8 @@ from moetune.spec.devices import local_device
 from moetune.weights import BF16, BLOCK_FP8, FP16, FP32
 
 FORMATS = {getattr(torch, one.storage_dtype): one for one in (BF16, FP16, FP32, BLOCK_FP8)}
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+SIXTEEN_BIT_FLOATS = (torch.bfloat16, torch.float16)
+FLOATS = (*SIXTEEN_BIT_FLOATS, torch.float32)
 INDICES = (torch.int32, torch.int64)
 # Routes and rows are counted in int32, with room for a last partial tile.
 MAX_ROWS = 2**30

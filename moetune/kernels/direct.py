@@ -16,7 +16,8 @@ _MAX_SLOTS = 8  # routes of one token that a program multiplies side by side
 def _settings(
     call: LayerCall, weights: Tensor, extras: Extras, config: GemmConfig
 ) -> dict[str, int | str]:
-    experts, depth = len(weights), weights.shape[2] * call.weights.per_element
+    experts, _, elements = weights.shape
+    depth = elements * call.weights.per_element
     return {
         **extras.constants(call.weights),
         "E": experts,

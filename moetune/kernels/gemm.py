@@ -22,7 +22,6 @@ from moetune.weights import WeightFormat
 
 _FINISH_BLOCK = 512
 _HOPPER_STEP = 64  # along K, in 16-bit values
-_HOPPER_OUTPUTS = (torch.bfloat16, torch.float16)
 
 
 class Gemm(NamedTuple):
@@ -75,7 +74,7 @@ def _hopper_reads(b: Tensor, output_dtype: torch.dtype, gathers: bool) -> bool:
     """What the Hopper kernel asks of any GEMM's weights and output."""
     stored = _as_stored(b)
     return (
-        output_dtype in _HOPPER_OUTPUTS
+        output_dtype in checks.SIXTEEN_BIT_FLOATS
         and _describable(stored)
         and stored.stride(0) % stored.stride(1) == 0
         # Stored along N, a step past the end would read the next expert's weights.
@@ -138,7 +137,8 @@ def launch_gemm(gemm: Gemm, config: GemmConfig, device: Device) -> None:
     """The config must be `runnable`. Strides that TMA cannot serve are loaded through pointers."""
     a, b, c, tiles = gemm[:4]
     rows, width = len(c if gemm.destinations is None else a), c.shape[1] // config.splits
-    experts, depth = len(b), b.shape[2] * gemm.weights.per_element
+    experts, _, elements = b.shape
+    depth = elements * gemm.weights.per_element
     if gemm.extras.interleaved:  # a gate row lies beside its up row, so one product gives both
         gemm, width = gemm._replace(gated=False), 2 * width
     inline = isinstance(tiles, Routes)

@@ -1,5 +1,6 @@
 """What one GEMM's weights come with besides their values, checked against their format."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -66,21 +67,25 @@ def _checked_scales(
         raise InputError(
             f"{weights.name} needs sizes that {block_columns} divides, not {rows} x {columns}"
         )
+    shape = weights.scale_shape(experts, rows, columns) or ()
     if weights.scales_rows:
-        _check_factor(name, scales, values, weights.scale_shape(experts, rows, columns))
+        _check_factor(name, scales, values, shape)
         return scales.contiguous()
-    shape = experts, rows // block_rows, columns // block_columns
-    dtypes = tuple(getattr(torch, dtype) for dtype in weights.scale_dtypes)
-    checks.check_tensor(name, scales, shape, dtypes, values)
+    checks.check_tensor(name, scales, shape, _scale_dtypes(weights), values)
     # The kernels decode a scale of one byte themselves.
     return (scales.view(torch.uint8) if scales.element_size() == 1 else scales).contiguous()
 
 
-def _check_factor(name: str, factor: Tensor, values: Tensor, shape: tuple[int, ...] | None) -> None:
+@cache
+def _scale_dtypes(weights: WeightFormat) -> tuple[torch.dtype, ...]:
+    return tuple(getattr(torch, dtype) for dtype in weights.scale_dtypes)
+
+
+def _check_factor(name: str, factor: Tensor, values: Tensor, shape: tuple[int, ...]) -> None:
     """Where a matrix has one scale, checkpoints still give its gate and up halves one each."""
     experts, rows, _ = values.shape
     has_halves = shape == (experts,) and getattr(factor, "ndim", 1) == 2 and rows % 2 == 0
-    wanted = (experts, 2) if has_halves else shape or ()
+    wanted = (experts, 2) if has_halves else shape
     checks.check_tensor(name, factor, wanted, (torch.float32,), values)
 
 

@@ -117,7 +117,9 @@ def _activate(x: Tensor, activation: str, limit: float | None) -> Tensor:
     if activation.endswith("_no_mul"):
         return _ACTIVATIONS[activation.removesuffix("_no_mul")](x)
     gate, up = x.chunk(2, dim=1)
-    limit = limit or CLAMPED_SWIGLUS.get(activation, math.inf)
+    limit = limit or CLAMPED_SWIGLUS.get(activation)
+    if limit is None:
+        return _ACTIVATIONS[activation](gate) * up
     up = up.clamp(-limit, limit)
     if activation == "swiglu_step":
         return functional.silu(gate).clamp(max=limit) * up

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -44,17 +45,18 @@ class WeightFormat(ABC):
         """The bytes of one weight. For sizes only: formats of one width have little in common."""
         return self.bits / 8
 
-    @property
+    # Every call of the layer reads these three, some of them several times.
+    @cached_property
     def scaled(self) -> bool:
         """Whether the weights come with a tensor of scales."""
         return self.scale_block is not None or self.scales_rows
 
-    @property
+    @cached_property
     def per_element(self) -> int:
         """How many weights one element of their tensor holds."""
         return 8 // self.bits if self.code else 1
 
-    @property
+    @cached_property
     def fp8_activations(self) -> bool:
         return self.activation_group is not None or self.scales_rows
 
