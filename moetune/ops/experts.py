@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from moetune.errors import InputError
 from moetune.ops.base import Draws, Op
@@ -62,9 +62,7 @@ class ExpertsOp(Op[LayerInputs]):
         if key.variant not in self.variants:
             raise InputError(f"a layer's variant is like {UNORDERED} or ep8, not {key.variant!r}")
         sizes = key.experts, key.top_k, key.hidden, key.ffn, key.dtype, key.activation
-        if key.variant.startswith("ep"):
-            return RankShape(*sizes, key.variant)
-        return UnorderedShape(*sizes) if key.variant else Shape(*sizes)
+        return _shape(key.variant, *sizes)
 
     def assumed_top_k(self, experts: int) -> int:
         return min(_USUAL_TOP_K, experts)
@@ -114,6 +112,13 @@ class ExpertsOp(Op[LayerInputs]):
         ids = inputs.local_ids().cpu()
         routed = ids[ids >= 0]  # a recording may hold padding, which costs nothing
         return min(len(routed) * shape.ep_size // shape.top_k, len(ids)), len(routed.unique())
+
+
+@lru_cache(maxsize=16384, typed=True)  # every lookup asks, and a shape checks all of its fields
+def _shape(variant: str, *sizes: Any) -> Shape:
+    if variant.startswith("ep"):
+        return RankShape(*sizes, variant=variant)  # type: ignore[misc]
+    return UnorderedShape(*sizes) if variant else Shape(*sizes)
 
 
 def _share(shape: Shape) -> float:

@@ -13,7 +13,7 @@ from moetune.targets import get_target
 def assumed_shape(key: Key) -> Shape:
     """The key's problem, with the op's usual top-k if the key has none."""
     op = get_op(key.op)
-    return op.shape(key._replace(top_k=key.top_k or op.assumed_top_k(key.experts)))
+    return op.shape(key if key.top_k else key._replace(top_k=op.assumed_top_k(key.experts)))
 
 
 def why_unusable(config: Config, device: Device, key: Key) -> str | None:
