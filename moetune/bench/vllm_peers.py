@@ -10,7 +10,6 @@ from moetune.ops import LayerInputs
 from moetune.spec import Config, Shape
 from moetune.targets.vllm import binding as target
 from moetune.targets.vllm.package import PACKAGE
-from moetune.targets.vllm.target import TARGET
 
 with PACKAGE.importing():
     from vllm.model_executor.layers.fused_moe.activation import MoEActivation
@@ -20,7 +19,7 @@ with PACKAGE.importing():
 
 
 def _check_shape(shape: Shape) -> None:
-    if shape.dtype not in TARGET.dtypes and not shape.weights.activation_group:
+    if shape.weights.scaled and not shape.weights.activation_group:
         raise UnsupportedError(f"it is not set up for {shape.dtype}")
     target.check_shape(shape)
 

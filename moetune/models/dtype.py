@@ -7,6 +7,7 @@ from typing import Any
 
 from moetune.errors import InputError
 from moetune.spec import Key, check_choice
+from moetune.targets.engine.table_name import engine_word
 from moetune.weights import (
     CHANNEL_FP8,
     TENSOR_FP8,
@@ -35,7 +36,7 @@ _MEANINGS = {
     "float32": "32-bit floats",
 }
 # The engines' words that leave no doubt of the format.
-_FORMAT_OF_WORD = {FP8_WORD: TENSOR_FP8.name, FP8_WORD + PER_CHANNEL: CHANNEL_FP8.name}
+_FORMAT_OF_WORD = {engine_word(one.name): one.name for one in (TENSOR_FP8, CHANNEL_FP8)}
 
 
 @dataclass(frozen=True)

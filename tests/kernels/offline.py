@@ -17,7 +17,6 @@ from moetune.kernels.projection import Extras
 from moetune.kernels.triton_api import OfflineDriver
 
 ROOT = Path(__file__).parents[2]
-FP8 = torch.float8_e4m3fn
 
 
 def empty(*shape, dtype=torch.bfloat16):

@@ -60,8 +60,7 @@ class EngineTableFiles(TableFiles):
         """For a dtype that is not in DTYPE_WORDS; None if the Triton kernel never runs it."""
 
     def untunable_file_name(self, device: str, shape: Shape, dtype: str) -> str:
-        word = engine_word(dtype)
-        name = self.untunable_name(shape.experts, shape.ffn, self._device_word(device), word)
+        name = self.untunable_name(shape.experts, shape.ffn, self._device_word(device), dtype)
         if name is None:
             raise InputError(f"{self.target.title} reads no table for {dtype}")
         return self.spell(name)

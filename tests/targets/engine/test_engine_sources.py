@@ -7,19 +7,15 @@ import logging
 import os
 import re
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace as Namespace
 from unittest.mock import Mock
 
 import pytest
 
+from tests.engine_functions import SOURCES, needs_sources
 from tests.targets.engine.tables import ENGINES, H100, SHAPE, contents, row, store_results
 
-SOURCES = Path(os.environ.get("ENGINE_SOURCES", ""))
-pytestmark = pytest.mark.skipif(
-    "ENGINE_SOURCES" not in os.environ,
-    reason="set ENGINE_SOURCES to a folder holding the vllm 0.35.0 and sglang 1.0.1 packages",
-)
+pytestmark = needs_sources
 BATCHES = [*range(1, 1100), *range(1100, 70_000, 37)]
 
 
