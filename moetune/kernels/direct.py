@@ -13,6 +13,11 @@ from moetune.targets.native.config import GemmConfig
 _MAX_SLOTS = 8  # routes of one token that a program multiplies side by side
 
 
+def _has_aligned_words(packed: Tensor) -> bool:
+    *outer, inner = packed.stride()
+    return inner == 1 and not any(offset % 4 for offset in (packed.data_ptr(), *outer))
+
+
 def _settings(
     call: LayerCall, weights: Tensor, extras: Extras, config: GemmConfig
 ) -> dict[str, int | str]:
@@ -20,6 +25,7 @@ def _settings(
     depth = elements * call.weights.per_element
     return {
         **extras.constants(call.weights),
+        "WORDS": bool(call.weights.code) and _has_aligned_words(weights),
         "E": experts,
         "K": depth,
         "TOP_K": call.routes.ids.shape[1],

@@ -13,7 +13,7 @@ from moetune.kernels.launcher import launch
 from moetune.kernels.projection import NO_EXTRAS, Extras
 from moetune.kernels.quantize import FP8
 from moetune.kernels.schedule import Routes, max_tiles
-from moetune.kernels.triton_api import INTERPRETED, can_build_hopper, hopper_kernel
+from moetune.kernels.triton_api import INTERPRETED, can_build_hopper, hopper_kernel, widening_kernel
 from moetune.spec import Device
 from moetune.spec.sizes import cdiv
 from moetune.targets.native.config import GemmConfig
@@ -21,6 +21,7 @@ from moetune.targets.native.resources import programs_per_sm
 from moetune.weights import WeightFormat
 
 _FINISH_BLOCK = 512
+_PACKED = torch.uint8  # the type of 4-bit weights
 _HOPPER_STEP = 64  # along K, in 16-bit values
 
 
@@ -78,9 +79,16 @@ def _hopper_reads(b: Tensor, output_dtype: torch.dtype, gathers: bool) -> bool:
         and _describable(stored)
         and stored.stride(0) % stored.stride(1) == 0
         # Stored along N, a step past the end would read the next expert's weights.
-        and (stored is b or (b.dtype != FP8 and b.shape[2] % _HOPPER_STEP == 0 and not gathers))
+        and (stored is b or (b.element_size() > 1 and b.shape[2] % _HOPPER_STEP == 0 and not gathers))
         and can_build_hopper()
     )
+
+
+def hopper_takes(weights: WeightFormat, extras: Extras, dtype: torch.dtype) -> bool:
+    """Whether a Hopper kernel has what these weights come with, for tokens of this type."""
+    if weights.code:
+        return weights.code == "int4" or dtype == torch.bfloat16
+    return not extras.interleaved and (extras.bias is None or weights.scale_block is None)
 
 
 def hopper_serves(a: Tensor, b: Tensor) -> bool:
@@ -91,16 +99,20 @@ def hopper_serves(a: Tensor, b: Tensor) -> bool:
 def hopper_serves_up(hidden: Tensor, w_up: Tensor) -> bool:
     # FP8 rows are a dense copy. Triton learns the alignment of others only from a stride that 16
     # divides, and their steps have no mask.
-    gatherable = w_up.dtype == FP8 or (
-        _describable(hidden) and hidden.stride(0) % 16 == 0 and hidden.shape[1] % _HOPPER_STEP == 0
-    )
+    if w_up.dtype == FP8:
+        gatherable = hidden.shape[1] % (2 * _HOPPER_STEP) == 0
+    else:
+        aligned = _describable(hidden) and hidden.stride(0) % 16 == 0
+        gatherable = aligned and hidden.shape[1] % _HOPPER_STEP == 0
     return gatherable and _hopper_reads(w_up, hidden.dtype, gathers=True)
 
 
 def hopper_serves_down(hidden: Tensor, w_down: Tensor, scatters: bool) -> bool:
     _, width, ffn = w_down.shape
     # It loads rows, and a scatter adds to them, in pieces of 16 bytes.
-    aligned = ffn % 8 == 0 and not (scatters and width % 8)
+    aligned = ffn * w_down.element_size() % 16 == 0 and not (scatters and width % 8)
+    if w_down.dtype == _PACKED:  # that kernel copies rows as a gather does
+        aligned = aligned and 2 * ffn % _HOPPER_STEP == 0
     return aligned and _hopper_reads(w_down, hidden.dtype, gathers=False)
 
 
@@ -119,17 +131,46 @@ def _launch_specialized(gemm: Gemm, config: GemmConfig, device: Device, programs
         a = describe(a, a.shape, a.stride(), [unit, k])
     launch(
         kernel, programs,
-        a, weights, gemm.c, gemm.a_scale, gemm.b_scale, gemm.c_scale, gemm.destinations, gemm.span,
+        a, weights, gemm.c, gemm.a_scale, gemm.b_scale, gemm.c_scale,
+        gemm.extras.factor, gemm.extras.bias, gemm.destinations, gemm.span,
         gemm.tiles, gemm.order, len(gemm.c), gemm.a.stride(0), expert_rows,
         N=gemm.c.shape[1], K=gemm.b.shape[2], TOP_K=gemm.top_k,
         ACTIVATION=gemm.activation, GATED=gemm.gated, EVICTION=gemm.eviction,
         BLOCK_M=config.block_m, BLOCK_N=n, STAGES=config.stages, K_MAJOR=b is gemm.b,
         SWAP=bool(config.swap), OVERLAP=bool(config.overlap), ZEROES=gemm.zeroes,
-        # In FP8 the consumers are two groups, of which the kernel starts the second itself.
+        FACTORS=gemm.extras.factors,
+        # In block FP8 the consumers are two groups, of which the kernel starts the second itself.
         num_warps=config.warps if gemm.b_scale is None else config.warps // 2,
         # The register file, shared by one program of 12 warps or two of 8.
         maxnreg=168 if config.warps == 8 else 128,
         **checks.dependent_launch(device),
+    )  # fmt: skip
+
+
+RUN_STEPS = 1024
+
+
+def _launch_widening(gemm: Gemm, config: GemmConfig, device: Device, tiles_m: int) -> None:
+    a, words = gemm.a, gemm.b.view(torch.int32)
+    kernel, describe = widening_kernel(config.block_k // 2)
+    experts, rows, columns = words.shape
+    stride_e, stride_row, _ = words.stride()
+    expert_rows = stride_e // stride_row
+    weights = describe(
+        words, [(experts - 1) * expert_rows + rows, columns], [stride_row, 1],
+        [config.block_n // 2, config.block_k // 8],
+    )  # fmt: skip
+    width, depth = gemm.c.shape[1], a.shape[1]
+    run = max(1, RUN_STEPS // depth) if config.persistent else 1
+    launch(
+        kernel, tiles_m * cdiv(width, run * config.width(gemm.gated)),
+        a, weights if config.tma else words, gemm.c, gemm.b_scale, *gemm.extras.tensors, gemm.destinations,
+        gemm.span and cdiv(gemm.span, run), gemm.tiles, gemm.order, a.stride(0), expert_rows,
+        N=width, K=depth, TOP_K=gemm.top_k,
+        ACTIVATION=gemm.activation, GATED=gemm.gated, EVICTION=gemm.eviction,
+        BLOCK_M=config.block_m, BLOCK_K=config.block_k, STRIDE_B=0 if config.tma else stride_row, STAGES=config.stages, RUN=run, num_warps=config.warps,
+        maxnreg=128 if config.block_m <= 32 else 168 if config.block_m == 64 and config.warps == 4 else 255,
+        **gemm.extras.constants(gemm.weights), **checks.dependent_launch(device),
     )  # fmt: skip
 
 
@@ -143,6 +184,9 @@ def launch_gemm(gemm: Gemm, config: GemmConfig, device: Device) -> None:
         gemm, width = gemm._replace(gated=False), 2 * width
     inline = isinstance(tiles, Routes)
     tiles_m = rows if inline else max_tiles(rows, experts, config.block_m)
+    if config.specialized and gemm.weights.code:
+        _launch_widening(gemm, config, device, tiles_m)
+        return
     programs = tiles_m * cdiv(width, config.width(gemm.gated)) * config.splits
     persistent = bool(config.persistent) and not inline
     if persistent:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moetune.kernels import checks
 from moetune.kernels.call import LayerCall, checked_call
-from moetune.kernels.gemm import hopper_serves_down, hopper_serves_up
+from moetune.kernels.gemm import hopper_serves_down, hopper_serves_up, hopper_takes
 from moetune.kernels.layer_steps import run_plan
 from moetune.kernels.plan import Batch, LayerPlan, LayerProblem, Step, plan_layer
 from moetune.spec import Config
@@ -46,11 +46,10 @@ def plan_call(call: LayerCall, config: Config) -> LayerPlan:
         call.gated,
         call.weights,
         bool(asked.up.specialized)
-        and call.up_extras.bias is None
-        and not call.up_extras.interleaved
+        and hopper_takes(call.weights, call.up_extras, call.hidden.dtype)
         and hopper_serves_up(call.hidden, call.w_up),
         bool(asked.down.specialized)
-        and call.down_extras.bias is None
+        and hopper_takes(call.weights, call.down_extras, call.hidden.dtype)
         and hopper_serves_down(call.hidden, call.w_down, bool(asked.down.scatter)),
         call.up_extras.interleaved,
     )

@@ -107,7 +107,9 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
     sorts = not inline and not (up.direct and down.direct)
     sort_quantizes = sorts and up_reads_fp8 and group is not None and bool(layer.sched.quantize)
     # A tile can find a group's scale only if it holds the whole group.
-    whole_groups = bool(up.specialized) or (up.width(problem.gated) == group and up.splits == 1)
+    whole_groups = group is not None and (
+        bool(up.specialized) or (up.width(problem.gated) == group and up.splits == 1)
+    )
     up_quantizes = down_reads_fp8 and whole_groups and not up.direct
 
     steps = [Step.SORT] if sorts else []

@@ -24,12 +24,17 @@ class Extras(NamedTuple):
         """In the order of the kernels' arguments."""
         return self.zero, self.factor, self.bias
 
+    @property
+    def factors(self) -> int:
+        """How many an expert has."""
+        return 0 if self.factor is None else self.factor.numel() // len(self.factor)
+
     def constants(self, weights: WeightFormat) -> dict[str, int | str]:
         """How a kernel is to read the weights, their scales and these."""
         return {
             "CODE": weights.code,
             "GROUP": weights.scale_block[1] if weights.code and weights.scale_block else 0,
-            "FACTORS": 0 if self.factor is None else self.factor.numel() // len(self.factor),
+            "FACTORS": self.factors,
         }
 
 

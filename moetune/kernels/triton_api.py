@@ -149,6 +149,16 @@ def hopper_kernel(itemsize: int) -> tuple[Any, Any, int]:
     return specialized_gemm, partial(names["GluonDescriptor"], layout=layout), UNIT.value
 
 
+@cache
+def widening_kernel(row_bytes: int) -> tuple[Any, Any]:
+    """The Hopper kernel for 4-bit weights, and the maker of descriptors of their words."""
+    from moetune.kernels.jit.widening import widening_gemm
+
+    names = _gluon_names()
+    layout = names["gl"].NVMMASharedLayout(row_bytes, 32, rank=2)
+    return widening_gemm, partial(names["GluonDescriptor"], layout=layout)
+
+
 def _why_trial_fails() -> str | None:
     """Compiles in a child process, because a compiler that fails may abort."""
     command = [sys.executable, "-P", "-m", "moetune.kernels.hopper_trial"]
@@ -166,6 +176,7 @@ def why_no_hopper() -> str | None:
     """Why this Triton cannot build the specialized kernel. Only an untested one is tried out."""
     try:
         hopper_kernel(2)
+        widening_kernel(128)
         cause = None if IS_TESTED else _why_trial_fails()
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"

@@ -1,4 +1,4 @@
-"""The 16-bit consumer of the Hopper GEMM, which multiplies the ring's stages.
+"""The Hopper GEMM's consumer for weights that have no scales along K.
 
 A tile picks the smallest mix of matrix instructions that covers its rows, in units of 32, so an
 expert with 130 rows costs 160 rows of arithmetic and not 256.
@@ -8,6 +8,7 @@ from moetune.kernels.jit.epilogue import rows_to_store, store_tile
 from moetune.kernels.jit.held import HELD_ROWS, hold, store_piece
 from moetune.kernels.jit.multiply import accumulator, await_stage, multiply
 from moetune.kernels.jit.ring import UNIT, advance, receive, release, rows_of
+from moetune.kernels.jit.terms import column_terms, column_tile, row_scales, source_rows, with_terms
 from moetune.kernels.triton_api import gl, gluon, warpgroup_mma_wait
 
 
@@ -23,14 +24,16 @@ def _units(tile, BLOCK_M: gl.constexpr):
 
 @gluon.jit
 def _consume_run(
-    c, destinations, tile, ring, notes, stage, phase, ROWS: gl.constexpr, K: gl.constexpr,
-    GATHERED: gl.constexpr, OUTPUT: gl.constexpr, BLOCK_M: gl.constexpr,
+    c, destinations, terms, tile, ring, notes, stage, phase, ROWS: gl.constexpr, K: gl.constexpr,
+    TOP_K: gl.constexpr, FACTORS: gl.constexpr, OUTPUT: gl.constexpr, BLOCK_M: gl.constexpr,
     SWAP: gl.constexpr, K_MAJOR: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
     """Multiply and store tiles while they have ROWS rows: a power of two, and perhaps one unit."""
     head, tail, weights, full, empty = ring
     BLOCK_N: gl.constexpr = weights.shape[1 if K_MAJOR else 2]
     STEPS: gl.constexpr = (K - 1) // head.shape[2] + 1
+    BITS: gl.constexpr = weights.dtype.primitive_bitwidth
+    HAS_TERMS: gl.constexpr = terms[2] is not None or terms[3] is not None
     EXTRA: gl.constexpr = ROWS & (ROWS - 1) != 0
     MAIN: gl.constexpr = ROWS - UNIT if EXTRA else ROWS
     # Without swapping, every warp needs 16 rows of its own, so a short tile must swap.
@@ -38,16 +41,22 @@ def _consume_run(
     HOLDS: gl.constexpr = OVERLAP and ROWS == HELD_ROWS  # a larger tile leaves no registers
     if HOLDS:
         last = (tile[0], tile[0], tile[2])  # an empty tile, since nothing is held yet
-        held = hold(accumulator(MAIN, BLOCK_N, False, 16), c.dtype.element_ty)
+        held = hold(accumulator(MAIN, BLOCK_N, False, BITS), c.dtype.element_ty)
     while _units(tile, BLOCK_M) == ROWS // UNIT:
         start, end, tile_n = tile
-        acc = accumulator(MAIN, BLOCK_N, SWAP_MAIN, 16)
+        acc = accumulator(MAIN, BLOCK_N, SWAP_MAIN, BITS)
         rows = rows_to_store(destinations, start, end, MAIN, BLOCK_N // 2, SWAP_MAIN)
         if EXTRA:
-            extra = accumulator(UNIT, BLOCK_N, True, 16)
+            extra = accumulator(UNIT, BLOCK_N, True, BITS)
             extra_rows = rows_to_store(destinations, start + MAIN, end, UNIT, BLOCK_N // 2, True)
+        if HAS_TERMS:
+            columns = column_terms(terms, tile_n, BLOCK_N, FACTORS, OUTPUT)
+            tile_n = column_tile(tile_n)
+            sources = source_rows(terms, start, end, MAIN, TOP_K)
+            if EXTRA:
+                extra_sources = source_rows(terms, start + MAIN, end, UNIT, TOP_K)
         for step in range(STEPS):
-            await_stage(full, stage, phase, GATHERED)
+            await_stage(full, stage, phase, TOP_K > 0)
             x, w = rows_of(head, tail, stage, 0, MAIN), weights.index(stage)
             issued = multiply(x, w, acc, step > 0, SWAP_MAIN, K_MAJOR)
             # This step stays in flight; once the one before it has ended, that one's stage is free.
@@ -63,15 +72,23 @@ def _consume_run(
                 for piece in gl.static_range(len(held)):
                     if step == piece * STEPS // len(held):
                         store_piece(held[piece], c, last, piece, BLOCK_N, OUTPUT)
+        if HAS_TERMS:  # loaded while the last step is multiplied
+            scales = row_scales(terms, sources)
+            if EXTRA:
+                extra_scales = row_scales(terms, extra_sources)
         if EXTRA:
             acc, extra = warpgroup_mma_wait(0, deps=[acc, extra])
         else:
             acc = warpgroup_mma_wait(0, deps=[acc])
         release(empty, stage, True)
         if EXTRA:
+            if HAS_TERMS:
+                extra = with_terms(extra, terms, extra_scales, columns, True)
             store_tile(extra, c, extra_rows, tile_n, OUTPUT, True)
+        if HAS_TERMS:
+            acc = with_terms(acc, terms, scales, columns, SWAP_MAIN)
         if HOLDS:
-            held, last = hold(acc, c.dtype.element_ty), tile
+            held, last = hold(acc, c.dtype.element_ty), (start, end, tile_n)
         else:
             store_tile(acc, c, rows, tile_n, OUTPUT, SWAP_MAIN)
         tile = receive(notes, full, stage, phase)
@@ -83,7 +100,8 @@ def _consume_run(
 
 @gluon.jit
 def consume(
-    c, destinations, ring, notes, K: gl.constexpr, GATHERED: gl.constexpr, OUTPUT: gl.constexpr,
+    c, destinations, a_scale, order, b_factor, b_bias, ring, notes,
+    K: gl.constexpr, TOP_K: gl.constexpr, FACTORS: gl.constexpr, OUTPUT: gl.constexpr,
     BLOCK_M: gl.constexpr, SWAP: gl.constexpr, K_MAJOR: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
     stage = 0
@@ -93,6 +111,6 @@ def consume(
         for size in gl.static_range(max(BLOCK_M // UNIT - 2, 1), BLOCK_M // UNIT + 1):
             if _units(tile, BLOCK_M) == size:
                 tile, stage, phase = _consume_run(
-                    c, destinations, tile, ring, notes, stage, phase, size * UNIT,
-                    K, GATHERED, OUTPUT, BLOCK_M, SWAP, K_MAJOR, OVERLAP,
+                    c, destinations, (a_scale, order, b_factor, b_bias), tile, ring, notes,
+                    stage, phase, size * UNIT, K, TOP_K, FACTORS, OUTPUT, BLOCK_M, SWAP, K_MAJOR, OVERLAP,
                 )  # fmt: skip

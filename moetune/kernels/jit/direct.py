@@ -11,10 +11,12 @@ import triton.language as tl
 from moetune.kernels.jit.activation import activate
 from moetune.kernels.jit.cache import prefetch
 from moetune.kernels.jit.common import await_inputs, load_experts
-from moetune.kernels.jit.packed import widen
+from moetune.kernels.jit.packed import scale_values, word_products
 from moetune.kernels.jit.row_terms import with_row_terms
 
 RUN = tl.constexpr(8)  # neighbouring weights that one thread takes
+_PREFETCH_BYTES = tl.constexpr(128)
+_EARLY_BYTES = tl.constexpr(2048)  # of each row
 
 
 @triton.jit
@@ -45,22 +47,44 @@ def _products(
 
 
 @triton.jit
+def _load_beside_x(pointers, live, EVICTION: tl.constexpr = None):
+    """Load [sets, rows, words], each by the thread that holds that word's values of x.
+
+    Triton spreads a flat tensor over the threads in its own order, and any other as it sees fit.
+    """
+    pointers, live = tl.broadcast(pointers, live)
+    pointers, live = pointers.permute(1, 0, 2), live.permute(1, 0, 2)
+    flat = tl.load(pointers.ravel(), live.ravel(), 0, eviction_policy=EVICTION or "")
+    return flat.reshape(pointers.shape).permute(1, 0, 2)
+
+
+@triton.jit
 def _packed_products(
     x_rows, w_rows, b_scale, b_zero, row, stride_k, live, first_k,
     K: tl.constexpr, BLOCK_K: tl.constexpr, CODE: tl.constexpr, GROUP: tl.constexpr,
+    WORDS: tl.constexpr,
 ):  # fmt: skip
-    """As `_products`, for 4-bit weights. `row` numbers their rows among those of all experts."""
-    byte = first_k // 2 + tl.max_contiguous(tl.arange(0, BLOCK_K // 2), RUN // 2)[None, None, :]
-    pointers = w_rows + byte.to(tl.int64) * stride_k
-    packed = tl.load(pointers, live & (byte < K // 2), 0, eviction_policy="evict_first")
+    """As `_products`, for 4-bit weights. `row` numbers their rows among those of all experts.
+
+    WORDS says that a row's bytes can be loaded four at a time.
+    """
+    word = first_k // RUN + tl.arange(0, BLOCK_K // RUN)[None, None, :]
+    inside = live if K % BLOCK_K == 0 else live & (word < K // RUN)
+    if WORDS:
+        as_words = w_rows.to(tl.pointer_type(tl.int32))
+        words = _load_beside_x(as_words + word, inside, "evict_first")
+    else:
+        words = 0
+        for byte in tl.static_range(4):
+            pointers = w_rows + (4 * word + byte).to(tl.int64) * stride_k
+            words |= _load_beside_x(pointers, inside).to(tl.int32) << 8 * byte
     k = first_k + tl.max_contiguous(tl.arange(0, BLOCK_K), RUN)[None, None, :]
-    x = tl.load(x_rows + k, live & (k < K), 0.0).to(tl.float32)
-    SETS: tl.constexpr = packed.shape[0]
-    WIDTH: tl.constexpr = packed.shape[1]
-    packed, row = packed.reshape(SETS * WIDTH, BLOCK_K // 2), row.reshape(SETS * WIDTH)
-    w = widen(packed, b_scale, b_zero, row, first_k, K, CODE, GROUP).reshape(SETS, WIDTH, BLOCK_K)
-    # A dropped route reads the scales of an expert that it does not use, which may be NaN.
-    return tl.where(live, tl.sum((w * x).reshape(SETS, WIDTH, BLOCK_K // RUN, RUN), 3), 0.0)
+    x = tl.load(x_rows + k, live if K % BLOCK_K == 0 else live & (k < K), 0.0).to(tl.float32)
+    x = x.reshape(x.shape[0], 1, BLOCK_K // RUN, RUN)
+    group = row * (K // GROUP) + word // (GROUP // RUN)
+    zero = None if b_zero is None else _load_beside_x(b_zero + group, inside)
+    scale = scale_values(_load_beside_x(b_scale + group, inside), CODE)
+    return word_products(words, x, zero, CODE) * scale
 
 
 @triton.jit
@@ -74,7 +98,7 @@ def direct_up(
     stride_a, stride_be, stride_bn, stride_bk,
     E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, INTERLEAVED: tl.constexpr,
-    CODE: tl.constexpr, GROUP: tl.constexpr, FACTORS: tl.constexpr,
+    CODE: tl.constexpr, GROUP: tl.constexpr, WORDS: tl.constexpr, FACTORS: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, SIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """c[row of route] = activation(a[token] @ b[expert].T). With no `position`, row is route."""
@@ -109,7 +133,7 @@ def direct_up(
             else:
                 sums += _packed_products(
                     x_row, w_rows, b_scale, b_zero, expert * HALVES * N + rows, stride_bk, live,
-                    first_k, K, BLOCK_K, CODE, GROUP,
+                    first_k, K, BLOCK_K, CODE, GROUP, WORDS,
                 )  # fmt: skip
         totals = tl.sum(sums, 2)
         if b_factor is not None or b_bias is not None:
@@ -131,7 +155,7 @@ def direct_down(
     a, b, c, b_scale, b_zero, b_factor, b_bias, position, ids, expert_map, map_size,
     weights, scale, tokens, stride_be, stride_bn, stride_bk,
     E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, SLOTS: tl.constexpr,
-    CODE: tl.constexpr, GROUP: tl.constexpr, FACTORS: tl.constexpr,
+    CODE: tl.constexpr, GROUP: tl.constexpr, WORDS: tl.constexpr, FACTORS: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, SIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """c[token] = the weighted sum over its routes of a[row of route] @ b[expert].T.
@@ -162,6 +186,11 @@ def direct_down(
         if b_factor is not None:
             weight = with_row_terms(weight, b_factor, None, owner, rows, False, N, FACTORS)
             weight = tl.where(live, weight, 0.0)
+        if PDL and WORDS:
+            # These weights are so few that they can arrive while the kernel before still runs.
+            for first in tl.static_range(0, min(K // 2, _EARLY_BYTES), 4 * _PREFETCH_BYTES):
+                byte = first + tl.arange(0, 4)[None, None, :] * _PREFETCH_BYTES
+                prefetch(w_rows + byte, live & (byte < K // 2))
         await_inputs(PDL)
         x_rows = a + _row_of(position, route, live) * K
         for first_k in range(0, K, BLOCK_K):
@@ -172,7 +201,7 @@ def direct_down(
             else:
                 total += weight * _packed_products(
                     x_rows, w_rows, b_scale, b_zero, owner * N + rows, stride_bk, live,
-                    first_k, K, BLOCK_K, CODE, GROUP,
+                    first_k, K, BLOCK_K, CODE, GROUP, WORDS,
                 )  # fmt: skip
     result = tl.sum(tl.sum(total, 2), 0).to(c.dtype.element_ty)
     tl.store(c + token.to(tl.int64) * N + n, result, n < N)

@@ -1,6 +1,6 @@
 """Widens 4-bit weights in registers. CODE is "int4", "mxfp4" or "nvfp4".
 
-Only integer and fp16 operations decode them, so every GPU and the interpreter run the same code.
+Only integer, fp16 and fp32 operations decode them, so every GPU and the interpreter can.
 """
 
 import triton
@@ -21,7 +21,7 @@ def _small_float(bits, EXPONENT: tl.constexpr, MANTISSA: tl.constexpr):
 
 
 @triton.jit
-def _scale_values(stored, CODE: tl.constexpr):
+def scale_values(stored, CODE: tl.constexpr):
     if CODE == "mxfp4":  # an exponent alone
         values = (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     elif CODE == "nvfp4":  # e4m3, given as bytes because older GPUs have no such type
@@ -52,5 +52,26 @@ def widen(
         values = codes.to(tl.float32) - SYMMETRIC_ZERO
     else:
         values = codes.to(tl.float32) - tl.load(zeros + place, inside, 0).to(tl.float32)[:, :, None]
-    scale = _scale_values(tl.load(scales + place, inside, 0), CODE)
+    scale = scale_values(tl.load(scales + place, inside, 0), CODE)
     return (values * scale[:, :, None]).reshape(ROWS, BLOCK_K)
+
+
+@triton.jit
+def word_products(words, x, zero, CODE: tl.constexpr):
+    """The dot product of each int32's eight codes with eight floats: x has one more axis, of 8.
+
+    Read as an fp32, a code that is only masked or moved is a tiny multiple of its value. Scaling x
+    up instead saves converting each weight.
+    """
+    LIFT: tl.constexpr = 2.0**80
+    nibble = tl.arange(0, 8)[None, None, None, :]
+    shift = 4 * (nibble % 4)
+    codes = words[:, :, :, None] >> 16 * (nibble // 4) & 15 << shift
+    if CODE == "int4":
+        lifted = x * (LIFT / (1 << shift).to(tl.float32))
+        sums = tl.sum(codes.to(tl.float32, bitcast=True) * lifted, 3) * (2.0**149 / LIFT)
+        return sums - (SYMMETRIC_ZERO if zero is None else zero.to(tl.float32)) * tl.sum(x, 3)
+    else:
+        # One copy of the code puts its magnitude in place, and another its sign.
+        moved = codes * (0x10400000 >> shift) & (0x81C00000 - 2**32)
+        return tl.sum(moved.to(tl.float32, bitcast=True) * (x * LIFT), 3) * (2.0**126 / LIFT)

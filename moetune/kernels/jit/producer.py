@@ -6,6 +6,7 @@ apart, and tiles of one expert then read its weights from memory separately.
 
 from moetune.kernels.jit.common import FP8_BLOCK
 from moetune.kernels.jit.ring import ROW_BYTES, SHARE, UNIT, advance, post, regroup, rows_of
+from moetune.kernels.jit.terms import with_expert
 from moetune.kernels.jit.tiles import CLAIMED, FIXED, locate
 from moetune.kernels.triton_api import arrive_after_loads, async_load, gl, gluon, mbarrier, tma_load
 
@@ -21,7 +22,7 @@ def _sources(order, start, end, ROWS: gl.constexpr, TOP_K: gl.constexpr, layout:
 
 
 @gluon.jit
-def _row_pointers(a, stride_a, order, start, end, blocks, TOP_K: gl.constexpr):
+def row_pointers(a, stride_a, order, start, end, blocks, TOP_K: gl.constexpr):
     BLOCK_K: gl.constexpr = blocks.shape[2]
     layout: gl.constexpr = gl.BlockedLayout([1, BLOCK_K // 8], [4, 8], [gl.num_warps(), 1], [1, 0])
     token, live = _sources(order, start, end, blocks.shape[1], TOP_K, gl.SliceLayout(1, layout))
@@ -67,7 +68,7 @@ def _load_weights(
 def produce(
     operands, order, tiles, tiles_m, span, ring, notes, scaling,
     N: gl.constexpr, K: gl.constexpr, TOP_K: gl.constexpr, GATED: gl.constexpr,
-    BLOCK_M: gl.constexpr, TILES_N: gl.constexpr, K_MAJOR: gl.constexpr,
+    BLOCK_M: gl.constexpr, TILES_N: gl.constexpr, K_MAJOR: gl.constexpr, HAS_TERMS: gl.constexpr,
 ):  # fmt: skip
     a, stride_a, b, expert_rows = operands
     head, tail, weights, full, empty = ring
@@ -87,15 +88,15 @@ def produce(
         expert, start, end, tile_n = tile
         units = gl.cdiv(end - start, UNIT)
         if TOP_K > 0:
-            head_from, head_live = _row_pointers(a, stride_a, order, start, end, head, TOP_K)
+            head_from, head_live = row_pointers(a, stride_a, order, start, end, head, TOP_K)
             if BLOCK_M > HEAD:
-                tail_from, tail_live = _row_pointers(
+                tail_from, tail_live = row_pointers(
                     a, stride_a, order, start + HEAD, end, tail, TOP_K
                 )
         if SCALED:
             a_scale, live, b_scale = _scale_pointers(scaling, order, tile, N, STEPS, TOP_K, GATED)
         mbarrier.wait(empty.index(stage), phase)
-        post(notes, stage, start, end, tile_n)
+        post(notes, stage, start, end, with_expert(tile_n, expert) if HAS_TERMS else tile_n)
         for step in range(STEPS):
             k = step * head.shape[2]
             if PAIRED and step % 2 == 0:

@@ -22,13 +22,13 @@ from moetune.kernels.triton_api import fence_async_shared, gl, gluon, mbarrier
 
 @gluon.jit(do_not_specialize=["span", "rows"])
 def specialized_gemm(
-    a, b, c, a_scale, b_scale, c_scale, destinations, span,
+    a, b, c, a_scale, b_scale, c_scale, b_factor, b_bias, destinations, span,
     tiles, order, rows, stride_a, expert_rows,
     N: gl.constexpr, K: gl.constexpr, TOP_K: gl.constexpr,
     ACTIVATION: gl.constexpr, GATED: gl.constexpr, EVICTION: gl.constexpr,
     BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, STAGES: gl.constexpr,
     K_MAJOR: gl.constexpr, SWAP: gl.constexpr, OVERLAP: gl.constexpr,
-    ZEROES: gl.constexpr, PDL: gl.constexpr,
+    FACTORS: gl.constexpr, ZEROES: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     """As `grouped_gemm`. b describes the stored rows of all experts, `expert_rows` apart."""
     WIDTH: gl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
@@ -36,6 +36,7 @@ def specialized_gemm(
     BLOCK_K: gl.constexpr = 8 * ROW_BYTES // b.dtype.primitive_bitwidth
     HEAD: gl.constexpr = BLOCK_M - UNIT if BLOCK_M & (BLOCK_M - 1) else BLOCK_M
     SCALED: gl.constexpr = b_scale is not None
+    HAS_TERMS: gl.constexpr = b_factor is not None or b_bias is not None
     GATHERED: gl.constexpr = TOP_K > 0
     OUTPUT: gl.constexpr = (N, ACTIVATION, GATED, EVICTION)
     STORED: gl.constexpr = [BLOCK_N, BLOCK_K] if K_MAJOR else [BLOCK_K, BLOCK_N]
@@ -53,6 +54,7 @@ def specialized_gemm(
         # One arrival for the tensor copies, and one for each thread that copies rows or scales.
         mbarrier.init(full.index(stage), count=1 + COPIERS if GATHERED or SCALED else 1)
         mbarrier.init(empty.index(stage), count=2 if SCALED else 1)
+    gl.static_assert(not (SCALED and HAS_TERMS))
     fence_async_shared()
     await_inputs(PDL)
     tiles_m = gl.load(tiles)
@@ -73,7 +75,7 @@ def specialized_gemm(
                     (consume_scaled, (c, c_scale, destinations, ring, notes, scaling,
                                       SHARE, K, GATHERED, OUTPUT)),
                     (produce, (operands, order, tiles, tiles_m, span, ring, notes, scaling,
-                               N, K, TOP_K, GATED, BLOCK_M, TILES_N, K_MAJOR)),
+                               N, K, TOP_K, GATED, BLOCK_M, TILES_N, K_MAJOR, HAS_TERMS)),
                 ],
                 [4, 4],
                 [224, 56],
@@ -81,10 +83,10 @@ def specialized_gemm(
         else:
             gl.warp_specialize(
                 [
-                    (consume, (c, destinations, ring, notes,
-                               K, GATHERED, OUTPUT, BLOCK_M, SWAP, K_MAJOR, OVERLAP)),
+                    (consume, (c, destinations, a_scale, order if HAS_TERMS else None, b_factor, b_bias, ring, notes,
+                               K, TOP_K, FACTORS, OUTPUT, BLOCK_M, SWAP, K_MAJOR, OVERLAP)),
                     (produce, (operands, order, tiles, tiles_m, span, ring, notes, (),
-                               N, K, TOP_K, GATED, BLOCK_M, TILES_N, K_MAJOR)),
+                               N, K, TOP_K, GATED, BLOCK_M, TILES_N, K_MAJOR, HAS_TERMS)),
                 ],
                 [4 if GATHERED else 1],
                 [64 if GATHERED else 40],

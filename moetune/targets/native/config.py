@@ -50,8 +50,8 @@ class GemmConfig:
         """The steps in which a tile's cost follows its number of rows."""
         if not self.specialized:
             return self.block_m
-        # FP8 tiles of one expert are cut equal, so that they keep pace and share its weights.
-        return 1 if weights.scaled else 32
+        # Block FP8 tiles of one expert are cut equal, so that they keep pace and share its weights.
+        return 1 if weights.activation_group else min(self.block_m, 32)
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,7 @@ def _tma_gemm(
         deep = k <= 256 or _arithmetic_share(device, rows / groups) < 0.45
         block_n = 128 if deep else 256
         if gemm := specialized_config(device, block_m, block_n, swap=int(deep or block_m == 96)):
-            return replace(gemm, overlap=int(can_overlap(gemm)))
+            return replace(gemm, overlap=int(can_overlap(gemm, weights)))
     if tall <= 64:
         return GemmConfig(64, 128, 128, 4, 4, tma=1, swap=1)
     return GemmConfig(128, 128, 64, 3, 8, tma=1)

@@ -14,14 +14,20 @@ INLINE_ROUTES = 64  # the most routes that GEMM tiles can schedule for themselve
 UNCOUNTED_ROUTES = 2048
 _SIZES = (16, 32, 64, 128, 256)
 SPECIALIZED_ROWS = (32, 64, 96, 128, 160)
+WIDENING_ROWS = (16, *SPECIALIZED_ROWS)
 SPECIALIZED_FP8 = GemmConfig(128, 256, FP8_BLOCK, 4, 8, tma=1, persistent=1, specialized=1)
 SPLITS = (1, 2, 4, 8, 16)
 _SWITCHES = ("tma", "swap", "persistent", "specialized", "overlap", "scatter")
 _WARPS = (1, 2, 4, 8, 16)
 
 
-def can_overlap(gemm: GemmConfig) -> bool:
-    large = gemm.block_m >= 128 and (gemm.block_n, gemm.block_k) == (256, 64)
+def specialized_step(weights: WeightFormat) -> int:
+    """The specialized kernel's block_k, for weights of 8 or 16 bits: 128 bytes of a row."""
+    return 128 if weights.fp8_activations else 64
+
+
+def can_overlap(gemm: GemmConfig, weights: WeightFormat) -> bool:
+    large = gemm.block_m >= 128 and gemm.block_n == 256 and weights.scale_block is None
     return large and bool(gemm.specialized) and not (gemm.swap or gemm.scatter)
 
 
@@ -41,9 +47,10 @@ def why_illegal_gemm(gemm: GemmConfig, device: Device, weights: WeightFormat) ->
         return "splits must be a power of two up to 16"
     if gemm.splits > 1 and (gemm.specialized or gemm.persistent or gemm.scatter):
         return "splits goes with none of specialized, persistent and scatter"
-    if gemm.overlap and not can_overlap(gemm):
-        return "overlap needs a specialized 16-bit tile from 128 x 256, with no swap or scatter"
-    if gemm.block_m not in (SPECIALIZED_ROWS if gemm.specialized else _SIZES):
+    if gemm.overlap and not can_overlap(gemm, weights):
+        return "overlap needs a specialized tile from 128 x 256, with no swap, scatter or groups"
+    heights = WIDENING_ROWS if weights.code else SPECIALIZED_ROWS
+    if gemm.block_m not in (heights if gemm.specialized else _SIZES):
         return f"block_m cannot be {gemm.block_m}"
     if gemm.block_n not in _SIZES[1:] or gemm.block_k not in _SIZES:
         return "block_n must be a power of two from 32 to 256, and block_k one from 16"
@@ -68,15 +75,26 @@ def why_illegal_gemm(gemm: GemmConfig, device: Device, weights: WeightFormat) ->
 def _why_not_specialized(gemm: GemmConfig, device: Device, weights: WeightFormat) -> str | None:
     if device.capability != 90 and device.arch != "cpu":
         return f"the specialized kernel needs a Hopper GPU, not {device.name}"
-    if weights.scaled and weights.activation_group != FP8_BLOCK:
+    if weights.code:
+        return _why_not_widening(gemm)
+    if weights.scale_block not in (None, (FP8_BLOCK, FP8_BLOCK)):
         return f"the specialized kernel has no {weights.name}"
-    if weights.scaled:
+    step = specialized_step(weights)
+    if weights.scale_block:
         if gemm != replace(SPECIALIZED_FP8, stages=gemm.stages, scatter=gemm.scatter):
             return "in block FP8 the specialized kernel is 128 x 256 x 128, 8 warps and no swap"
-    elif (gemm.block_n, gemm.warps) not in ((128, 4), (256, 8)) or gemm.block_k != 64:
-        return "the specialized kernel needs block_k 64 and block_n 128 or 256, 32 per warp"
+    elif (gemm.block_n, gemm.warps) not in ((128, 4), (256, 8)) or gemm.block_k != step:
+        return f"the specialized kernel needs block_k {step} and block_n 128 or 256, 32 per warp"
     if gemm.stages < 2 or not gemm.tma or not gemm.persistent:
         return "the specialized kernel needs tma, persistent and at least 2 stages"
+    return None
+
+
+def _why_not_widening(gemm: GemmConfig) -> str | None:
+    if (gemm.block_n, gemm.warps) not in ((128, 4), (256, 8)) or gemm.block_k not in (128, 256):
+        return "in 4 bits the specialized kernel needs 128 or 256 as block_k and block_n, 32 per warp"
+    if gemm.stages < 2 or not gemm.swap:
+        return "in 4 bits the specialized kernel needs tma, swap and at least 2 stages"
     return None
 
 

@@ -15,7 +15,7 @@ _GROUP_BYTES = 5  # at most: an fp32 scale and a zero point
 def smem_bytes(config: GemmConfig, device: Device, weights: WeightFormat = BF16) -> int:
     """An upper bound of one program's shared memory."""
     in_place = device.capability >= 90  # a narrow tile may need a buffer less
-    scale_bytes = 8 * config.block_m if config.specialized and weights.scaled else 0
+    scale_bytes = 8 * config.block_m if config.specialized and weights.activation_group else 0
     operands = pipeline_bytes(config, weights, in_place, scale_bytes)
     if config.specialized:
         exchange = 8192 if config.block_n == 256 and config.block_m >= 128 else 16 * config.block_n
@@ -59,6 +59,9 @@ def programs_per_sm(config: GemmConfig, device: Device, weights: WeightFormat = 
 
 def portable(config: GemmConfig, weights: WeightFormat = BF16) -> GemmConfig:
     """The nearest config of the portable kernel, within the same shared memory."""
+    if weights.code:
+        block_m = min(1 << (config.block_m.bit_length() - 1), 64)
+        return GemmConfig(block_m, 128, 64, 3, 4, tma=1, swap=1, scatter=config.scatter)
     if weights.scaled:
         step = weights.activation_group or 128
         return GemmConfig(64, step, step, config.stages, 4, tma=1, scatter=config.scatter)

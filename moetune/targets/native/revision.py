@@ -39,6 +39,7 @@ KERNELS = (
     "specialized_gemm_fp8",
     "tile_groups",
     "unpin",
+    "widening_gemm",
 )
 # One function counts as two kernels: each is that function without the other's consumer.
 _FORMS = {
@@ -71,7 +72,9 @@ def record_same_code(revisions: Mapping[str, str | None]) -> None:
 def _tiled_kernels(shape: Shape, gemm: GemmConfig, inline: bool = False) -> set[str]:
     if not gemm.specialized:
         return {"grouped_gemm"}
-    kernels = {"specialized_gemm_fp8" if shape.weights.scaled else "specialized_gemm"}
+    if shape.weights.code:
+        return {"widening_gemm", "grouped_gemm"}  # the latter for FP4 with fp16 tokens, too
+    kernels = {"specialized_gemm_fp8" if shape.weights.scale_block else "specialized_gemm"}
     if inline or shape.hidden % gemm.block_k or shape.ffn % gemm.block_k:
         kernels.add("grouped_gemm")  # which may have to stand in
     return kernels

@@ -130,7 +130,7 @@ def _gemms(device: Device, weights: WeightFormat) -> list[GemmConfig]:
         found.append(SPECIALIZED_FP8)
     if device.capability == 90 and weights in SIXTEEN_BIT:
         found += filter(None, dict.fromkeys(_specialized(device)))
-    return found + [replace(gemm, overlap=1) for gemm in found if can_overlap(gemm)]
+    return found + [replace(gemm, overlap=1) for gemm in found if can_overlap(gemm, weights)]
 
 
 def gemm_space(

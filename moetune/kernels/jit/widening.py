@@ -1,0 +1,259 @@
+"""The Hopper grouped GEMM for 4-bit weights.
+
+The weights are the left operand, which alone may be in registers, so a tile is computed transposed.
+All warps load, widen and multiply. Widening leaves the tensor cores idle at times, so several
+programs share a multiprocessor and fill each other's gaps.
+
+A program takes a run of column tiles, and counts its steps on from one tile to the next. SIZES is
+K, the length of a step, the tiles of a run, and the weights' rows for each expert.
+"""
+
+from moetune.kernels.jit.common import await_inputs
+from moetune.kernels.jit.epilogue import rows_to_store, store_halves
+from moetune.kernels.jit.fragments import (
+    BLOCK,
+    SECTION,
+    WORDS,
+    as_pairs,
+    load_groups,
+    shortfall,
+    widen,
+)
+from moetune.kernels.jit.multiply import accumulator
+from moetune.kernels.jit.producer import row_pointers
+from moetune.kernels.jit.ring import UNIT, advance, rows_of
+from moetune.kernels.jit.row_terms import with_row_terms
+from moetune.kernels.jit.tiles import locate
+from moetune.kernels.triton_api import (
+    arrive_after_loads,
+    async_load,
+    fence_async_shared,
+    gl,
+    gluon,
+    mbarrier,
+    sync_warps,
+    tma_load,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+
+@gluon.jit
+def _first_row(tile_n, half, OUTPUT: gl.constexpr):
+    """Of one half of a tile, in its expert's matrix."""
+    HALF: gl.constexpr = 16 * gl.num_warps()
+    return tile_n * HALF + half * OUTPUT[0] if OUTPUT[2] else (2 * tile_n + half) * HALF
+
+
+@gluon.jit
+def _place(first_n, number, SIZES: gl.constexpr):
+    """A step's column tile, and its first k."""
+    STEPS: gl.constexpr = (SIZES[0] - 1) // SIZES[1] + 1
+    if SIZES[2] == 1:
+        return first_n, number * SIZES[1]
+    else:
+        return first_n + number // STEPS, number % STEPS * SIZES[1]
+
+
+@gluon.jit
+def _fill(ring, stage, sources, first_n, number, SIZES: gl.constexpr, OUTPUT: gl.constexpr):
+    """Start the loads of a step."""
+    head, tail, weights, full = ring
+    b, expert_row, pointers = sources
+    stride_b: gl.constexpr = SIZES[4]
+    BLOCKS: gl.constexpr = SIZES[1] // BLOCK
+    tile_n, first_k = _place(first_n, number, SIZES)
+    ready = full.index(stage)
+    if stride_b == 0:
+        mbarrier.expect(ready, 2 * b.block_type.nbytes)
+        for half in gl.static_range(2):
+            corner = [expert_row + _first_row(tile_n, half, OUTPUT), first_k // 8]
+            tma_load(b, corner, ready, weights.index(2 * stage + half))
+    else:
+        lay: gl.constexpr = gl.BlockedLayout([1, 4], [16 // BLOCKS, 2 * BLOCKS], [gl.num_warps(), 1], [1, 0])
+        r = gl.arange(0, weights.shape[1], gl.SliceLayout(1, lay))[:, None]
+        w = gl.arange(0, weights.shape[2], gl.SliceLayout(0, lay))[None, :]
+        for half in gl.static_range(2):
+            first = _first_row(tile_n, half, OUTPUT)
+            ok = None
+            if OUTPUT[0] % (2 * weights.shape[1]) != 0 or SIZES[0] % SIZES[1] != 0:
+                ok = (r < SIZES[3] - first) & (w < gl.multiple_of((SIZES[0] - first_k) // 8, 8))
+            async_load(weights.index(2 * stage + half), b + ((expert_row + first).to(gl.int64) * stride_b + first_k // 8) + (r * stride_b + w), ok)
+    for block in gl.static_range(BLOCKS):
+        k = first_k + block * BLOCK
+        for part in gl.static_range(len(pointers)):
+            rows, live = pointers[part]
+            if SIZES[0] % SIZES[1] != 0:
+                live = live & (k < SIZES[0])
+            async_load((head, tail)[part].index(BLOCKS * stage + block), rows + k, live)
+    arrive_after_loads(ready, increment_count=False)
+
+
+@gluon.jit
+def _step_groups(
+    scaling, first_n, number, GROUP: gl.constexpr, SIZES: gl.constexpr, OUTPUT: gl.constexpr
+):
+    """A step's scales and zero points, for each half of each section."""
+    RAGGED_N: gl.constexpr = OUTPUT[0] % ((16 if OUTPUT[2] else 32) * gl.num_warps()) != 0
+    tile_n, first_k = _place(first_n, number, SIZES)
+    groups = ()
+    for section in gl.static_range(SIZES[1] // SECTION):
+        for half in gl.static_range(2):
+            own = load_groups(
+                scaling, _first_row(tile_n, half, OUTPUT), first_k + section * SECTION,
+                SIZES[3], SIZES[0], GROUP, RAGGED_N, SIZES[0] % SIZES[1] != 0,
+            )  # fmt: skip
+            groups = groups + (own,)  # noqa: RUF005 (Triton has no starred expressions)
+    return groups
+
+
+@gluon.jit
+def _wait(sums, IN_FLIGHT: gl.constexpr):
+    if len(sums) > 1:
+        return warpgroup_mma_wait(IN_FLIGHT, deps=sums)
+    else:
+        return (warpgroup_mma_wait(IN_FLIGHT, deps=sums),)
+
+
+@gluon.jit
+def _multiply(w, ring, block, sums, started):
+    """Add a fragment's products to a half's sums, and wait for those of the fragment before."""
+    MAIN: gl.constexpr = sums[0].shape[1]
+    issued = ()
+    for part in gl.static_range(len(sums)):
+        x = rows_of(ring[0], ring[1], block, part * MAIN, sums[part].shape[1]).permute((1, 0))
+        left = gl.convert_layout(w, gl.DotOperandLayout(0, sums[part].type.layout, 2), True)
+        product = warpgroup_mma(left, x, sums[part], use_acc=started, is_async=True)
+        issued = issued + (product,)  # noqa: RUF005
+    return _wait(issued, len(issued))
+
+
+@gluon.jit
+def _finish(sums, terms, expert, first_row, SIZES: gl.constexpr, DTYPE: gl.constexpr):
+    """One half's sums, as [rows, columns] of the product."""
+    sums *= shortfall(DTYPE)
+    row = first_row + gl.arange(0, sums.shape[0], gl.SliceLayout(1, sums.type.layout))[:, None]
+    sums = with_row_terms(sums, terms[0], terms[1], expert, row, True, SIZES[3], terms[2])
+    return sums.permute(1, 0)
+
+
+@gluon.jit
+def _run(
+    c, destinations, tile, ring, sources, scaling, terms, groups, ROWS: gl.constexpr,
+    CODE: gl.constexpr, GROUP: gl.constexpr, SIZES: gl.constexpr, OUTPUT: gl.constexpr,
+):  # fmt: skip
+    """Multiply and store a program's tiles, of ROWS rows: a power of two, and perhaps one unit."""
+    expert, start, end, first_n, columns = tile
+    head, _, weights, full = ring
+    STAGES: gl.constexpr = full.shape[0]
+    HALF: gl.constexpr = weights.shape[1]
+    BLOCKS: gl.constexpr = SIZES[1] // BLOCK
+    STEPS: gl.constexpr = (SIZES[0] - 1) // SIZES[1] + 1
+    MAIN: gl.constexpr = ROWS - UNIT if ROWS & (ROWS - 1) else ROWS
+    DTYPE: gl.constexpr = head.dtype
+    stage = 0
+    phase = 0
+    for column in range(columns):
+        low = (accumulator(MAIN, HALF, True, 16),)
+        if ROWS > MAIN:
+            low = (low[0], accumulator(UNIT, HALF, True, 16))
+        high = low
+        for step in range(STEPS):
+            number = column * STEPS + step
+            pairs = ()
+            for index in gl.static_range(len(groups)):
+                pairs = pairs + (as_pairs(groups[index], CODE, DTYPE),)  # noqa: RUF005
+            following = gl.minimum(number + 1, columns * STEPS - 1)
+            mbarrier.wait(full.index(stage), phase)
+            for block in gl.static_range(BLOCKS):
+                started = step > 0 if block == 0 else True
+                packed = weights.index(2 * stage).slice(block * WORDS, WORDS, dim=1)
+                w = widen(packed, pairs[block // 2 * 2], block % 2, CODE, GROUP, DTYPE)
+                low = _multiply(w, ring, BLOCKS * stage + block, low, started)
+                # Triton 3.6 aborts on a copy in a branch that it can prove is never taken.
+                if block == 0 and SIZES[2] * STEPS > 1:
+                    # Done here, this work is hidden behind a product.
+                    sync_warps()
+                    if number + STAGES - 1 < columns * STEPS:
+                        freed = gl.where(stage == 0, STAGES, stage) - 1
+                        _fill(ring, freed, sources, first_n, number + STAGES - 1, SIZES, OUTPUT)
+                    groups = _step_groups(scaling, first_n, following, GROUP, SIZES, OUTPUT)
+                packed = weights.index(2 * stage + 1).slice(block * WORDS, WORDS, dim=1)
+                w = widen(packed, pairs[block // 2 * 2 + 1], block % 2, CODE, GROUP, DTYPE)
+                high = _multiply(w, ring, BLOCKS * stage + block, high, started)
+            # With products in flight from one step to the next, ptxas would serialise them all.
+            low, high = _wait(low, 0), _wait(high, 0)
+            stage, phase = advance(stage, phase, STAGES)
+        tile_n = first_n + column
+        for part in gl.static_range(len(low)):
+            rows = rows_to_store(
+                destinations, start + part * MAIN, end, low[part].shape[1], HALF, True
+            )
+            store_halves(
+                _finish(low[part], terms, expert, _first_row(tile_n, 0, OUTPUT), SIZES, DTYPE),
+                _finish(high[part], terms, expert, _first_row(tile_n, 1, OUTPUT), SIZES, DTYPE),
+                c, None, rows, tile_n, OUTPUT, True,
+            )  # fmt: skip
+
+
+@gluon.jit(do_not_specialize=["span"])
+def widening_gemm(
+    a, b, c, b_scale, b_zero, b_factor, b_bias, destinations, span,
+    tiles, order, stride_a, expert_rows,
+    N: gl.constexpr, K: gl.constexpr, TOP_K: gl.constexpr,
+    ACTIVATION: gl.constexpr, GATED: gl.constexpr, EVICTION: gl.constexpr,
+    CODE: gl.constexpr, GROUP: gl.constexpr, FACTORS: gl.constexpr,
+    BLOCK_M: gl.constexpr, BLOCK_K: gl.constexpr, STAGES: gl.constexpr, RUN: gl.constexpr,
+    STRIDE_B: gl.constexpr, PDL: gl.constexpr,
+):  # fmt: skip
+    """As `specialized_gemm`, with b described as words. A program takes RUN column tiles."""
+    HALF: gl.constexpr = 16 * gl.num_warps()
+    BLOCKS: gl.constexpr = BLOCK_K // BLOCK
+    STEPS: gl.constexpr = (K - 1) // BLOCK_K + 1
+    TILES_N: gl.constexpr = (N - 1) // (HALF if GATED else 2 * HALF) + 1
+    RUNS: gl.constexpr = (TILES_N - 1) // RUN + 1
+    HEAD: gl.constexpr = BLOCK_M - UNIT if BLOCK_M & (BLOCK_M - 1) else BLOCK_M
+    OUTPUT: gl.constexpr = (N, ACTIVATION, GATED, EVICTION)
+    SIZES: gl.constexpr = (K, BLOCK_K, RUN, 2 * N if GATED else N, STRIDE_B)
+    DTYPE: gl.constexpr = a.dtype.element_ty
+    layout: gl.constexpr = gl.NVMMASharedLayout(128, 16, rank=2)
+    head = gl.allocate_shared_memory(DTYPE, [STAGES * BLOCKS, HEAD, BLOCK], layout)
+    if BLOCK_M > HEAD:
+        tail = gl.allocate_shared_memory(DTYPE, [STAGES * BLOCKS, UNIT, BLOCK], layout)
+    else:
+        tail = head
+    weights = gl.allocate_shared_memory(gl.int32, [2 * STAGES, HALF, BLOCKS * WORDS], gl.NVMMASharedLayout(BLOCK_K // 2, 32, rank=2))
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        # One arrival for the tensor copies, and one for each thread's copies of rows.
+        mbarrier.init(full.index(stage), count=(1 if STRIDE_B == 0 else 0) + 32 * gl.num_warps())
+    fence_async_shared()
+    await_inputs(PDL)
+    tiles_m = gl.load(tiles)
+    if gl.program_id(0) < tiles_m * RUNS:
+        expert, start, end, run = locate(tiles, gl.program_id(0), tiles_m, span, RUNS)
+        first_n = run * RUN
+        columns = gl.minimum(RUN, TILES_N - first_n) if TILES_N % RUN else RUN
+        first_group = expert.to(gl.int64) * (SIZES[3] * (K // GROUP))
+        scaling = (b_scale + first_group,)
+        if b_zero is not None:
+            scaling = (scaling[0], b_zero + first_group)
+        pointers = (row_pointers(a, stride_a, order, start, end, head, TOP_K),)
+        if BLOCK_M > HEAD:
+            more = row_pointers(a, stride_a, order, start + HEAD, end, tail, TOP_K)
+            pointers = (pointers[0], more)
+        groups = _step_groups(scaling, first_n, 0, GROUP, SIZES, OUTPUT)
+        ring, sources = (head, tail, weights, full), (b, expert * expert_rows, pointers)
+        sync_warps()
+        for ahead in range(gl.minimum(STAGES - 1, columns * STEPS)):
+            _fill(ring, ahead, sources, first_n, ahead, SIZES, OUTPUT)
+        # A tile is rounded up to one of the three largest heights: each costs compile time.
+        UNITS: gl.constexpr = (BLOCK_M - 1) // UNIT + 1
+        units = gl.maximum(gl.cdiv(end - start, UNIT), UNITS - 2)
+        for size in gl.static_range(max(UNITS - 2, 1), UNITS + 1):
+            if units == size:
+                _run(
+                    c, destinations, (expert, start, end, first_n, columns), ring, sources,
+                    scaling, (b_factor, b_bias, FACTORS), groups, min(size * UNIT, BLOCK_M),
+                    CODE, GROUP, SIZES, OUTPUT,
+                )  # fmt: skip
