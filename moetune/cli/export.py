@@ -71,7 +71,7 @@ def export(
             store.check_device(device)
         # An engine's file may spell the device in a way that only its owner can match.
         of_device = device if format in WRITERS else None
-        table = store.table(of_device, experts=shape.experts, ffn=shape.ffn)
+        table = store.table(of_device, experts=shape.experts, ffn=selection.stored_ffn)
     if format not in WRITERS:
         _target_tables(table.for_triton(triton), selection, format, out, triton, as_json)
         return

@@ -18,8 +18,9 @@ from moetune.table.history import FormerWinner
 from moetune.table.toolchains import release_of, triton_release
 from moetune.table.verdicts import brief_config
 from moetune.targets import load_target
-from moetune.targets.row_filter import has_value
+from moetune.targets.row_filter import has_values
 from moetune.tuner.request import parse_tokens
+from moetune.weights import INT4
 
 TokenFilter = Annotated[
     str | None, typer.Option("--tokens", metavar="T,T,...", help="Only these token counts.")
@@ -65,19 +66,25 @@ class Selection:
         return {name: value for name, value in given.items() if value is not None}
 
     @property
+    def stored_ffn(self) -> int | None:
+        """The F to ask a store for: any, where an imported file's name may count packed weights."""
+        is_packed = any(weights.name == self.shape.dtype for weights in INT4)
+        return None if is_packed else self.shape.ffn
+
+    @property
     def narrows(self) -> bool:
         return bool(self.fields or self.device or self.tokens or self.triton or self.run)
 
     def read(self, store: AnyStore) -> Sequence[Entry]:
         if self.device is not None:
             store.check_device(self.device)
-        table = store.table(self.device, experts=self.shape.experts, ffn=self.shape.ffn)
+        table = store.table(self.device, experts=self.shape.experts, ffn=self.stored_ffn)
         return [entry for entry in table.entries if self.has_row(entry)]
 
     def read_history(self, store: AnyStore) -> list[FormerWinner]:
         if self.device is not None:
             store.check_device(self.device)
-        past = store.former_winners(self.device, experts=self.shape.experts, ffn=self.shape.ffn)
+        past = store.former_winners(self.device, experts=self.shape.experts, ffn=self.stored_ffn)
         return [winner for winner in past if self.has_row(winner.entry)]
 
     def has_row(self, entry: Entry) -> bool:
@@ -92,7 +99,7 @@ class Selection:
         if self._token_counts and key.tokens not in self._token_counts:
             return False
         if self.shape.experts and self.shape.ffn:  # all that an imported file's name says
-            return all(has_value(key, name, value) for name, value in self.fields.items())
+            return has_values(key, self.fields)
         return all(getattr(key, name) == value for name, value in self.fields.items())
 
     @cached_property

@@ -19,7 +19,7 @@ from moetune.spec import ACTIVATIONS, MAX_WIDTH, check_choice, check_size
 from moetune.targets import load_target
 from moetune.targets.table_files import MissingTable
 from moetune.targets.table_owners import MAX_WARNING_LENGTH, parse_warning
-from moetune.weights import CHANNEL_FP8, dtype_name, dtypes
+from moetune.weights import CHANNEL_FP8, CHANNEL_INT8, dtype_name, dtypes
 
 _QUESTIONS = {"hidden": "Hidden size (H)", "top_k": "Experts per token (top-k)"}
 
@@ -216,7 +216,7 @@ class ShapeFlags:
         name = None if self.dtype is None or self.dtype.lower() == "auto" else self.dtype
         name = name and dtype_name(name)
         if self.per_channel:
-            if name == CHANNEL_FP8.name:
+            if name in (CHANNEL_FP8.name, CHANNEL_INT8.name):
                 return name
             if name not in (None, FP8_WORD, "int8_w8a8"):
                 raise InputError(f"--per-channel-quant does not go with --dtype {name}")
@@ -224,7 +224,7 @@ class ShapeFlags:
         model = self.whole_model if self.warning_text is None else None
         if name == FP8_WORD and model and is_fp8(model.dtype):
             return model.dtype
-        return name
+        return model.dtype_called(name) if model and name else name
 
     def _ep_size_alone(self, target: str) -> int | None:
         """With no model to split, the flags can only say among how many ranks routes are shared."""

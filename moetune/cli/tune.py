@@ -171,6 +171,8 @@ def tune(
                 print_report(report, as_json)
             if save_dir is not None:
                 document["exported"] = _export(store, reports, save_dir, as_json)
+            else:  # an export says so itself
+                _warn_of_unread_tables(reports)
             if push is not None:
                 document["pushed"] = [_push(push, store, report, as_json) for report in reports]
             _warn_of_other_gpus(shape.missing_table(target), reports)
@@ -188,6 +190,16 @@ def _note_script_defaults(flags: ShapeFlags, target: str | None) -> None:
         note("note: --tp is 1, while the engines' scripts take it to be 2")
     if target is None:
         note("note: this tunes moetune's own kernels; for an engine's table add --target")
+
+
+def _warn_of_unread_tables(reports: Sequence["TuneReport"]) -> None:
+    reasons = (
+        files.why_unread(report.run.device, report.run.shape)
+        for report in reports
+        if (files := get_target(report.run.target).table_files)
+    )
+    for reason in dict.fromkeys(filter(None, reasons)):
+        warn(reason)
 
 
 def _warn_of_other_gpus(table: MissingTable | None, reports: Sequence["TuneReport"]) -> None:

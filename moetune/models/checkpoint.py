@@ -10,10 +10,10 @@ from torch import Tensor
 from moetune.errors import InputError
 from moetune.models import families
 from moetune.models.config import Model, model_of, read_model
-from moetune.models.dtype import unsupported
+from moetune.models.dtype import engines_only, unsupported
 from moetune.models.packings import Matrix, Named, read_matrix
 from moetune.spec import is_gated
-from moetune.weights import BUILT_IN, MXFP4, WeightFormat, weight_format
+from moetune.weights import BUILT_IN, INT8, MXFP4, WeightFormat, weight_format
 from moetune.weights.dense import SIXTEEN_BIT
 
 # What checkpoints call an expert's gate, up and down matrices.
@@ -52,6 +52,8 @@ def _format(model: Model, plain_values: Tensor | None) -> WeightFormat:
         raise InputError(
             f"the experts are not 16-bit floats, and {model.location} names no quantisation"
         )
+    if model.dtype in [one.name for one in INT8]:
+        raise engines_only(model.location, model.quantization)
     if model.dtype not in [one.name for one in BUILT_IN]:
         raise unsupported(model.location, model.quantization)
     return weight_format(model.dtype)

@@ -11,6 +11,7 @@ from moetune.errors import InputError
 from moetune.models import families
 from moetune.models.dtype import describe_quantization, quantization_config, weight_dtype
 from moetune.models.source import load_model_document
+from moetune.targets.engine.table_name import formats_called
 
 # Each field's spellings, most specific first.
 _EXPERTS = (
@@ -110,6 +111,10 @@ class Model:
     @property
     def dtype(self) -> str:
         return weight_dtype(self._dtype_fields, self.location)
+
+    def dtype_called(self, word: str) -> str:
+        """The model's own format, if the engines' scripts have this word for it; else the word."""
+        return next(filter(self.has_dtype, formats_called(word)), word)
 
     def has_dtype(self, dtype: str) -> bool:
         with suppress(InputError):

@@ -7,9 +7,10 @@ from typing import Any
 
 from moetune.errors import InputError
 from moetune.spec import Key, check_choice
-from moetune.targets.engine.table_name import engine_word
+from moetune.targets.engine.table_name import engine_word, formats_called
 from moetune.weights import (
     CHANNEL_FP8,
+    CHANNEL_INT8,
     TENSOR_FP8,
     Quantization,
     announced_format,
@@ -21,7 +22,7 @@ DEFAULT_DTYPE: str = Key._field_defaults["dtype"]
 
 _QUANTIZATION_FIELDS = ("quantization_config", "compression_config", "quantization")
 _NUMBER_TYPE = re.compile(r"(mx|nv)?(fp|int)[0-9]+")
-_WEIGHTS_ONLY_METHODS = ("awq", "gptq", "moe_wna16", "auto-round")
+_WEIGHTS_ONLY_METHODS = ("awq", "gptq", "moe_wna16", "auto-round", "experts_int8")
 
 # A format that moetune cannot run goes by the engines' word for it, with the layout of its scales.
 FP8_WORD = "fp8_w8a8"
@@ -30,13 +31,17 @@ _MEANINGS = {
     FP8_WORD + "_block": "FP8 in blocks that do not fit the layer as moetune's do",
     "fp8_w8a16": "FP8 weights with 16-bit activations",
     "float8": "FP8 with per-tensor scales",
-    "int8_w8a8": "int8 weights and activations",
+    "int8_w8a8": "int8 weights and activations, without a scale for each row",
     "int8_w8a16": "int8 weights",
     "int4_w4a16": "int4 weights in groups that it does not name",
     "float32": "32-bit floats",
 }
 # The engines' words that leave no doubt of the format.
-_FORMAT_OF_WORD = {engine_word(one.name): one.name for one in (TENSOR_FP8, CHANNEL_FP8)}
+_FORMAT_OF_WORD = {
+    engine_word(one.name): one.name for one in (TENSOR_FP8, CHANNEL_FP8, CHANNEL_INT8)
+}
+# And those that do not say which weights share a scale.
+OPEN_WORDS = ("int4_w4a16", "int8_w8a16")
 
 
 @dataclass(frozen=True)
@@ -51,9 +56,21 @@ def unsupported(subject: str, scheme: str) -> InputError:
     )
 
 
+def engines_only(subject: str, scheme: str) -> InputError:
+    return InputError(
+        f"{subject} uses {scheme[:200]}, which only the engines' kernels run:"
+        " `moetune tune --target vllm|sglang` tunes those"
+    )
+
+
 def format_meant(dtype: str) -> str:
     """The name of the weight format. Any other word is refused, by its meaning if that is known."""
     dtype = _FORMAT_OF_WORD.get(dtype, dtype)
+    if dtype in OPEN_WORDS:
+        raise InputError(
+            f"{dtype} does not say which weights share a scale: give --model, or as --dtype the"
+            f" checkpoint's own format among {', '.join(formats_called(dtype))}"
+        )
     words = [word for word in _MEANINGS if dtype.startswith(word)]
     if words and dtype not in dtypes():
         raise unsupported("the layer", f"{dtype}, which is {_MEANINGS[max(words, key=len)]}")
@@ -129,7 +146,7 @@ def _quantizations(fields: Mapping[str, Any], subject: str) -> set[_Scheme]:
         return {_Scheme(method, method.removeprefix("w8a8_"), per_channel=True)}
     bits = config.get("bits") or config.get("w_bit")
     number = method if _NUMBER_TYPE.fullmatch(method) else f"int{bits}" if bits else ""
-    if method == "blockwise_int8":
+    if method in ("blockwise_int8", "experts_int8"):
         number = "int8"
     group_size = config.get("group_size") or config.get("q_group_size")
     block = _block(config.get("weight_block_size"), group_size, subject)

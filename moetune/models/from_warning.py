@@ -12,7 +12,7 @@ from moetune.models.shard import fused_in
 from moetune.targets import get_target
 from moetune.targets.table_files import MissingTable
 from moetune.targets.table_owners import table_owners
-from moetune.weights import BLOCK64_FP8
+from moetune.weights import BLOCK64_FP8, CHANNEL_FP8, TENSOR_FP8
 
 
 def leads_away(flag: str, table: MissingTable) -> InputError:
@@ -32,6 +32,11 @@ def with_warning(
         raise leads_away(f"--ffn {flags.ffn}", table)
     dtype = _dtype(flags.dtype, table, model)
     layer = replace(flags, experts=table.experts, ffn=table.width, dtype=dtype).noting(*table.notes)
+    if dtype == TENSOR_FP8.name and CHANNEL_FP8.name in table.dtypes and not (flags.dtype or model):
+        layer = layer.noting(
+            f"{CHANNEL_FP8.name} reads the same file; {dtype} is assumed, and --model or --dtype"
+            " changes that"
+        )
     if model is None:
         return layer
     try:
@@ -55,7 +60,7 @@ def _dtype(asked: str | None, table: MissingTable, model: Model | None) -> str:
     if asked is not None and not (asked == FP8_WORD and is_fp8(usual)):
         if not _reads(table, asked):
             raise leads_away(f"--dtype {asked}", table)
-        return asked
+        return model.dtype_called(asked) if model else asked
     # Formats may share a file, and the model tells them apart. But a server may also quantise.
     with suppress(InputError):
         if model and _reads(table, model.dtype):

@@ -22,6 +22,7 @@ class PartialShape:
     notes: tuple[str, ...] = ()  # what the user should know of how it was derived
     ep_size: int | None = None  # among how many ranks the routes are shared
     ranks: int | None = None  # how many run this layer, if others run one with another E
+    refusal: str | None = None  # why it cannot be tuned, if its model's quantisation is unsupported
 
     @property
     def missing(self) -> list[str]:
@@ -52,4 +53,6 @@ class PartialShape:
         return shape.in_variant(self.ep_size or 1)
 
     def complete(self) -> Shape:
+        if self.refusal:
+            raise InputError(self.refusal)
         return replace(self.sizes(), dtype=format_meant(self.dtype or DEFAULT_DTYPE))

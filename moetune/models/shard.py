@@ -5,12 +5,13 @@ from dataclasses import replace
 from moetune.errors import InputError
 from moetune.models.config import Model
 from moetune.models.deployment import Deployment
-from moetune.models.dtype import unsupported
+from moetune.models.dtype import engines_only, unsupported
 from moetune.models.partial_shape import PartialShape
 from moetune.spec import check_top_k
 from moetune.targets import Target, get_target
+from moetune.targets.engine.formats import group_size
 from moetune.targets.table_owners import table_owners
-from moetune.weights import dtypes
+from moetune.weights import INT8, dtypes
 
 
 def shard(
@@ -38,7 +39,9 @@ def shard(
             f"the checkpoint is quantised by {model.quant_method}, and its server may not read a"
             f" table for {given.dtype}"
         )
-    layer = replace(layer, dtype=sharding.rank_dtype(layer, model))
+    if layer.dtype not in dtypes() and model.has_dtype(layer.dtype or ""):
+        layer = replace(layer, refusal=str(unsupported(model.location, model.quantization)))
+    layer = _as_loaded(layer, model, target)
     left_open = [name for name in model.ASSUMABLE if getattr(given, name) is None]
     layer = layer.noting(*model.assumptions(left_open), *sharding.notes(model, deployment, fused))
     if routed is None:
@@ -63,6 +66,16 @@ def fused_in(model: Model, experts: int) -> int:
     return shared if is_fused else 0
 
 
+def _as_loaded(layer: PartialShape, model: Model, target: Target) -> PartialShape:
+    dtype = target.sharding.rank_dtype(layer, model)
+    if dtype != layer.dtype and group_size(dtype or ""):
+        layer = layer.noting(
+            f"F={layer.ffn} cuts through the groups of {layer.dtype}; with --quantization"
+            f" moe_wna16, {target.title} splits them into those of {dtype}"
+        )
+    return replace(layer, dtype=dtype)
+
+
 def _with_top_k_cut(layer: PartialShape) -> PartialShape:
     if not (layer.experts and layer.top_k) or layer.top_k <= layer.experts:
         return layer
@@ -78,6 +91,8 @@ def _model_dtype(model: Model, target: Target) -> str:
         raise InputError(
             f"{error}. `moetune plan --target {'|'.join(table_owners())}` names the engine's file"
         )
+    if model.dtype in {one.name for one in INT8} - set(target.dtypes) and not target.table_files:
+        raise engines_only(model.location, model.quantization)
     return model.dtype
 
 

@@ -1,7 +1,7 @@
 """The interface of a target whose kernel reads its configs from files in a format of its own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
@@ -29,8 +29,8 @@ class MissingTable:
     experts: int
     ffn: int  # as the file's name gives it
     width: int  # the layer's F, which is more than that where the name counts packed weights
-    # The weight formats that share the file, the usual one first. If moetune has none of them,
-    # the owner's word for the file's.
+    # The weight formats that share the file, the usual one first. If none is usual, or moetune
+    # has none of them, the owner's word for the file's comes first.
     dtypes: tuple[str, ...]
     file: str  # as the line has it
     file_dtype: str  # under which an import stores that file's rows
@@ -95,7 +95,7 @@ class TableFiles(ABC):
         raise InputError(f"the name of a table for {dtype} is not known")
 
     def imported_as(self, ffn: int, dtype: str) -> tuple[int, str]:
-        """For such a dtype, the F and the dtype under which an import stores the layer's file."""
+        """The F and the dtype under which an import stores the file of such a layer."""
         return ffn, dtype
 
     def same_device(self, first: str, second: str) -> bool:
@@ -105,3 +105,11 @@ class TableFiles(ABC):
     def serves(self, key: Key, field: str, value: int | str) -> bool:
         """Whether a layer with this value in this field would read the file of an imported row."""
         return bool(getattr(key, field) == value)
+
+    def serves_layer(self, key: Key, fields: Mapping[str, int | str]) -> bool:
+        """As `serves`, for several fields at once: one may change how a name spells another."""
+        return all(self.serves(key, field, value) for field, value in fields.items())
+
+    def why_unread(self, device: Device, shape: Shape) -> str | None:
+        """A warning, if a server that is left alone would run another kernel for this layer."""
+        return None

@@ -7,6 +7,7 @@ from moetune.weights.fp4 import MXFP4, NVFP4
 from moetune.weights.fp8_block import BLOCK64_FP8, BLOCK_FP8
 from moetune.weights.fp8_rows import CHANNEL_FP8, TENSOR_FP8
 from moetune.weights.int4 import INT4
+from moetune.weights.int8 import CHANNEL_INT8, CHANNEL_INT8_A16, GROUP_INT8, INT8
 
 __all__ = [
     "BF16",
@@ -14,9 +15,13 @@ __all__ = [
     "BLOCK_FP8",
     "BUILT_IN",
     "CHANNEL_FP8",
+    "CHANNEL_INT8",
+    "CHANNEL_INT8_A16",
     "FP16",
     "FP32",
+    "GROUP_INT8",
     "INT4",
+    "INT8",
     "MXFP4",
     "NVFP4",
     "TENSOR_FP8",
@@ -29,8 +34,9 @@ __all__ = [
     "weight_format",
 ]
 
+# The formats that moetune's own kernels run.
 BUILT_IN = (BF16, FP16, BLOCK_FP8, BLOCK64_FP8, CHANNEL_FP8, TENSOR_FP8, *INT4, MXFP4, NVFP4)
-_FORMATS: dict[str, WeightFormat] = {one.name: one for one in BUILT_IN}
+_FORMATS: dict[str, WeightFormat] = {one.name: one for one in (*BUILT_IN, *INT8)}
 
 
 def register(weights: WeightFormat) -> None:

@@ -292,7 +292,7 @@ def test_faults_in_a_checkpoint_are_named():
         (tensors, None, {"num_experts": 2}, "more than the config's 2 experts"),
         (tensors, None, {"hidden_act": "relu2"}, "has a gate"),
         (words, GPTQ, {}, "is not laid out as int4_g64"),
-        (words, GPTQ | {"bits": 8}, {}, r"unsupported quantisation, gptq \(8-bit\)"),
+        (words, GPTQ | {"bits": 8}, {}, r"gptq \(8-bit\).*only the engines' kernels"),
         (words, GPTQ | {"quant_method": "auto-round"}, {}, "not as auto-round does"),
         (words, None, {}, "names no quantisation"),
     ):

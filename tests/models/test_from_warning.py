@@ -1,6 +1,6 @@
 import pytest
 
-from tests.models.test_plan import BASE, BLOCK_NAME, SGLANG_LINE, SHARED, VLLM_LINE, files
+from tests.models.test_plan import BASE, BLOCK_NAME, GPTQ, SGLANG_LINE, SHARED, VLLM_LINE, files
 from tests.targets.engine.tables import row, save
 
 LACKING = ["--hidden", 1024, "--top-k", 4]
@@ -12,13 +12,10 @@ SGLANG = "Using default MoE config. Config file not found at /lib/sglang/srt/lay
 @pytest.mark.parametrize(
     ("engine", "ending", "ffn", "meaning"),
     [
-        ("vllm", ",dtype=fp8_w8a8", 256, "not fp8_tensor"),
         ("vllm", ",dtype=float8", 256, "per-tensor"),
-        ("vllm", ",dtype=int4_w4a16", 256, "int4"),
         ("vllm", ",dtype=int4_w4a16,block_shape=[0,128]", 256, "int4"),
         ("vllm", ",dtype=mxfp8", 256, "mxfp8"),
-        ("sglang", ",dtype=int4_w4a16", 512, "int4"),
-        ("sglang", ",dtype=fp8_w8a8,per_channel_quant=True", 256, "not fp8_channel"),
+        ("sglang", ",dtype=int8_w8a8", 256, "without a scale for each row"),
         ("sglang", ",dtype=int8_w8a8,block_shape=[128, 128]", 256, "int8"),
     ],
 )
@@ -46,6 +43,8 @@ def test_a_format_that_cannot_be_tuned_is_named_and_found(
         ("vllm", "int4_w4a16", "int4_g32", 256),
         ("sglang", "fp8_w8a8,per_channel_quant=True", "fp8_channel", 256),
         ("sglang", "int4_w4a16", "int4_g128", 512),
+        ("sglang", "int8_w8a8,per_channel_quant=True", "int8_channel", 256),
+        ("vllm", "int8_w8a16", "int8_g64", 256),
     ],
 )
 def test_a_formats_own_name_finds_the_engines_table(cli, tmp_path, engine, ending, dtype, ffn):
@@ -63,9 +62,42 @@ def test_a_formats_own_name_finds_the_engines_table(cli, tmp_path, engine, endin
         *LACKING,
     ]
     assert cli.json("lookup", *flags, "--dtype", dtype, "--ffn", ffn)["config"] == row(7)
-    assert "nothing is stored" in cli.refused(
-        "lookup", *flags, "--dtype", dtype, "--ffn", 768 - ffn
-    )
+    assert cli.json("lookup", *flags, "--dtype", dtype, "--ffn", 768 - ffn)["match"] == "default"
+    listed = ["list", "--target", engine, "--experts", 32, "--dtype", dtype, "--ffn"]
+    assert [len(cli.json(*listed, width)["entries"]) for width in (ffn, 768 - ffn)] == [1, 0]
+
+
+@pytest.mark.parametrize(("line", "ffn"), [(VLLM, 256), (SGLANG, 512)], ids=["vllm", "sglang"])
+def test_an_int4_warning_leaves_the_groups_to_the_model_or_a_flag(cli, model, tmp_path, line, ffn):
+    name = f"{START},dtype=int4_w4a16.json"
+    line += name
+    engine = cli.json("plan", line, *LACKING)["target"]
+    cli.json("import", "--engine", engine, save(tmp_path / name, {"1": row(7)}))
+    assert "int4_g32, int4_g64, int4_g128" in cli.refused("tune", line, *LACKING)
+    layer = BASE | {"num_experts": 32, "moe_intermediate_size": ffn}
+    gptq = model(layer | {"quantization_config": GPTQ})
+    for flags, dtype in [
+        (LACKING, "int4_w4a16"),
+        ([*LACKING, "--dtype", "int4_g64"], "int4_g64"),
+        (gptq, "int4_g128"),
+        ([*gptq, "--dtype", "int4_w4a16"], "int4_g128"),
+    ]:
+        plan = cli.json("plan", line, *flags)
+        assert (files(plan), plan["ffn"], plan["dtype"]) == ({engine: name}, ffn, dtype)
+        assert cli.json("lookup", line, *flags, "--tokens", 1)["config"] == row(7)
+    assert "leads away" in cli.refused("plan", line, *LACKING, "--dtype", "int8_g64")
+    # No other format's table serves this model, so none is advised.
+    shuffled = model(layer | {"quantization_config": GPTQ | {"desc_act": True}})
+    for flags in ([line], ["--target", engine]):
+        message = cli.refused("tune", *flags, *shuffled)
+        assert ("grouped act-order" in message, "--dtype" in message) == (True, False)
+
+
+def test_vllms_one_file_for_fp8_without_blocks_serves_both_kinds_of_scales(cli):
+    line = f"{VLLM}{START},dtype=fp8_w8a8.json"
+    plan = cli.json("plan", line, *LACKING)
+    assert (plan["dtype"], "fp8_channel reads the same" in plan["notes"][0]) == ("fp8_tensor", True)
+    assert cli.json("plan", line, *LACKING, "--per-channel-quant")["dtype"] == "fp8_channel"
 
 
 def test_an_old_release_is_told_by_its_path_and_keeps_its_spelling(cli):
@@ -86,7 +118,7 @@ def test_fp8_w8a8_has_the_scales_of_the_warning_or_else_one_for_each_tensor(cli)
     assert cli.json("plan", VLLM_LINE, *word)["dtype"] == "fp8_block"
     flags = [*word, "--experts", 32, "--ffn", 256, "--target", "vllm"]
     assert files(cli.json("plan", *flags, "--device", "NVIDIA H200"))["vllm"] == per_tensor
-    assert "not fp8_tensor" in cli.refused("tune", *flags)
+    assert cli.json("plan", *flags)["dtype"] == "fp8_tensor"
 
 
 @pytest.mark.parametrize(

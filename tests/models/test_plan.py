@@ -164,6 +164,34 @@ def test_the_scripts_words_for_fp8_name_formats(cli, model, flag, dtype):
     assert cli.json("plan", *model(BASE), flag)["dtype"] == dtype
 
 
+INT8 = {"type": "int", "num_bits": 8}
+
+
+@pytest.mark.parametrize(
+    ("quantization", "dtype"),
+    [
+        (compressed(INT8 | {"strategy": "channel"}, INT8), "int8_channel"),
+        ({"quant_method": "w8a8_int8"}, "int8_channel"),
+        ({"quant_method": "experts_int8"}, "int8_channel_a16"),
+        (GPTQ | {"bits": 8}, "int8_g128"),
+        (compressed(INT8 | {"strategy": "group", "group_size": 32}), "int8_g32"),
+    ],
+)
+def test_int8_is_recognised_for_the_engines_alone(cli, model, quantization, dtype):
+    flags = [*model({**BASE, "quantization_config": quantization}), "--device", H100]
+    found = cli.json("lookup", *flags, "--tokens", 64, "--target", "vllm")
+    assert (found["dtype"], found["match"]) == (dtype, "default")
+    assert "--target vllm" in cli.refused("plan", *flags)
+
+
+def test_the_engines_halve_gptqs_groups_where_a_rank_cuts_them(cli, model):
+    flags = ["--target", "vllm", "--tp", 8]
+    plan = cli.json("plan", *model({**BASE, "quantization_config": GPTQ}), *flags)
+    assert (plan["ffn"], plan["dtype"], "moe_wna16" in plan["notes"][0]) == (96, "int4_g32", True)
+    whole = model({**BASE, "quantization_config": compressed(INT4 | {"group_size": 128})})
+    assert "96, does not divide into int4_g128's" in cli.refused("plan", *whole, *flags)
+
+
 def test_a_nested_config_inherits_the_quantisation(cli, model):
     config = {"quantization_config": FP8, "text_config": {**BASE, "quantization_config": None}}
     assert cli.json("plan", *model(config))["dtype"] == "fp8_block"

@@ -10,6 +10,7 @@ from moetune.errors import InputError
 from moetune.weights import (
     BLOCK64_FP8,
     BLOCK_FP8,
+    INT8,
     NVFP4,
     Quantization,
     announced_format,
@@ -38,7 +39,7 @@ def test_dequantize_undoes_quantize_but_for_rounding(weights, size):
     assert (scales is not None) == weights.scaled
     back = weights.dequantize(values, scales)
     assert (back.dtype, back.shape) == (torch.float32, floats.shape)
-    rounding = 0.25 if weights.bits == 4 else weights.tolerance
+    rounding = 0.25 if weights.bits == 4 else 0.03 if weights in INT8 else weights.tolerance
     assert ((back - floats).norm(dim=-1) / floats.norm(dim=-1)).max() < rounding
     if weights is not NVFP4:  # whose scales are rounded themselves, and may be so again
         torch.testing.assert_close(weights.dequantize(*weights.quantize(back)), back)

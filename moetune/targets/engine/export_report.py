@@ -1,17 +1,27 @@
 """What an export wrote, and what the user must do for the engine to read it."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moetune.spec import Entry
 from moetune.targets.engine.table import EngineTable
+from moetune.targets.engine.table_name import DTYPE_WORDS
 
 if TYPE_CHECKING:
     from moetune.targets.engine.table_files import EngineTableFiles
 
 DEFAULT_RULE = "the engine's default rule"
+
+
+def unread_table(engine: "EngineTableFiles", rival_kernels: Sequence[str]) -> str:
+    return (
+        f"{engine.target.title} is likely to run {' or '.join(rival_kernels)} for this layer. The"
+        f" table is then read only if you force the Triton kernel with {engine.backend_flag}, and"
+        " that may be slower than the default: measure both"
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +33,11 @@ class ExportedFile:
     @property
     def tuned_tokens(self) -> list[int]:
         return sorted(entry.key.tokens for entry in self.results)
+
+    @property
+    def tuned_dtype(self) -> str:
+        """Empty for a file that was only imported."""
+        return self.results[0].key.dtype if self.results else ""
 
     @property
     def filler_tokens(self) -> list[int]:
@@ -41,12 +56,9 @@ class EngineExport:
     def warnings(self) -> tuple[str, ...]:
         if not self.rival_kernels:
             return self.table_warnings
-        unread = (
-            f"{self.engine.target.title} is likely to run {' or '.join(self.rival_kernels)} for"
-            " this layer. The table is then read only if you force the Triton kernel with"
-            f" {self.engine.backend_flag}, and that may be slower than the default: measure both."
-            " MOETUNE_PLUGIN=kernels runs moetune's own kernels instead"
-        )
+        unread = unread_table(self.engine, self.rival_kernels)
+        if all(row.key.dtype in DTYPE_WORDS for file in self.files for row in file.results):
+            unread += ". MOETUNE_PLUGIN=kernels runs moetune's own kernels instead"
         return unread, *self.table_warnings
 
     def to_dict(self) -> dict[str, Any]:

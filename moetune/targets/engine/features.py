@@ -2,7 +2,8 @@
 
 from moetune.errors import IllegalConfigError
 from moetune.spec import Config, Device, Shape
-from moetune.targets.engine.launch import Tile, smem_bytes
+from moetune.targets.engine.formats import group_size
+from moetune.targets.engine.launch import GROUPED_TILE, Tile, smem_bytes
 from moetune.targets.tiles import Gemm, GemmKernel, GemmTile, TileFeatures
 
 
@@ -11,14 +12,16 @@ class EngineFeatures(TileFeatures):
 
     def kernels(self, config: Config, device: Device, shape: Shape) -> dict[str, GemmKernel]:
         """One tile for both GEMMs. The search varies no separate row for the down GEMM."""
+        is_grouped = group_size(shape.dtype) is not None
         try:
-            row = Tile.of(config, device)
+            row = Tile.of({**GROUPED_TILE, **config} if is_grouped else config, device)
         except KeyError as error:
             raise IllegalConfigError(f"the config lacks {error.args[0]}") from None
         if not all(isinstance(size, int) for size in row):
             raise IllegalConfigError("a tile's sizes must be whole numbers")
         tile = GemmTile(
-            block_m=row.block_m,
+            # vLLM's default for groups has fewer rows than an instruction, which pads them.
+            block_m=max(row.block_m, 16) if is_grouped else row.block_m,
             block_n=row.block_n,
             block_k=row.block_k,
             stages=row.stages,

@@ -65,12 +65,12 @@ class Package:
 
 
 @cache
-def kernel_revision(package: Package) -> str | None:
+def kernel_revision(package: Package, kernel: str = "fused_moe_kernel") -> str | None:
     """The revision of the installed engine's fused-MoE kernel, or None if there is none."""
     path = package.find(package.kernel_file)
     if path is None:
         return None
     # The file holds other kernels too, whose changes must not make a result stale.
     body = ast.parse(path.read_bytes()).body
-    found = [n for n in body if isinstance(n, ast.FunctionDef) and n.name == "fused_moe_kernel"]
+    found = [n for n in body if isinstance(n, ast.FunctionDef) and n.name == kernel]
     return source_revision(map(ast.unparse, found or body))

@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 
 from moetune.errors import IllegalConfigError
 from moetune.spec import FP8_BLOCK, Config, Device, Shape, Value
+from moetune.targets.engine.formats import group_size, is_fp8
 from moetune.targets.tiles import pipeline_bytes
 
 FIELDS = (
@@ -31,11 +32,14 @@ _RANGES = {
 WHOLE_NUMBER_FIELDS = tuple(_RANGES)
 # Every known field, by its name in lower case. The kernels take no other spelling.
 SPELLINGS = {name.lower(): name for name in (*_RANGES, "USE_TMA", "grf_mode")}
+# What vLLM's kernel for groups takes if a row leaves these out, unless a GEMM has a single row.
+GROUPED_TILE = {"BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 32}
 _POWERS_OF_TWO = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "num_warps")
 _AMD_FIELDS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
 _WGMMA_ROWS = 64
 _MAX_THREADS = 1024
 _MAX_ACCUMULATORS = 128  # per thread, of 255 registers
+_MAX_WIDENED = 32  # weights per thread and step: each has its own address, and 64 spill on sm_90
 
 
 class Tile(NamedTuple):
@@ -62,8 +66,8 @@ def is_amd(device: Device) -> bool:
     return device.arch.startswith("gfx")
 
 
-def _multiplies_fp8(shape: Shape) -> bool:
-    return shape.weights.activation_group is not None
+def _multiplies_bytes(shape: Shape) -> bool:
+    return shape.weights.operand_bits == 8
 
 
 def check_fields(row: Mapping[str, Value], device: Device, extra: Collection[str] = ()) -> None:
@@ -88,7 +92,7 @@ def check_fields(row: Mapping[str, Value], device: Device, extra: Collection[str
 def smem_bytes(tile: Tile, device: Device, shape: Shape) -> int:
     """The least shared memory that Triton gives the operands. The epilogue may need more."""
     rows = tile.block_m
-    if _multiplies_fp8(shape) and device.capability == 90:
+    if is_fp8(shape) and device.capability == 90:
         rows = max(rows, tile.block_n)  # both engines swap a short tile's operands there
     in_place = device.capability in range(90, 120) and rows >= _WGMMA_ROWS and tile.warps >= 4
     return pipeline_bytes(tile, shape.weights, in_place)
@@ -96,8 +100,8 @@ def smem_bytes(tile: Tile, device: Device, shape: Shape) -> int:
 
 def check_tile(tile: Tile, device: Device, shape: Shape) -> None:
     """Refuse a tile that the device cannot run."""
-    if _multiplies_fp8(shape) and tile.block_k < 32:
-        raise IllegalConfigError("BLOCK_SIZE_K must be at least 32 for FP8")
+    if _multiplies_bytes(shape) and tile.block_k < 32:
+        raise IllegalConfigError("BLOCK_SIZE_K must be at least 32 for FP8 and int8 activations")
     if tile.warps * (64 if is_amd(device) else 32) > _MAX_THREADS:
         raise IllegalConfigError(f"{tile.warps} warps are more than a block of {device.name} holds")
     if (needed := smem_bytes(tile, device, shape)) > device.smem_bytes:
@@ -120,15 +124,14 @@ def candidates(
     device: Device, shape: Shape, max_block_m: int, fp8_block: int = FP8_BLOCK
 ) -> Iterator[Tile]:
     """The grid that the engines' own scripts search, less what cannot run or cannot win."""
-    fp8 = _multiplies_fp8(shape)
-    # A step must lie within one block of scales, and a shorter one only scales more often.
-    steps = (fp8_block,) if fp8 else _up_to((64, 128, 256), max(shape.hidden, shape.ffn))
-    if is_amd(device) and not fp8:
-        steps = (32, *steps)  # large tiles fit into 64 KiB in no other way
+    # Block FP8 holds each step's product before scaling it, and int8 before making it a float.
+    holds_product = shape.weights.activation_group or (
+        _multiplies_bytes(shape) and not is_fp8(shape)
+    )
     grid = product(
         _up_to((16, 32, 64, 128, 256), max_block_m),
         _up_to((32, 64, 128, 256), max(shape.up_width, shape.hidden)),
-        steps,
+        _steps(device, shape, fp8_block),
         (1, 16, 32, 64),
         (4, 8),
         (1, 2) if is_amd(device) else (2, 3, 4, 5),
@@ -136,14 +139,29 @@ def candidates(
     for tile in map(Tile._make, grid):
         if smem_bytes(tile, device, shape) > device.smem_bytes:
             continue
-        # The accumulator would spill. Block FP8 also holds each block's product before scaling it.
-        values = tile.block_m * tile.block_n * (2 if fp8 else 1)
-        if values > _MAX_ACCUMULATORS * tile.warps * (64 if is_amd(device) else 32):
+        # The accumulator would spill, or the weights would as they are widened.
+        threads = tile.warps * (64 if is_amd(device) else 32)
+        if tile.block_m * tile.block_n * (2 if holds_product else 1) > _MAX_ACCUMULATORS * threads:
+            continue
+        if group_size(shape.dtype) and tile.block_n * tile.block_k > _MAX_WIDENED * threads:
             continue
         # Four warps over 256 rows are never the fastest, and some such tiles break the compiler.
         if tile.block_m == 256 and tile.warps == 4:
             continue
         yield tile
+
+
+def _steps(device: Device, shape: Shape, fp8_block: int) -> tuple[int, ...]:
+    """The values of BLOCK_SIZE_K that are worth trying."""
+    if shape.weights.activation_group:
+        # A step must lie within one block of scales, and a shorter one only scales more often.
+        return (fp8_block,)
+    if group_size(shape.dtype):
+        # Each weight looks up its own scale, so a step may span groups. One that overhangs a row
+        # is masked in SGLang, and reads past the weights in vLLM.
+        return tuple(k for k in (32, 64, 128, 256) if shape.hidden % k == shape.ffn % k == 0)
+    steps = _up_to((64, 128, 256), max(shape.hidden, shape.ffn))
+    return (32, *steps) if is_amd(device) else steps  # large tiles fit 64 KiB in no other way
 
 
 def useful_block_m(tokens: int) -> int:

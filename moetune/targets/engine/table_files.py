@@ -2,7 +2,7 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
@@ -11,9 +11,17 @@ from moetune.errors import InputError
 from moetune.spec import EXPERTS, FP8_BLOCK, MAX_WIDTH, Device, Entry, Key, Shape, device_id
 from moetune.spec.devices import find_device
 from moetune.targets.engine.export import export_tables
-from moetune.targets.engine.export_report import EngineExport, ExportedFile
+from moetune.targets.engine.export_report import EngineExport, ExportedFile, unread_table
+from moetune.targets.engine.formats import group_size
 from moetune.targets.engine.table import DOWN_OP, EngineTable, check_table_name, read_rows
-from moetune.targets.engine.table_name import DTYPE_WORDS, TableName, block_fp8_word, engine_word
+from moetune.targets.engine.table_name import (
+    DTYPE_WORDS,
+    KEY_WORDS,
+    TableName,
+    block_fp8_word,
+    engine_word,
+    formats_called,
+)
 from moetune.targets.engine.target import EngineTarget
 from moetune.targets.engine.tuned_table import Rows, TunedLayer
 from moetune.targets.engine.warning_line import has_spaced_block, table_named_in, unwrapped
@@ -42,9 +50,13 @@ class EngineTableFiles(TableFiles):
 
     def table_name(self, device: str, shape: Shape) -> TableName:
         self.target.check_shape(shape)
-        block = self.target.sharding.scale_block(shape)
-        word = DTYPE_WORDS[shape.dtype]
-        return TableName(shape.experts, shape.ffn, self._device_word(device), word, block)
+        layer = shape.experts, shape.ffn, self._device_word(device)
+        if shape.dtype in DTYPE_WORDS:
+            block = self.target.sharding.scale_block(shape)
+            return TableName(*layer, DTYPE_WORDS[shape.dtype], block)
+        name = self.name_for_word(*layer, KEY_WORDS[shape.dtype])
+        assert name is not None
+        return name
 
     def spell(self, name: TableName) -> str:
         return name.format(self.block_separator)
@@ -53,20 +65,21 @@ class EngineTableFiles(TableFiles):
         return self.spell(self.table_name(device, shape))
 
     def dtypes_called(self, word: str) -> tuple[str, ...]:
-        return tuple(dtype for dtype, its_word in DTYPE_WORDS.items() if its_word == word)
+        own = [dtype for dtype, its_word in DTYPE_WORDS.items() if its_word == word]
+        return *own, *formats_called(word)
 
     @abstractmethod
-    def untunable_name(self, experts: int, ffn: int, device: str, dtype: str) -> TableName | None:
-        """For a dtype that is not in DTYPE_WORDS; None if the Triton kernel never runs it."""
+    def name_for_word(self, experts: int, ffn: int, device: str, dtype: str) -> TableName | None:
+        """For a word such as those of KEY_WORDS; None if the Triton kernel never runs it."""
 
     def untunable_file_name(self, device: str, shape: Shape, dtype: str) -> str:
-        name = self.untunable_name(shape.experts, shape.ffn, self._device_word(device), dtype)
+        name = self.name_for_word(shape.experts, shape.ffn, self._device_word(device), dtype)
         if name is None:
             raise InputError(f"{self.target.title} reads no table for {dtype}")
         return self.spell(name)
 
     def imported_as(self, ffn: int, dtype: str) -> tuple[int, str]:
-        name = self.untunable_name(1, ffn, "", engine_word(dtype))
+        name = self.name_for_word(1, ffn, "", engine_word(dtype))
         return (name.ffn, name.key_dtype) if name else (ffn, dtype)
 
     def layer_width(self, name: TableName) -> int:
@@ -85,6 +98,12 @@ class EngineTableFiles(TableFiles):
             return key.dtype in self._file_dtypes(str(value), key.ffn)
         # A name says nothing of the other fields, so its file serves all their values.
         return field not in ("experts", "ffn", "target") or getattr(key, field) == value
+
+    def serves_layer(self, key: Key, fields: Mapping[str, int | str]) -> bool:
+        if (dtype := str(fields.get("dtype"))) in KEY_WORDS:  # it may change what N counts
+            width, word = self.imported_as(int(fields.get("ffn", 1)), dtype)
+            fields = {**fields, "dtype": word, **({"ffn": width} if "ffn" in fields else {})}
+        return super().serves_layer(key, fields)
 
     def _device_word(self, device: str) -> str:
         known = find_device(device)
@@ -172,7 +191,12 @@ class EngineTableFiles(TableFiles):
 
     def _dtypes_reading(self, name: TableName) -> tuple[str, ...]:
         word = name.key_dtype
-        if found := [dtype for dtype in DTYPE_WORDS if word in self._file_dtypes(dtype, name.ffn)]:
+        found = [dtype for dtype in DTYPE_WORDS if word in self._file_dtypes(dtype, name.ffn)]
+        others = [dtype for dtype in self.target.dtypes if dtype in KEY_WORDS]
+        found += [dtype for dtype in others if self.imported_as(name.ffn, dtype)[1] == word]
+        if any(map(group_size, found)):  # the name has no group size, and none is the usual one
+            return word, *found
+        if found:
             return tuple(found)
         # Whole blocks, on a width for which the engine would usually split them.
         return (block_fp8_word(FP8_BLOCK) if word in DTYPE_WORDS else word,)
@@ -197,6 +221,10 @@ class EngineTableFiles(TableFiles):
 
         An imported table has no shape.
         """
+
+    def why_unread(self, device: Device, shape: Shape) -> str | None:
+        rival = self.rival_kernel(self.table_name(device.name, shape), device, shape)
+        return rival and unread_table(self, [rival])
 
     def export_warnings(self, out: Path, written: Sequence[ExportedFile]) -> Iterator[str]:
         """What could keep this engine from using the exported files as they are meant."""

@@ -5,24 +5,28 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from moetune.errors import InputError
-from moetune.weights import INT4, weight_format
+from moetune.weights import GROUP_INT8, INT4, weight_format
 
 MAX_FILE_NAME_BYTES = 255
 
-# The weight formats that are tuned for the engines, and the `dtype=` word in each one's file name.
-# The format's block of scales, if it has one, follows as `block_shape=`. Where formats share a
-# name, an imported file is stored under the first.
+# The weight formats under whose own names imported files are stored, and the `dtype=` word in each
+# one's file name. The format's block of scales, if it has one, follows as `block_shape=`. Where
+# formats share a name, an imported file is stored under the first.
 DTYPE_WORDS: Mapping[str, str | None] = {
     "bf16": None,
     "fp16": None,
     "fp8_block": "fp8_w8a8",
 }
 
-# The engines' words for formats that only the native kernels are tuned in, as `key_dtype` has them.
-_OTHER_WORDS = {
+# The other formats that are tuned for the engines, and their words as `key_dtype` has them. An
+# imported file is stored under the word, since it does not always tell which format was meant.
+KEY_WORDS: Mapping[str, str] = {
     "fp8_tensor": "fp8_w8a8",
     "fp8_channel": "fp8_w8a8_per_channel",
     **{weights.name: "int4_w4a16" for weights in INT4},  # a group size is in no file's name
+    "int8_channel": "int8_w8a8_per_channel",
+    "int8_channel_a16": "int8_w8a16",
+    **{weights.name: "int8_w8a16" for weights in GROUP_INT8},
 }
 
 # Fields cannot be found by splitting: a block shape holds a comma, and `_down` follows any field.
@@ -44,7 +48,12 @@ _KEY_DTYPE = re.compile(
 
 
 def engine_word(dtype: str) -> str:
-    return _OTHER_WORDS.get(dtype, dtype)
+    return KEY_WORDS.get(dtype, dtype)
+
+
+def formats_called(word: str) -> list[str]:
+    """Those of `KEY_WORDS` for which the engines' scripts take this word."""
+    return [name for name, own in KEY_WORDS.items() if own.removesuffix("_per_channel") == word]
 
 
 def block_fp8_word(side: int) -> str:

@@ -19,8 +19,9 @@ from moetune.kernels.triton_api import share_across_token_counts
 from moetune.ops import LayerInputs
 from moetune.spec import Config, Shape
 from moetune.spec.devices import local_device
+from moetune.targets.engine import formats
 from moetune.targets.engine.fp8_scales import split_scales
-from moetune.targets.engine.table_name import DTYPE_WORDS
+from moetune.targets.engine.row_scales import scale_arguments
 from moetune.targets.sglang import rules
 from moetune.targets.sglang.package import PACKAGE
 from moetune.targets.sglang.sharding import SHARDING
@@ -49,7 +50,10 @@ with PACKAGE.importing():
 def _moe() -> Any:
     """SGLang's Triton MoE package, in a process that is set up as a server's only rank."""
     with PACKAGE.importing():
-        from sglang.kernels.ops.moe.fused_moe_triton_kernels import fused_moe_kernel
+        from sglang.kernels.ops.moe.fused_moe_triton_kernels import (
+            fused_moe_kernel,
+            fused_moe_kernel_gptq_awq,
+        )
         from sglang.srt import runtime_context, server_args
         from sglang.srt.layers.moe.moe_runner import triton_utils
 
@@ -59,6 +63,7 @@ def _moe() -> Any:
         # read this group, which it needs only for symmetric memory.
         runtime_context.get_parallel().override_permanently(tp_group=None)
     share_across_token_counts(fused_moe_kernel)
+    share_across_token_counts(fused_moe_kernel_gptq_awq)
     return triton_utils
 
 
@@ -67,7 +72,7 @@ def check_shape(shape: Shape) -> None:
         raise InputError(f"SGLang's Triton kernel has no {shape.activation} activation")
     if shape.gated and shape.ffn % _VECTOR:
         raise InputError(f"SGLang needs F to be a multiple of {_VECTOR}, not {shape.ffn}")
-    rows, columns = SHARDING.scale_block(shape) or (1, 1)
+    rows, columns = SHARDING.fp8_block(shape) or (1, 1)
     if shape.hidden % columns or shape.ffn % rows:
         raise InputError(
             f"SGLang cannot split H={shape.hidden} and F={shape.ffn} into blocks of FP8 scales"
@@ -76,14 +81,15 @@ def check_shape(shape: Shape) -> None:
 
 
 def default_config(shape: Shape, tokens: int) -> Config:
-    block = SHARDING.scale_block(shape)
+    packed = shape.weights.per_element
     up, (down, _) = _moe().try_get_optimal_moe_config(
-        (shape.experts, shape.up_width, shape.hidden),
-        (shape.experts, shape.hidden, shape.ffn),
+        (shape.experts, shape.up_width, shape.hidden // packed),
+        (shape.experts, shape.hidden, shape.ffn // packed),
         shape.top_k,
-        DTYPE_WORDS[shape.dtype],
+        formats.scheme(shape),
         tokens,
-        block_shape=list(block) if block else None,
+        block_shape=SHARDING.block_shape(shape),
+        per_channel_quant=formats.scales_each_token(shape),
         return_down_config=True,
     )
     return rules.from_rows(up, down, local_device())
@@ -123,8 +129,14 @@ def bind(shape: Shape, inputs: LayerInputs, config: Config | None) -> Callable[[
 def _quantization(shape: Shape, inputs: LayerInputs) -> dict[str, Any]:
     if inputs.w_up_scale is None or inputs.w_down_scale is None:
         return {}
-    stored, up = shape.weights.scale_block, SHARDING.scale_block(shape)
-    assert stored and up
+    stored, up = shape.weights.scale_block, SHARDING.fp8_block(shape)
+    if not (stored and up):
+        return {
+            f"use_{formats.scheme(shape)}": True,
+            "per_channel_quant": formats.scales_each_token(shape),
+            "block_shape": SHARDING.block_shape(shape),
+            **scale_arguments(shape, inputs),
+        }
     down = up[1], up[0]
     return {
         "use_fp8_w8a8": True,
@@ -148,7 +160,10 @@ def _build_cuda_kernels(shape: Shape) -> None:
     with PACKAGE.importing():
         from sglang.kernels.jit.utils.compile.parallel import parallel_compile
         from sglang.kernels.ops.activation.activation import silu_and_mul
-        from sglang.kernels.ops.quantization.fp8_kernel import sglang_per_token_group_quant_fp8
+        from sglang.kernels.ops.quantization.fp8_kernel import (
+            scaled_fp8_quant,
+            sglang_per_token_group_quant_fp8,
+        )
         from sglang.kernels.ops.quantization.per_token_group_quant import per_token_group_quant
 
     def row(width: int, dtype: torch.dtype = dtype) -> Tensor:
@@ -158,7 +173,7 @@ def _build_cuda_kernels(shape: Shape) -> None:
     launches = [partial(moe.moe_align_block_size, ids, 16, shape.experts)]
     if shape.gated:
         launches.append(partial(silu_and_mul, row(2 * shape.ffn)))
-    if block := SHARDING.scale_block(shape):
+    if block := SHARDING.fp8_block(shape):
         group = block[0]  # along F
         launches += [
             partial(sglang_per_token_group_quant_fp8, row(shape.hidden), block[1]),
@@ -166,6 +181,11 @@ def _build_cuda_kernels(shape: Shape) -> None:
         ]
         sort = {"sorted_token_ids": ids[0], "num_tokens_post_padded": ids[0, :1]}
         launches.append(partial(per_token_group_quant, row(shape.ffn), group_size=group, **sort))
+    elif formats.is_fp8(shape):
+        by_token = formats.scales_each_token(shape)
+        scale = None if by_token else torch.ones((), device="cuda")
+        quantize = partial(scaled_fp8_quant, use_per_token_if_dynamic=by_token)
+        launches.append(partial(quantize, row(shape.hidden), scale))
     torch.cuda.synchronize()  # the threads launch on another stream
     try:
         parallel_compile(launches)

@@ -10,6 +10,7 @@ from moetune.spec.sizes import cdiv
 from moetune.spec.versions import installed_version
 from moetune.targets.engine.export_report import ExportedFile
 from moetune.targets.engine.filler_rows import keys_with_fillers
+from moetune.targets.engine.formats import group_size
 from moetune.targets.engine.launch import is_amd
 from moetune.targets.engine.table import EngineTable
 from moetune.targets.engine.table_files import (
@@ -22,8 +23,10 @@ from moetune.targets.engine.table_name import TableName
 from moetune.targets.engine.tuned_table import Rows, TunedLayer
 from moetune.targets.engine.warning_line import has_spaced_block
 from moetune.targets.sglang.folders import folder_name, folder_version
-from moetune.targets.sglang.rules import to_rows
+from moetune.targets.sglang.rules import takes_sorted_rows, to_rows
+from moetune.targets.sglang.sharding import SHARDING
 from moetune.targets.table_files import Claim
+from moetune.weights import CHANNEL_INT8
 
 # Older releases word their warning as vLLM does, so the path counts as well.
 _OWN_WARNING = re.compile(r"MoE ?kernel ?config|sglang/srt/|configs/triton_[0-9]")
@@ -40,7 +43,7 @@ class SglangTableFiles(EngineTableFiles):
     def spell_device(self, name: str) -> str:
         return name.replace(" ", "_")
 
-    def untunable_name(self, experts: int, ffn: int, device: str, dtype: str) -> TableName | None:
+    def name_for_word(self, experts: int, ffn: int, device: str, dtype: str) -> TableName | None:
         if dtype == "mxfp4":  # widened to 16 bits at load, and padded
             return TableName(experts, 64 * cdiv(ffn, 64), device)
         name = TableName.of_key_dtype(experts, ffn, device, dtype)
@@ -56,8 +59,11 @@ class SglangTableFiles(EngineTableFiles):
             return None
         if not device.capability:
             return UNKNOWN_KERNEL
-        if name.dtype == _PACKED:
-            return "Marlin"
+        if name.dtype in (_PACKED, "int8_w8a16"):
+            is_blackwell = name.dtype == _PACKED and device.capability in range(100, 110)
+            return "Marlin" + " (unless the checkpoint is from compressed-tensors)" * is_blackwell
+        if name.dtype == "int8_w8a8":
+            return None
         # It chooses by the model's class: most on B200 and its kin, and Nemotron-H from Ada on.
         is_nemotron = shape is not None and not shape.gated and device.capability >= 89
         return "FlashInfer" if device.capability in range(100, 110) or is_nemotron else None
@@ -111,6 +117,8 @@ class SglangTableFiles(EngineTableFiles):
                 up_row, down_row = up_before(tokens), down_before(tokens)
             up_rows[tokens] = _safe_row(up_row, up_row, layer.shape)
             down_rows[tokens] = _safe_row(down_row, up_row, layer.shape)
+            if down_row.get("USE_TMA") and not takes_sorted_rows(layer.shape):
+                down_rows[tokens] |= {"USE_TMA": False}
         return {layer.name: up_rows, down_name: down_rows}
 
     def export_warnings(self, out: Path, written: Sequence[ExportedFile]) -> Iterator[str]:
@@ -119,6 +127,15 @@ class SglangTableFiles(EngineTableFiles):
             f"{self.variable} hides all the tables that SGLang ships; to keep them for other"
             f" layers, run `moetune import {shipped}` and export again"
         )
+        dtypes = {file.tuned_dtype for file in written}
+        if any(map(group_size, dtypes)):
+            yield (
+                "a GPTQ or AWQ checkpoint reaches SGLang's Triton kernel through --quantization"
+                " moe_wna16, and one from compressed-tensors only if it is symmetric int4 in"
+                " groups of 32 or 128"
+            )
+        if CHANNEL_INT8.name in dtypes:
+            yield "SGLang loads int8 experts from compressed-tensors with --quantization w8a8_int8"
         folders = sorted((out / "configs").glob("triton_*"))
         for folder in folders:
             if not folder_version(folder.name):
@@ -154,6 +171,6 @@ def _safe_row(row: Mapping[str, Value], up: Mapping[str, Value], shape: Shape) -
     if "BLOCK_SIZE_M" in up:
         values["BLOCK_SIZE_M"] = up["BLOCK_SIZE_M"]
     # One scale covers a whole tile, so a deeper tile gives wrong output without an error.
-    if (block := shape.weights.scale_block) and "BLOCK_SIZE_K" in values:
+    if (block := SHARDING.fp8_block(shape)) and "BLOCK_SIZE_K" in values:
         values["BLOCK_SIZE_K"] = min(int(values["BLOCK_SIZE_K"]), block[1])
     return Config(values)

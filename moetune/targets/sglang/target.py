@@ -8,11 +8,14 @@ from moetune.targets.sglang import rules
 from moetune.targets.sglang.package import PACKAGE
 from moetune.targets.sglang.sharding import SHARDING
 from moetune.targets.sglang.table_files import SglangTableFiles
+from moetune.weights import CHANNEL_INT8_A16
 
 
 class SglangTarget(EngineTarget):
     name = "sglang"
     binding = "moetune.targets.sglang.binding"
+    # Its kernel has a branch for this one, but none of its loaders leads there.
+    dtypes = tuple(name for name in EngineTarget.dtypes if name != CHANNEL_INT8_A16.name)
     package = PACKAGE
     sharding = SHARDING
 

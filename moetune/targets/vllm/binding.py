@@ -15,7 +15,9 @@ from moetune.kernels.triton_api import share_across_token_counts
 from moetune.ops import LayerInputs
 from moetune.spec import Config, Shape
 from moetune.spec.devices import local_device
+from moetune.targets.engine import formats
 from moetune.targets.engine.fp8_scales import split_scales
+from moetune.targets.engine.row_scales import scale_arguments
 from moetune.targets.vllm import rules
 from moetune.targets.vllm.package import PACKAGE
 from moetune.targets.vllm.sharding import SHARDING
@@ -27,13 +29,17 @@ with PACKAGE.importing():
         apply_moe_activation_supported,
     )
     from vllm.model_executor.layers.fused_moe.experts import triton_moe
-    from vllm.model_executor.layers.fused_moe.fused_moe import fused_moe_kernel
+    from vllm.model_executor.layers.fused_moe.fused_moe import (
+        fused_moe_kernel,
+        fused_moe_kernel_gptq_awq,
+    )
     from vllm.model_executor.layers.fused_moe.utils import moe_kernel_quantize_input
     from vllm.platforms import current_platform
 
     _look_up = triton_moe.try_get_optimal_moe_config
 
 share_across_token_counts(fused_moe_kernel)
+share_across_token_counts(fused_moe_kernel_gptq_awq)
 
 _MAX_EXPERTS = 992  # the sort pads them to a multiple of 32, which must stay below 1,024
 
@@ -43,26 +49,26 @@ def check_shape(shape: Shape) -> None:
         raise InputError(f"vLLM's Triton kernel has no {shape.activation} activation")
     if (experts := shape.experts * shape.ep_size) > _MAX_EXPERTS:
         raise InputError(f"vLLM's Triton kernel takes {_MAX_EXPERTS} experts, not {experts}")
-    block = SHARDING.scale_block(shape)
-    if block is None:
-        return
-    if shape.hidden % max(block) or shape.ffn % max(block):
+    block = SHARDING.fp8_block(shape)
+    if block and (shape.hidden % max(block) or shape.ffn % max(block)):
         raise InputError(
             f"vLLM cannot split H={shape.hidden} and F={shape.ffn} into blocks of FP8 scales"
         )
-    if not current_platform.supports_fp8() or current_platform.fp8_dtype() != torch.float8_e4m3fn:
-        raise InputError("tuning vLLM's block FP8 needs a GPU that computes in float8_e4m3fn")
+    if formats.is_fp8(shape) and not (
+        current_platform.supports_fp8() and current_platform.fp8_dtype() == torch.float8_e4m3fn
+    ):
+        raise InputError("tuning vLLM's FP8 needs a GPU that computes in float8_e4m3fn")
 
 
 def default_config(shape: Shape, tokens: int) -> Config:
-    block = SHARDING.scale_block(shape)
+    scheme, packed = formats.scheme(shape), shape.weights.per_element
     row = _look_up(
-        (shape.experts, shape.up_width, shape.hidden),
-        (shape.experts, shape.hidden, shape.ffn),
+        (shape.experts, shape.up_width, shape.hidden // packed),
+        (shape.experts, shape.hidden, shape.ffn // packed),
         shape.top_k,
-        "fp8_w8a8" if block else None,
+        None if scheme == "int8_w8a8" else scheme,  # for which vLLM's tables have no word
         tokens,
-        block_shape=list(block) if block else None,
+        block_shape=SHARDING.block_shape(shape),
     )
     return rules.from_row(row, local_device(), shape)
 
@@ -84,7 +90,10 @@ def bind(shape: Shape, inputs: LayerInputs, config: Config | None) -> Callable[[
         moe_parallel_config=moe.FusedMoEParallelConfig.make_no_parallel(),
         in_dtype=hidden.dtype,
     )
-    experts = triton_moe.TritonExperts(layer, _quantization(shape, inputs))
+    is_grouped = formats.group_size(shape.dtype) is not None
+    kind = triton_moe.TritonWNA16Experts if is_grouped else triton_moe.TritonExperts
+    experts = kind(layer, _quantization(shape, inputs))
+    row = None if config is None else rules.to_row(config, shape)
     sizes = experts.workspace_shapes(
         len(hidden), shape.up_width, shape.hidden, shape.top_k, all_experts, shape.experts,
         None, activation,
@@ -93,9 +102,13 @@ def bind(shape: Shape, inputs: LayerInputs, config: Config | None) -> Callable[[
     def call() -> Tensor:
         workspace13, workspace2, output = map(hidden.new_empty, sizes)
         rows, scales = moe_kernel_quantize_input(
-            hidden, None, experts.quant_dtype, False, experts.block_shape
+            hidden,
+            experts.a1_scale,
+            experts.quant_dtype,
+            experts.per_act_token_quant,
+            experts.block_shape,
         )
-        with _table_row(config):
+        with _table_row(row):
             experts.apply(
                 output=output,
                 hidden_states=rows,
@@ -107,7 +120,7 @@ def bind(shape: Shape, inputs: LayerInputs, config: Config | None) -> Callable[[
                 global_num_experts=all_experts,
                 expert_map=inputs.expert_map,
                 a1q_scale=scales,
-                a2_scale=None,
+                a2_scale=experts.a2_scale,
                 workspace13=workspace13,
                 workspace2=workspace2,
                 expert_tokens_meta=None,
@@ -135,10 +148,16 @@ def _table_row(config: Config | None) -> Iterator[None]:
 def _quantization(shape: Shape, inputs: LayerInputs) -> "moe.FusedMoEQuantConfig":
     if inputs.w_up_scale is None or inputs.w_down_scale is None:
         return moe.FUSED_MOE_UNQUANTIZED_CONFIG
-    stored, block = shape.weights.scale_block, SHARDING.scale_block(shape)
-    assert stored and block
-    return moe.fp8_w8a8_moe_quant_config(
-        split_scales(inputs.w_up_scale, inputs.w_up, stored, block),
-        split_scales(inputs.w_down_scale, inputs.w_down, stored, block),
-        block_shape=list(block),
-    )
+    stored, block = shape.weights.scale_block, SHARDING.fp8_block(shape)
+    if stored and block:
+        return moe.fp8_w8a8_moe_quant_config(
+            split_scales(inputs.w_up_scale, inputs.w_up, stored, block),
+            split_scales(inputs.w_down_scale, inputs.w_down, stored, block),
+            block_shape=list(block),
+        )
+    options: dict[str, object] = {"block_shape": SHARDING.block_shape(shape)}
+    if formats.scales_each_token(shape):
+        options = dict.fromkeys(("a1_scale", "a2_scale"))
+        options |= {"per_act_token_quant": True, "per_out_ch_quant": True}
+    build = getattr(moe, f"{formats.scheme(shape)}_moe_quant_config")
+    return build(**scale_arguments(shape, inputs), **options)

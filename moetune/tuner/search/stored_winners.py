@@ -10,6 +10,7 @@ import numpy as np
 from moetune.errors import InputError
 from moetune.spec import Config, Key, device_id
 from moetune.targets import Target, find_target
+from moetune.targets.engine.table_name import engine_word
 from moetune.tuner.search.columns import Floats
 from moetune.tuner.search.part import Part
 from moetune.weights import dtypes, weight_format
@@ -24,6 +25,7 @@ def nearest_winners(key: Key, target: Target, known: Iterable[Known]) -> list[tu
     """The configs that won on the most similar layers, each with a weight from 0 to 1."""
     priors = target.tile_features and target.tile_features.priors
     alike = {name for name in dtypes() if _storage(name) == _storage(key.dtype)}
+    alike |= set(map(engine_word, alike))  # under which their imported tables are stored
     variants = target.ops.get(key.op, ())
     priors_of = cache(_priors_of)
     distances: dict[Config, float] = {}

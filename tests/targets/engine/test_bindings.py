@@ -21,10 +21,18 @@ TILE = Config(
     }
 )  # fmt: skip
 TOKENS = 37
+WITHOUT_BLOCKS = (
+    "fp8_tensor", "fp8_channel", "int8_channel", "int8_channel_a16", "int8_g64", "int4_g32",
+)  # fmt: skip
 
 
 def layer(dtype="bf16", activation="silu"):
     return Shape(6, 3, 384, 256, dtype, activation)
+
+
+def skip_unless_tuned(engine, dtype):
+    if dtype not in ENGINES[engine].dtypes:
+        pytest.skip(f"{ENGINES[engine].title} never runs {dtype}")
 
 
 @pytest.fixture(scope="module", params=ENGINES)
@@ -59,14 +67,21 @@ def card(target):
         (layer("bf16").in_variant(4), False),
         (layer("fp8_block").in_variant(4), False),
         (Shape(6, 3, 384, 192, "fp8_block"), False),
+        *((layer(dtype), False) for dtype in WITHOUT_BLOCKS),
+        (layer("fp8_tensor").in_variant(4), False),
+        (layer("int4_g128").in_variant(4), False),
     ],
-    ids=["bf16", "fp16", "fp8_block", "bf16 ep4", "fp8_block ep4", "split blocks"],
+    ids=[
+        *("bf16", "fp16", "fp8_block", "bf16 ep4", "fp8_block ep4", "split blocks"),
+        *(*WITHOUT_BLOCKS, "fp8_tensor ep4", "int4_g128 ep4"),
+    ],
 )
-def test_a_captured_call_matches_the_reference_and_keeps_its_input(target, card, shape, tma):
+def test_a_captured_call_is_right_and_keeps_its_input(engine, target, card, shape, tma):
     from moetune.ops import reference
     from moetune.tuner.routing import Routing
     from moetune.tuner.workers.workload import Workloads, poisoned_memory
 
+    skip_unless_tuned(engine, shape.dtype)
     target.check_shape(shape)
     work = Workloads(shape, Routing(), 0, card.device, card.place)[TOKENS]
     inputs = work.calls[-1]
@@ -81,10 +96,11 @@ def test_a_captured_call_matches_the_reference_and_keeps_its_input(target, card,
     assert inputs.hidden.equal(hidden)
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp8_block"])
+@pytest.mark.parametrize("dtype", ["bf16", "fp8_block", *WITHOUT_BLOCKS])
 def test_without_a_table_the_engine_chooses_what_our_copy_of_its_rule_does(
     engine, target, card, dtype
 ):
+    skip_unless_tuned(engine, dtype)
     shape = layer(dtype)
     for tokens in range(1, 1100):
         expected = get_target(engine).default_config(card.device, shape, tokens)

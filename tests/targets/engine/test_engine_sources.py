@@ -4,6 +4,7 @@ import ast
 import functools
 import json
 import logging
+import math
 import os
 import re
 from dataclasses import replace
@@ -12,11 +13,24 @@ from unittest.mock import Mock
 
 import pytest
 
+from moetune.spec import Shape
 from tests.engine_functions import SOURCES, needs_sources
 from tests.targets.engine.tables import ENGINES, H100, SHAPE, contents, row, store_results
 
 pytestmark = needs_sources
-BATCHES = [*range(1, 1100), *range(1100, 70_000, 37)]
+BATCHES = [*range(1, 1100), *range(1100, 70_000, 137), *range(12_800, 13_000)]
+
+# The `dtype` and `block_shape` with which a layer asks an engine for its row.
+PASSED = {
+    "bf16": (None, None),
+    "fp8_block": ("fp8_w8a8", [128, 128]),
+    "fp8_tensor": ("fp8_w8a8", None),
+    "fp8_channel": ("fp8_w8a8", None),
+    "int8_channel": ("int8_w8a8", None),
+    "int8_channel_a16": ("int8_w8a16", None),
+    "int8_g128": ("int8_w8a16", [0, 128]),
+    "int4_g32": ("int4_w4a16", [0, 32]),
+}
 
 
 def shipped(engine):
@@ -39,7 +53,7 @@ def compiled_functions(path):
     """A module's config functions, without the imports that need a GPU build."""
     tree = ast.parse("from __future__ import annotations")
     for node in ast.parse(path.read_text()).body:
-        if isinstance(node, ast.FunctionDef) and "config" in node.name:
+        if isinstance(node, ast.FunctionDef) and re.search("config|use_cuda", node.name):
             node.decorator_list = []
             node.body = [line for line in node.body if not isinstance(line, ast.ImportFrom)]
             tree.body.append(node)
@@ -59,7 +73,9 @@ def engines_choice(engine, device, shape, folder):
         "get_config": lambda: None,
         "get_config_lookup": lambda: None,
         "envs": Namespace(VLLM_BATCH_INVARIANT=False, VLLM_TUNED_CONFIG_FOLDER=folder),
-        "current_platform": Namespace(is_rocm=lambda: False),
+        "current_platform": Namespace(is_rocm=lambda: False, is_cuda=lambda: True),
+        "next_power_of_2": lambda count: 2 ** math.ceil(math.log2(count)),
+        "_use_low_smem_fp8_default": lambda: "L40S" in device,
         "get_device_name_as_file_name": lambda: re.sub(r"[\s/]+", "_", device),
         "get_device_name": lambda: device,
         "get_exec": lambda: Namespace(
@@ -72,12 +88,16 @@ def engines_choice(engine, device, shape, folder):
     exec(compiled_functions(path), scope)
     scope["get_moe_configs"] = functools.cache(scope["get_moe_configs"])
     fp8 = shape.dtype == "fp8_block"
-    block = 64 if shape.ffn % 128 else 128
-    options = {"block_shape": [block, block]} if fp8 else {}
-    weights = (shape.experts, 2 * shape.ffn, shape.hidden), (shape.experts, shape.hidden, shape.ffn)
-    pick = functools.partial(
-        scope["try_get_optimal_moe_config"], *weights, shape.top_k, "fp8_w8a8" if fp8 else None
-    )
+    word, block = PASSED[shape.dtype]
+    options = {"block_shape": [64, 64] if fp8 and shape.ffn % 128 else block}
+    if engine == "sglang":
+        options["per_channel_quant"] = shape.dtype.endswith("_channel")
+    elif word == "int8_w8a8":
+        word = None
+    packed = 2 if word == "int4_w4a16" else 1
+    up = shape.experts, 2 * shape.ffn, shape.hidden // packed
+    down = shape.experts, shape.hidden, shape.ffn // packed
+    pick = functools.partial(scope["try_get_optimal_moe_config"], up, down, shape.top_k, word)
 
     def rows(tokens):
         if engine == "vllm":
@@ -107,6 +127,15 @@ FP8 = replace(SHAPE, dtype="fp8_block")
         ("sglang", "NVIDIA H200 NVL", replace(FP8, experts=100), "default"),
         ("sglang", H100, SHAPE, "shipped"),
         ("sglang", "NVIDIA H20", replace(FP8, experts=257, ffn=256), "shipped"),
+        *(
+            (engine, H100, replace(SHAPE, experts=100, dtype=dtype), "default")
+            for engine, target in ENGINES.items()
+            for dtype in list(PASSED)[2:]
+            if dtype in target.dtypes
+        ),
+        ("sglang", "NVIDIA L40S", replace(SHAPE, experts=100, dtype="fp8_tensor"), "default"),
+        ("vllm", H100, Shape(16, 2, 4096, 1792, "int8_g128"), "shipped"),
+        ("vllm", H100, Shape(8, 2, 4096, 3584, "int8_channel"), "shipped"),
     ],
 )
 def test_the_engines_own_loader_reads_tuned_rows_and_otherwise_chooses_as_before(

@@ -48,13 +48,17 @@ FORMATS = {
         {"quant_method": "gptq", "bits": 8, "group_size": 32},
         {"flag": "use_int8_w8a16", "block": [0, 32]},
     ),
+    "GPTQ in groups of 128": (
+        {"quant_method": "gptq", "bits": 4, "group_size": 128},
+        {"flag": "use_int4_w4a16", "block": [0, 128], "halves_groups": True},
+    ),
     "AWQ": (
         {"quant_method": "awq", "bits": 4, "group_size": 32},
         {"flag": "use_int4_w4a16", "block": [0, 32]},
     ),
     "compressed int4": (
-        compressed({"type": "int", "num_bits": 4, "group_size": 32}, None),
-        {"flag": "use_int4_w4a16", "block": [0, 32]},
+        compressed({"type": "int", "num_bits": 4, "group_size": 128}, None),
+        {"flag": "use_int4_w4a16", "block": [0, 128]},
     ),
 }
 # Torch's name for a GPU, and what vLLM's platform finds: NVML's name, or the PCI id on ROCm.
@@ -87,6 +91,12 @@ def stored_width(width, how):
     return width // 2 if how.get("flag") == "use_int4_w4a16" else width
 
 
+def cuts_a_group(width, how):
+    """Which the loaders refuse, though `moe_wna16` first halves the groups, down to 32."""
+    rows, group = how.get("block") or BLOCK
+    return rows == 0 and width % (32 if how.get("halves_groups") else group) != 0
+
+
 def vllm_ranks(experts, tp, dp, expert_parallel):
     """The expert counts of the ranks, and into how many parts each expert is cut."""
     config = MagicMock(side_effect=Namespace)
@@ -103,6 +113,8 @@ def vllm_ranks(experts, tp, dp, expert_parallel):
 def vllm_names(device, how, experts, tp, dp, expert_parallel):
     counts, parts = vllm_ranks(experts, tp, dp, expert_parallel)
     width, block = WIDTH // parts, how.get("block")
+    if cuts_a_group(width, how):
+        return set()
     if block == BLOCK and width % 128:
         rank = Namespace(intermediate_size_per_partition=width, tp_size=parts, hidden_dim=HIDDEN)
         block = theirs(VLLM + "oracle/fp8.py", "refine_fp8_moe_block_shape")(rank, block)
@@ -126,6 +138,8 @@ def sglang_names(device, how, experts, tp, ep):
     if experts % ep:
         return set()
     width, block = WIDTH // (tp // ep), how.get("block")
+    if cuts_a_group(width, how):
+        return set()
     if block == BLOCK and width % 128:
         blocks = theirs("sglang/srt/layers/quantization/fp8.py", "_tp_refined_moe_block_sizes")(
             weight_block_size=block,

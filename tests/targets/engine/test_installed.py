@@ -2,11 +2,13 @@ import gc
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from importlib import import_module, metadata
 
 import pytest
 
 from moetune.errors import InputError
+from moetune.spec import Shape
 from moetune.targets.engine import installed
 from tests.targets.engine.tables import ENGINES
 
@@ -80,6 +82,17 @@ def test_the_revision_follows_the_kernel_alone(install, old, new, same):
         install("vllm", "0.35.0", {"model_executor/layers/fused_moe/fused_moe.py": source})
         revisions.append(ENGINES["vllm"].revision())
     assert (revisions[0] == revisions[1]) is same
+
+
+def test_rows_for_groups_follow_their_own_kernel(install):
+    grouped, shape = "def fused_moe_kernel_gptq_awq(a):\n    return {}\n", Shape(8, 2, 256, 256)
+    revisions = []
+    for value in (1, 2):
+        source = KERNEL + grouped.format(value)
+        install("vllm", "0.35.0", {"model_executor/layers/fused_moe/fused_moe.py": source})
+        formats = (replace(shape, dtype=dtype) for dtype in ("fp8_channel", "int4_g32"))
+        revisions.append([ENGINES["vllm"].revision(one) for one in formats])
+    assert [old == new for old, new in zip(*revisions, strict=True)] == [True, False]
 
 
 @pytest.mark.gpu
