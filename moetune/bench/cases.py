@@ -7,6 +7,7 @@ DTYPE = "bf16"
 REFERENCE_LAYERS = (Shape(128, 8, 2048, 1024), Shape(256, 8, 2048, 1024))
 REFERENCE_TOKENS = (512, 2048, 4096)
 OTHER_TOKENS = (1, 64, 512, 4096)  # for a layer that the user names
+GPT_OSS_120B = Shape(128, 4, 2880, 2880, "mxfp4")
 
 # T, H, E and top-k, with the layers of Kimi K2, DeepSeek-V3 and two of 128 experts.
 PERMUTES = tuple(

@@ -7,18 +7,19 @@ from importlib import import_module
 from statistics import fmean
 from typing import Any
 
-from moetune.bench import torch_peers
+from moetune.bench import gpt_oss, quantized_peers, torch_peers
 from moetune.bench.contest import OURS, Call, UnsupportedError, compete, require_plain_swiglu
 from moetune.bench.report import Report, Row
 from moetune.ops import LayerInputs, get_op, reference
 from moetune.runtime.resolver import Resolution, Resolver
-from moetune.spec import Origin, Shape
+from moetune.spec import Config, Origin, Shape
 from moetune.table.query import Query
 from moetune.targets import NATIVE, get_target
 from moetune.targets.native import binding as native
 from moetune.tuner.routing import Routing
 from moetune.tuner.workers.cuda import Card
 from moetune.tuner.workers.workload import Workload, Workloads
+from moetune.weights import MXFP4
 
 UNORDERED = f"{OURS}-unordered"
 VLLM = "moetune.bench.vllm_peers"
@@ -29,6 +30,7 @@ PEERS = {
     "torch": "torch",
     "flashinfer": "moetune.bench.flashinfer_peer",
     "tileops": "tileops.moe",
+    **dict.fromkeys(quantized_peers.BACKENDS, quantized_peers.MODULE),
 }
 
 
@@ -39,10 +41,12 @@ def run(
     location: str | None,
     wanted: Sequence[str] | None,
     unordered: bool = False,
+    as_gpt_oss: bool = False,
 ) -> None:
     """`location` is where our configs and vLLM's tuned rows come from, as for `configure`.
 
     With `unordered`, the layer that need not repeat bit for bit runs too, as one more contender.
+    With `as_gpt_oss`, MXFP4 layers have that model's biases and gate, and routing is timed too.
     """
     card, device = report.card, report.card.device
     for shape, _ in layers:
@@ -53,10 +57,14 @@ def run(
     for shape, routing in layers:
         resolver = resolvers[routing.name]
         workloads = Workloads(shape, routing, 0, device, card.place)
+        repacked = quantized_peers.QuantizedPeers(shape)
         for count in tokens:
-            case = _Case(card, shape, routing.name, workloads[count], resolver)
+            work = workloads[count]
+            if as_gpt_oss and shape.weights is MXFP4:
+                work = gpt_oss.workload_like(shape, work)
+            case = _Case(card, shape, routing.name, work, resolver, repacked)
             report.add(case.measure([OURS, *([UNORDERED] if unordered else []), *peers]))
-        del workloads, case  # before the next layer's weights are drawn
+        del workloads, repacked, work, case  # before the next layer's weights are drawn
 
 
 @dataclass
@@ -68,6 +76,7 @@ class _Case:
     routing: str
     work: Workload
     resolver: Resolver
+    repacked: quantized_peers.QuantizedPeers
     details: dict[str, Any] = field(default_factory=dict)
 
     def measure(self, names: Sequence[str]) -> Row:
@@ -75,7 +84,7 @@ class _Case:
         found = self._resolve(shape)
         self.details |= {"config": dict(found.config), "source": found.source}
         contenders: dict[str, Callable[[LayerInputs], Call]] = {
-            OURS: partial(native.bind, shape, config=found.config),
+            OURS: partial(self._ours, config=found.config),
             UNORDERED: self._unordered,
             "vllm": lambda inputs: import_module(VLLM).experts_function(shape, inputs),
             "vllm-serving": lambda inputs: import_module(VLLM).experts_class(shape, None, inputs),
@@ -83,6 +92,7 @@ class _Case:
             "torch": lambda inputs: partial(torch_peers.layer, shape, inputs),
             "flashinfer": lambda inputs: self._flashinfer.bind(inputs),
             "tileops": self._tileops,
+            **{name: partial(self.repacked.bind, name) for name in quantized_peers.BACKENDS},
         }
         outcome = compete(
             self.card,
@@ -93,18 +103,28 @@ class _Case:
         )
         case = case_of(shape, len(work.expected))
         case |= {"ep": shape.ep_size, "routing": self.routing}
+        if isinstance(work.calls[-1], gpt_oss.GptOssInputs):
+            case["activation"] = gpt_oss.ACTIVATION
+            self.details |= {"biases": True, "top_k_timed": True}
+        if self.repacked.kernels:
+            self.details["vllm_kernels"] = dict(self.repacked.kernels)
         shown = _rates(shape, work, outcome.latency_us[OURS]) | {"match": match_of(found)}
         if shape.weights.scaled:
-            shown |= {f"{name} error": f"{e:.4f}" for name, e in outcome.error.items()}
+            shown |= {f"{name} error": f"{e:#.3g}" for name, e in outcome.error.items()}
         return Row(case, work.floor_us, outcome, shown, self.details)
 
     def _resolve(self, shape: Shape) -> Resolution:
         return self.resolver.resolve(self.card.device, shape, len(self.work.expected))
 
+    def _ours(self, inputs: LayerInputs, config: Config) -> Call:
+        if isinstance(inputs, gpt_oss.GptOssInputs):
+            return gpt_oss.bind(self.shape, inputs, config)
+        return native.bind(self.shape, inputs, config)
+
     def _unordered(self, inputs: LayerInputs) -> Call:
         config = self._resolve(self.shape.in_variant(self.shape.ep_size, unordered=True)).config
         self.details["unordered_config"] = dict(config)
-        return native.bind(self.shape, inputs, config)
+        return self._ours(inputs, config)
 
     def _vllm_tuned(self, inputs: LayerInputs) -> Call:
         device = self.card.device

@@ -15,9 +15,15 @@ from moetune.targets.native.revision import native_revision
 from moetune.tuner.workers.cuda import Card
 from moetune.tuner.workers.messages import describe
 
-_PACKAGES = ("torch", "triton", "vllm", "flashinfer-python", "tileops", "deep_gemm")
+_PACKAGES = (
+    "torch", "triton", "vllm", "flashinfer-python", "tileops", "deep_gemm", "humming-kernels",
+)  # fmt: skip
 # Our modules that need a peer's package.
-_PEER_PACKAGES = {"moetune.bench.vllm_peers": "vllm", "moetune.bench.flashinfer_peer": "flashinfer"}
+_PEER_PACKAGES = {
+    "moetune.bench.vllm_peers": "vllm",
+    "moetune.bench.vllm_layers": "vllm",
+    "moetune.bench.flashinfer_peer": "flashinfer",
+}
 
 
 @dataclass

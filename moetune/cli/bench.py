@@ -20,7 +20,7 @@ from moetune.files.text import parse_json, write_atomic
 from moetune.spec import MAX_EXPERTS, MAX_TOKENS, Shape, check_choice, check_size, settings
 from moetune.targets import NATIVE
 from moetune.tuner.request import parse_numbers, parse_shape
-from moetune.weights import dtype_name
+from moetune.weights import MXFP4, dtype_name
 
 if TYPE_CHECKING:
     from moetune.bench.report import Report, Row
@@ -56,6 +56,14 @@ def layer(
         typer.Option(metavar="PROFILE", help="uniform, zipf[:EXPONENT] or a file. Repeatable."),
     ] = None,
     unordered: Unordered = False,
+    gpt_oss: Annotated[
+        bool,
+        typer.Option(
+            "--gpt-oss",
+            help="Give MXFP4 layers gpt-oss's biases and gate, and time their top-k too. "
+            "Default layer: gpt-oss-120b's.",
+        ),
+    ] = False,
     peers: Peers = None,
     db: Db = None,
     out: Out = _OUT,
@@ -63,17 +71,22 @@ def layer(
 ) -> None:
     """The expert layer, routing given.
 
-    Peers: flashinfer, tileops, vllm, vllm-serving, vllm-tuned, torch. With --ep, a --shape is one
-    rank's share of the layer.
+    Peers: flashinfer, tileops, vllm, vllm-serving, vllm-tuned, torch; for quantised layers also
+    vllm-cutlass, vllm-triton, humming, triton-kernels. With --ep, a --shape is one rank's share of
+    the layer.
     """
     from moetune.tuner.routing import parse_routing
 
     chosen, counts = _layers(shape, shapes, tokens)
+    if gpt_oss:
+        if chosen is cases.REFERENCE_LAYERS:
+            chosen, counts = [cases.GPT_OSS_120B], counts if tokens else cases.OTHER_TOKENS
+        _check_gpt_oss(chosen)
     layers = [(one, parse_routing(text, one)) for one in chosen for text in routing or ["uniform"]]
     with _measuring("layer", out) as report:
         from moetune.bench.layer import run
 
-        run(report, layers, counts, db or settings.source(), _names(peers), unordered)
+        run(report, layers, counts, db or settings.source(), _names(peers), unordered, gpt_oss)
     _publish(report, out, as_json)
 
 
@@ -188,6 +201,14 @@ def _layers(
     for count in counts:
         check_size("a token count", count, MAX_TOKENS)
     return named or cases.REFERENCE_LAYERS, counts
+
+
+def _check_gpt_oss(layers: Sequence[Shape]) -> None:
+    changed = [one for one in layers if one.weights is MXFP4]
+    if not changed:
+        raise InputError("--gpt-oss is for MXFP4 layers, and none was named")
+    if any(one.ep_size > 1 or one.activation != "silu" for one in changed):
+        raise InputError("--gpt-oss has its own gate and routing: it takes no activation or --ep")
 
 
 def _on_rank(shape: Shape, ep_size: int | None) -> Shape:

@@ -8,13 +8,14 @@ import types
 import pytest
 import torch
 
-from moetune.bench import cases, contest, torch_peers
+from moetune.bench import cases, contest, gpt_oss, torch_peers
 from moetune.db.store import Store
 from moetune.errors import MoetuneError
 from moetune.kernels import checks, grouped_mm
+from moetune.ops import get_op
 from moetune.spec import Config, GemmShape, Shape, devices
 from moetune.tuner.workers import cuda
-from moetune.weights import weight_format
+from moetune.weights import MXFP4, weight_format
 from tests.runtime.layers import SHAPE, config, entry
 from tests.samples import gemm, gemm_config
 
@@ -145,6 +146,61 @@ def test_an_expert_parallel_rank_counts_its_own_routes(bench):
     assert 2 <= routes <= 16  # about a quarter of the 32
 
 
+def test_gpt_oss_layer_has_biases_and_a_clamp_and_keeps_the_profiles_routes(bench, monkeypatch):
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(MXFP4, "token_dtype", "float16")
+    monkeypatch.setattr(cases, "GPT_OSS_120B", Shape(4, 2, 64, 32, "mxfp4"))
+    seen, workload_like = [], gpt_oss.workload_like
+
+    def record(shape, plain):
+        seen.extend([plain.calls[-1], workload_like(shape, plain)])
+        return seen[-1]
+
+    monkeypatch.setattr(gpt_oss, "workload_like", record)
+    [row] = bench("layer", "--gpt-oss", "--tokens", 6, "--peers", "none")[0]["results"]
+    assert (row["E"], row["activation"], row["top_k_timed"]) == (4, "swiglu_oai", True)
+    plain, work = seen
+    x = work.calls[-1]
+    best, ids = x.logits.float().topk(2)
+    assert torch.equal(ids.sort().values, plain.topk_ids.long().sort().values)
+    w_up = MXFP4.dequantize(x.w_up, x.w_up_scale)[ids]
+    w_down = MXFP4.dequantize(x.w_down, x.w_down_scale)[ids]
+    gate, up = (torch.einsum("tknh,th->tkn", w_up, x.hidden.float()) + x.up_bias[ids]).chunk(2, -1)
+    gate = gate.clamp(max=7)
+    inner = gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+    results = torch.einsum("tkhf,tkf->tkh", w_down, inner) + x.down_bias[ids]
+    expected = (best.softmax(-1)[..., None] * results).sum(1)
+    torch.testing.assert_close(work.expected, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_each_quantised_peer_runs_or_fails_on_its_own(bench, monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("the stand-in for vLLM does not capture into graphs")
+    built = []
+
+    class EngineLayer:
+        kernel = "StandIn"
+
+        def __init__(self, backend, shape, inputs):
+            if backend == "cutlass":
+                raise RuntimeError("no such kernel")
+            built.append(backend)
+            self.bind = lambda x: lambda: get_op(shape.op).reference(shape, x) * 1.01
+
+    monkeypatch.setattr(weight_format("fp8_channel"), "token_dtype", "float16")
+    module = types.SimpleNamespace(EngineLayer=EngineLayer)
+    monkeypatch.setitem(sys.modules, "moetune.bench.vllm_layers", module)
+    flags = "--shape", "2,1,64,32,fp8_channel", "--tokens", "1,2"
+    found, text = bench("layer", *flags, "--peers", "vllm-cutlass,vllm-triton,humming")
+    assert built == ["triton"]  # once for both token counts
+    for row in found["results"]:
+        assert list(row["speedup"]) == ["vllm-triton"]
+        assert row["error"]["vllm-triton"] == pytest.approx(0.01, rel=1e-3)
+        assert row["vllm_kernels"] == {"vllm-triton": "StandIn"}
+    assert "vllm-cutlass was not timed on 2 rows: RuntimeError: no such kernel" in text
+    assert "humming was not timed on 2 rows: it is set up for int4_g32" in text
+
+
 def test_grouped_mm_in_both_layouts(bench, monkeypatch):
     monkeypatch.setattr(cases, "GROUPED_GEMMS", [(2, 16, 32, 64)])
     found, _ = bench("grouped-mm", "--peers", "torch")
@@ -233,6 +289,9 @@ def test_bad_input(bench, cli, tmp_path):
     assert "absent.db" in cli.refused("bench", "layer", "--db", tmp_path / "absent.db", *out)
     assert "silu" in cli.refused("bench", "breakdown", "--shape", "4,2,64,32,fp16,gelu", *out)
     assert "--ep" in cli.refused("bench", "layer", *LAYER, "--ep", "0", *out)
+    assert "MXFP4" in cli.refused("bench", "layer", *LAYER, "--gpt-oss", *out)
+    gelu = "--shape", "4,2,64,32,mxfp4,gelu"
+    assert "own gate" in cli.refused("bench", "layer", *gelu, "--gpt-oss", *out)
     assert "no --ep" in cli.refused("bench", "breakdown", *LAYER, "--ep", "2", *out)
     assert not (tmp_path / "out").exists()
 
