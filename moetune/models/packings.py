@@ -102,7 +102,7 @@ def _int4(named: Named, weights: WeightFormat, model: Model) -> Matrix:
     return readers[model.quant_method](named, model)
 
 
-def _bytes(words: Tensor) -> Tensor:
+def words_as_bytes(words: Tensor) -> Tensor:
     """int32 [..., n] as bytes [..., 4n], the lowest first."""
     if words.dtype != torch.int32:
         raise RuntimeError(f"its packed words are {words.dtype}, not torch.int32")
@@ -113,26 +113,33 @@ def _gptq(named: Named, model: Model) -> Matrix:
     """Words [K / 8, N] that run along K, and zero points [K / g, N / 8] that run along N."""
     zero = None
     if model.quant_field("sym") is False:
-        zero = unpack_nibbles(_bytes(named.take("qzeros"))).T
+        zero = unpack_nibbles(words_as_bytes(named.take("qzeros"))).T
         version = model.quant_field("checkpoint_format") or model.quant_field("format")
         if version != "gptq_v2":  # the first version stores one less
             zero = (zero + 1) & 15
-    return Matrix(_bytes(named.take("qweight").T), named.take("scales").T, zero)
+    return Matrix(words_as_bytes(named.take("qweight").T), named.take("scales").T, zero)
 
 
 def _awq(named: Named, model: Model) -> Matrix:
     """Words [K, N / 8] and zero points [K / g, N / 8], both along N and shuffled."""
+    zero = None if model.quant_field("zero_point") is False else awq_codes(named.take("qzeros")).T
+    return Matrix(pack_nibbles(awq_codes(named.take("qweight")).T), named.take("scales").T, zero)
 
-    def columns(words: Tensor) -> Tensor:
-        return unpack_nibbles(_bytes(words)).view(len(words), -1, 8)[..., _AWQ_PLACES].flatten(1)
 
-    zero = columns(named.take("qzeros")).T if model.quant_field("zero_point") is not False else None
-    return Matrix(pack_nibbles(columns(named.take("qweight")).T), named.take("scales").T, zero)
+def awq_codes(words: Tensor) -> Tensor:
+    """[rows, N / 8] as [rows, N], one to a byte and in order."""
+    shuffled = unpack_nibbles(words_as_bytes(words)).view(len(words), -1, 8)
+    return shuffled[..., _AWQ_PLACES].flatten(1)
 
 
 def _compressed_int4(named: Named, model: Model) -> Matrix:
     """Words [N, K / 8] as the kernels take them, and zero points [N / 8, K / g] along N."""
-    values, zero = _bytes(named.take("weight_packed")), named.get("weight_zero_point")
+    values, zero = words_as_bytes(named.take("weight_packed")), named.get("weight_zero_point")
     if zero is not None:
-        zero = unpack_nibbles(_bytes(zero.T)).T[: len(values)]
+        zero = compressed_zeros(zero)[: len(values)]
     return Matrix(values, named.take("weight_scale"), zero)
+
+
+def compressed_zeros(words: Tensor) -> Tensor:
+    """[N / 8, K / g] as [N, K / g], one to a byte."""
+    return unpack_nibbles(words_as_bytes(words.T)).T

@@ -12,8 +12,10 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import (
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
 from moetune.errors import MoetuneError
-from moetune.integrations.vllm.support import UnsupportedLayerError, check_activation
-from moetune.runtime.ops import fused_experts
+from moetune.integrations.vllm.activations import GPT_OSS, our_activation
+from moetune.integrations.vllm.operands import format_of, operands
+from moetune.integrations.vllm.refusal import UnsupportedLayerError
+from moetune.runtime.operators import run_layer
 from moetune.runtime.prepare import warm_up_like
 from moetune.spec import MAX_TOKENS
 from moetune.spec.sizes import cdiv
@@ -39,14 +41,10 @@ class MoetuneExperts(FusedMoEExpertsModular):  # type: ignore[misc]
         super().__init__(moe_config, quant_config)
         self._most_tokens = _most_tokens(moe_config)
         self._warm_dtypes: set[tuple[torch.dtype, torch.dtype]] = set()
-        # The scales are the layer's own parameters, which EPLB and reloads change in place.
-        self._options = {
-            "activation": moe_config.activation.value,
-            "limit": self.activation_config.clamp_limit,
-            "w_gate_up_scale": self.w1_scale,
-            "w_down_scale": self.w2_scale,
-            "ep_size": moe_config.ep_size,
-        }
+        self._weights = format_of(quant_config)
+        # Only 16-bit weights are left so: servers update those without processing them again.
+        self._alternating = moe_config.activation.value == GPT_OSS and self._weights is None
+        self._activation: dict[str, Any] = {}  # settled at the first call
 
     @staticmethod
     def activation_format() -> Any:
@@ -91,23 +89,24 @@ class MoetuneExperts(FusedMoEExpertsModular):  # type: ignore[misc]
             topk_weights = _ones(max(tokens, self._most_tokens), hidden_states.device)[:tokens]
         if topk_ids.dtype is torch.uint32:
             topk_ids = topk_ids.view(torch.int32)
-        tensors = hidden_states, w1, w2, topk_weights, topk_ids
+        tensors = hidden_states, w1.data, w2.data, topk_weights, topk_ids
+        # These are the layer's own parameters, which EPLB and reloads change in place.
+        options = operands(self.quant_config, self._weights, self._alternating)
+        options |= {"expert_map": expert_map, "ep_size": self.moe_config.ep_size}
         if (dtypes := (topk_weights.dtype, topk_ids.dtype)) not in self._warm_dtypes:
             # The engine's profiling pass is the first to show what the router gives.
-            self._check_unchanged(activation)
-            counts = range(1, self._most_tokens + 1)
-            warm_up_like(counts, *tensors, expert_map=expert_map, **self._options)
+            self._settle_activation(activation)
+            warm_up_like(range(1, self._most_tokens + 1), *tensors, **self._activation, **options)
             self._warm_dtypes.add(dtypes)
-        fused_experts(*tensors, expert_map=expert_map, out=output, **self._options)
+        run_layer(*tensors, config=None, scale=1.0, out=output, **self._activation, **options)
 
-    def _check_unchanged(self, activation: Any) -> None:
+    def _settle_activation(self, activation: Any) -> None:
         """A model may alter a layer after it was taken. Stopping beats a different answer."""
         try:
-            check_activation(activation.value, self.activation_config)
+            name, limit = our_activation(activation.value, self.activation_config)
+            self._activation = {"activation": name, "limit": limit}
             if activation is not self.moe_config.activation:
                 raise UnsupportedLayerError(f"its activation is now {activation.value}")
-            if self.w1_bias is not None or self.w2_bias is not None:
-                raise UnsupportedLayerError("the experts have biases")
             if self.post_gemm2_hook is not None:
                 raise UnsupportedLayerError("it needs each expert's output before the sum")
         except UnsupportedLayerError as reason:

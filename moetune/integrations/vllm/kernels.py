@@ -9,15 +9,17 @@ import dataclasses
 from functools import wraps
 from typing import Any
 
-from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
-from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.weight_cache.protocol import WeightCacheKey
 
 from moetune.integrations.layer_report import LayerReport
 from moetune.integrations.vllm.experts import MoetuneExperts
+from moetune.integrations.vllm.four_bit import keep_checkpoint_layout
 from moetune.integrations.vllm.loaded_model import report_after_loading
-from moetune.integrations.vllm.support import OWN_LAYER, UnsupportedLayerError, supported_format
+from moetune.integrations.vllm.methods import known_method
+from moetune.integrations.vllm.refusal import UnsupportedLayerError
+from moetune.integrations.vllm.support import OWN_LAYER, supported_format
+from moetune.weights import WeightFormat
 
 
 def attach() -> None:
@@ -37,16 +39,22 @@ def _choose_experts_for_new_layers() -> None:
         except UnsupportedLayerError as reason:
             self.moetune_verdict = str(reason)
             return method
-        self.moetune_verdict = weights.name
-        method.experts_cls = MoetuneExperts
-        # Under the Triton backend's name, the weights stay as the checkpoint has them.
-        if weights.scale_block is None:
-            method.unquantized_backend = UnquantizedMoeBackend.TRITON
-        else:
-            method.fp8_backend = Fp8MoeBackend.TRITON
+        # Some 4-bit checkpoints ask for quantised activations, so the log says what they get.
+        self.moetune_verdict = weights.name + (", 16-bit activations" if weights.code else "")
+        _take(method, weights)
         return method
 
     RoutedExperts._get_quant_method = get_quant_method
+
+
+def _take(method: Any, weights: WeightFormat) -> None:
+    method.experts_cls = MoetuneExperts
+    known = known_method(method)
+    backends = type(getattr(method, known.backend_field))
+    setattr(method, known.backend_field, backends[known.plain_backend])
+    # Under the Triton backend's name, 16-bit and FP8 weights stay as the checkpoint has them.
+    if weights.code:
+        keep_checkpoint_layout(method, weights)
 
 
 def _keep_cached_weights_apart() -> None:

@@ -3,35 +3,26 @@
 import math
 from typing import Any
 
-import torch
 from vllm import envs
+from vllm.config import get_current_vllm_config_or_none
+from vllm.config.quantization import user_activation_override
 from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 
-from moetune.errors import MoetuneError, NoGpuError
+from moetune.errors import NoGpuError
+from moetune.integrations.vllm.activations import GPT_OSS, our_activation
+from moetune.integrations.vllm.methods import TOKEN_FORMATS, known_method
+from moetune.integrations.vllm.refusal import UnsupportedLayerError
 from moetune.kernels import checks
-from moetune.spec import ACTIVATIONS, MAX_EXPERTS, MAX_WIDTH
-from moetune.weights import BF16, BLOCK64_FP8, BLOCK_FP8, FP16, WeightFormat
+from moetune.spec import MAX_EXPERTS, MAX_WIDTH
+from moetune.weights import WeightFormat
 
 OWN_LAYER = "the model has an expert layer of its own, {}"
 
 # Classes are matched by exact name, since a model's subclass may compute something else.
-_LAYERS = ("RoutedExperts", "TransformersRoutedExperts")
-_UNQUANTIZED_METHOD = "UnquantizedFusedMoEMethod"
-# Where each FP8 method keeps the block of its scales, after any refinement.
-_FP8_METHODS = {
-    "Fp8MoEMethod": "moe_block_shape",
-    "CompressedTensorsW8A8Fp8MoEMethod": "weight_block_size",
-}
-_TOKEN_FORMATS = {torch.bfloat16: BF16, torch.float16: FP16}
-_FP8_FORMATS = {one.scale_block: one for one in (BLOCK_FP8, BLOCK64_FP8)}
-# vLLM counts "relu2" as gated, but only its ungated form has one meaning in all its kernels.
-_ACTIVATIONS = frozenset(ACTIVATIONS) - {"relu2"}
+_LAYERS = ("RoutedExperts", "TransformersRoutedExperts", "GptOssRoutedExperts")
+_GPT_OSS_METHOD = "GptOssMxfp4MoEMethod"
 _HOPPER = 90
-
-
-class UnsupportedLayerError(MoetuneError):
-    """A layer that has to stay with the engine. The message is a clause that says why."""
 
 
 def supported_format(layer: Any, method: Any) -> WeightFormat:
@@ -41,26 +32,13 @@ def supported_format(layer: Any, method: Any) -> WeightFormat:
     moe = layer.moe_config
     _check_deployment(moe)
     weights = _format_of(layer, method)
-    if moe.has_bias:
-        raise UnsupportedLayerError("the experts have biases")
-    if moe.qat_activation_key is not None:
-        raise UnsupportedLayerError("the model asks for its own quantisation of activations")
-    options = ApplyMoEActivationConfig.from_configs(moe, FUSED_MOE_UNQUANTIZED_CONFIG)
-    check_activation(moe.activation.value, options)
-    _check_sizes(moe, weights)
+    if moe.has_bias and not known_method(method).keeps_biases:
+        raise UnsupportedLayerError(f"{type(method).__name__} does not load its biases")
+    _check_quantization_of_activations(moe, weights)
+    _check_activation(moe, method)
+    _check_sizes(moe, method, weights)
     _check_device()
     return weights
-
-
-def check_activation(name: str, options: Any) -> None:
-    """`options` is an `ApplyMoEActivationConfig`, which can change what a name means."""
-    if name not in _ACTIVATIONS:
-        raise UnsupportedLayerError(f"moetune has no {name} activation")
-    if options != ApplyMoEActivationConfig(clamp_limit=options.clamp_limit):
-        raise UnsupportedLayerError(f"its {name} activation has an alpha or a beta")
-    limit = options.clamp_limit
-    if limit is not None and (name != "silu" or not 0 < limit < math.inf):
-        raise UnsupportedLayerError(f"its {name} activation is clamped at {limit}")
 
 
 def _check_deployment(moe: Any) -> None:
@@ -77,25 +55,40 @@ def _check_deployment(moe: Any) -> None:
 
 
 def _format_of(layer: Any, method: Any) -> WeightFormat:
-    name, tokens = type(method).__name__, layer.moe_config.in_dtype
-    if name != _UNQUANTIZED_METHOD and name not in _FP8_METHODS:
-        raise UnsupportedLayerError(f"moetune has no kernel for the weights of {name}")
-    if tokens not in _TOKEN_FORMATS:
+    format_of, tokens = known_method(method).format_of, layer.moe_config.in_dtype
+    if tokens not in TOKEN_FORMATS:
         raise UnsupportedLayerError(f"its tokens are {tokens}")
-    if name == _UNQUANTIZED_METHOD:
-        if layer.params_dtype != tokens:
-            raise UnsupportedLayerError(f"its weights are {layer.params_dtype}, unlike its tokens")
-        return _TOKEN_FORMATS[tokens]
-    block = getattr(method, _FP8_METHODS[name])
-    if block is None:
-        raise UnsupportedLayerError("its FP8 scales are for each tensor or channel, not block")
-    rows, columns = block
-    if (rows, columns) not in _FP8_FORMATS:
-        raise UnsupportedLayerError(f"its FP8 scales are in blocks of {rows} x {columns}")
-    return _FP8_FORMATS[rows, columns]
+    weights = format_of(method)
+    if not weights.scaled and layer.params_dtype != tokens:
+        raise UnsupportedLayerError(f"its weights are {layer.params_dtype}, unlike its tokens")
+    return weights
 
 
-def _check_sizes(moe: Any, weights: WeightFormat) -> None:
+def _check_quantization_of_activations(moe: Any, weights: WeightFormat) -> None:
+    """With 4-bit weights ours stay in 16 bits, as Marlin's do, unless someone insists."""
+    if moe.qat_activation_key is not None:
+        raise UnsupportedLayerError("the model asks for its own quantisation of activations")
+    if not weights.code:
+        return
+    asked_for, _ = user_activation_override("moe", get_current_vllm_config_or_none())
+    if asked_for is not None or envs.VLLM_HUMMING_INPUT_QUANT_CONFIG:
+        raise UnsupportedLayerError("quantised activations were asked for")
+    if envs.VLLM_STRICT_QUANT_SCHEME:
+        raise UnsupportedLayerError("VLLM_STRICT_QUANT_SCHEME is set")
+
+
+def _check_activation(moe: Any, method: Any) -> None:
+    name, kind = moe.activation.value, type(method).__name__
+    our_activation(name, ApplyMoEActivationConfig.from_configs(moe, FUSED_MOE_UNQUANTIZED_CONFIG))
+    # Beside other methods, vLLM's kernels do not agree on the order of the rows. And gpt-oss's
+    # method adds that model's constants to any activation.
+    if (name == GPT_OSS and not known_method(method).serves_gpt_oss) or (
+        name != GPT_OSS and kind == _GPT_OSS_METHOD
+    ):
+        raise UnsupportedLayerError(f"{name} has no one meaning with {kind}")
+
+
+def _check_sizes(moe: Any, method: Any, weights: WeightFormat) -> None:
     experts, hidden, ffn = (
         moe.num_local_experts,
         moe.hidden_dim,
@@ -104,8 +97,11 @@ def _check_sizes(moe: Any, weights: WeightFormat) -> None:
     sizes = f"E={experts} H={hidden} F={ffn}"
     if not 0 < experts <= MAX_EXPERTS or max(hidden, ffn) > MAX_WIDTH:
         raise UnsupportedLayerError(f"{sizes} is outside moetune's limits")
-    if weights.scale_block and math.gcd(hidden, ffn) % weights.scale_block[0]:
-        raise UnsupportedLayerError(f"its blocks of FP8 scales do not divide {sizes}")
+    if type(method).__name__ == _GPT_OSS_METHOD:
+        ffn = moe.intermediate_size  # each rank gets whole groups, and the last one zeros too
+    if weights.scale_block and math.gcd(hidden, ffn) % weights.scale_block[1]:
+        sharing = "groups of scales" if weights.code else "blocks of FP8 scales"
+        raise UnsupportedLayerError(f"its {sharing} do not divide {sizes}")
 
 
 def _check_device() -> None:

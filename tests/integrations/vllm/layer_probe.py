@@ -59,15 +59,12 @@ RUN = {
     "fp8_ep_rank_clamped": {"block": [128, 128], "ranks": EP_RANK, "swiglu_limit": 0.5},
 }
 LEAVE = {
-    "biases": {"has_bias": True},
     "alpha": {"swiglu_alpha": 1.7},
     "clamped_gelu": {"activation": "gelu", "swiglu_limit": 7.0},
-    "swigluoai": {"activation": "swigluoai"},
     "fp32": {"dtype": torch.float32},
     "lora": {"is_lora_enabled": True},
     "backend": {"moe_backend": "triton"},
     "dispatch": {"ranks": EP_RANK | {"dp_size": 4, "all2all_backend": "flashinfer_all2allv"}},
-    "fp8_tensor": {"block": None},
     "fp8_32": {"block": [128, 128], "ffn": 96},
     "own_layer": {"kind": type("ModelsOwn", (moe.RoutedExperts,), {})},
     "own_method": {"method": type("Int4Method", (moe.UnquantizedFusedMoEMethod,), {})},
@@ -106,7 +103,7 @@ class GivenMethod:
 def build(name, *, ffn=128, top_k=2, dtype=DTYPE, activation="silu", on_input=False, **fields):
     ranks = moe.FusedMoEParallelConfig.make_no_parallel()
     ranks = dataclasses.replace(ranks, **fields.pop("ranks", {}))
-    kind, quantization = fields.pop("kind", moe.RoutedExperts), None
+    kind, quantization = fields.pop("kind", moe.RoutedExperts), fields.pop("quantization", None)
     if "block" in fields:
         quantization = fp8.Fp8Config(weight_block_size=fields.pop("block"))
     if "method" in fields:
@@ -128,7 +125,8 @@ def build(name, *, ffn=128, top_k=2, dtype=DTYPE, activation="silu", on_input=Fa
             max_num_tokens=max(TOKENS),
             **fields,
         )
-        options = {"swiglu_limit": config.swiglu_limit, "apply_router_weight_on_input": on_input}
+        options = {name: value for name, value in fields.items() if name.startswith("swiglu")}
+        options["apply_router_weight_on_input"] = on_input
         return kind(name, dtype, config, quantization, manager, **options)
 
 
@@ -318,7 +316,7 @@ def attempt(probe, *args, **kwargs):
         return {"failure": traceback.format_exc()}
 
 
-def main(result):
+def main(result, probe):
     if not GPU:
         choose_as_on_hopper()
         triton_moe.tl = triton.language  # vLLM has put an empty stand-in there
@@ -332,7 +330,6 @@ def main(result):
         initialize_model_parallel()
         init_workspace_manager(DEVICE)
         logging.getLogger("vllm").addHandler(handler)
-        probe = probe_kernels if os.environ["MOETUNE_PLUGIN"] == "kernels" else probe_tables
         with set_forward_context(None, config):
             layers, facts = probe()
         loading.finalize_model_weights(layers)
@@ -341,4 +338,5 @@ def main(result):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    mode = os.environ["MOETUNE_PLUGIN"]
+    main(Path(sys.argv[1]), probe_kernels if mode == "kernels" else probe_tables)

@@ -1,6 +1,7 @@
 """The plug-in against vLLM's sources, which are read and not imported; and its entry point."""
 
 import ast
+import inspect
 import os
 import subprocess
 import sys
@@ -10,12 +11,26 @@ import pytest
 
 from moetune.errors import InputError
 from moetune.integrations.engine_hooks import ChangedHookError
-from moetune.integrations.vllm import hooks, register
+from moetune.integrations.vllm import hooks, methods, register
 from tests.integrations.vllm.probes import INSTALLED, ROOT, SOURCES, declared_entry_point
 
 PLUGIN = ROOT / "moetune" / "integrations" / "vllm"
 MOE = "vllm.model_executor.layers.fused_moe"
 QUANTIZATION = "vllm.model_executor.layers.quantization"
+COMPRESSED = f"{QUANTIZATION}.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
+METHOD_MODULES = {
+    "UnquantizedFusedMoEMethod": f"{MOE}.unquantized_fused_moe_method",
+    "Fp8MoEMethod": f"{QUANTIZATION}.fp8",
+    "CompressedTensorsW8A8Fp8MoEMethod": f"{COMPRESSED}_w8a8_fp8",
+    "CompressedTensorsWNA16MoEMethod": f"{COMPRESSED}_wna16",
+    "AutoGPTQMoEMethod": f"{QUANTIZATION}.auto_gptq",
+    "AutoAWQMoEMethod": f"{QUANTIZATION}.auto_awq",
+    "GptOssMxfp4MoEMethod": f"{QUANTIZATION}.mxfp4",
+    "Mxfp4MoEMethod": f"{QUANTIZATION}.mxfp4",
+    "CompressedTensorsW4A4Mxfp4MoEMethod": f"{COMPRESSED}_w4a4_mxfp4",
+    "CompressedTensorsW4A4Nvfp4MoEMethod": f"{COMPRESSED}_w4a4_nvfp4",
+    "ModelOptNvFp4FusedMoE": f"{QUANTIZATION}.modelopt",
+}
 HOOKS = {**hooks.WORKER_HOOKS, **hooks.KERNEL_HOOKS, **hooks.TABLE_HOOKS}
 
 needs_sources = pytest.mark.skipif(
@@ -105,30 +120,30 @@ def test_each_field_that_the_plugin_reads_is_in_vllms_configs():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in kinds
     }
+    read.remove("FusedMoEQuantConfig.weights")  # our subclass adds it
     assert len(read) >= 20
     assert all(definition(f"{MOE}.config:{field}") for field in read)
 
 
 @needs_sources
-@pytest.mark.parametrize(
-    ("method", "fields"),
-    [
-        (f"{MOE}.unquantized_fused_moe_method:UnquantizedFusedMoEMethod", ["unquantized_backend"]),
-        (f"{QUANTIZATION}.fp8:Fp8MoEMethod", ["fp8_backend", "moe_block_shape"]),
-        (
-            f"{QUANTIZATION}.compressed_tensors.compressed_tensors_moe."
-            "compressed_tensors_moe_w8a8_fp8:CompressedTensorsW8A8Fp8MoEMethod",
-            ["fp8_backend", "weight_block_size"],
-        ),
-    ],
-)
-def test_each_method_that_we_take_keeps_its_choice_where_we_change_it(method, fields):
+@pytest.mark.parametrize("name", methods.METHODS)
+def test_each_method_that_we_take_has_the_fields_that_we_read_and_change(name):
+    known, module = methods.METHODS[name], METHOD_MODULES[name]
     stored = {
         node.attr
-        for node in ast.walk(definition(f"{method}.__init__"))
+        for node in ast.walk(definition(f"{module}:{name}.__init__"))
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
     }
-    assert {"experts_cls", *fields} <= stored
+    read = {
+        node.attr
+        for node in ast.walk(ast.parse(inspect.getsource(known.format_of)))
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "method"
+    }
+    assert {"experts_cls", known.backend_field, *read} <= stored | {"moe"}
+    for replaced in ("process_weights_after_loading", "get_fused_moe_quant_config"):
+        assert parameters(definition(f"{module}:{name}.{replaced}")) == ("self", "layer")
+    created = ast.unparse(definition(f"{module}:{name}.create_weights"))
+    assert ("'w2_bias'" in created) == known.keeps_biases
 
 
 def test_unset_the_entry_point_loads_nothing():

@@ -24,15 +24,12 @@ TAKEN = {
     **dict.fromkeys(["fp8", "fp8_refined", "fp8_ep_rank_clamped"], FP8_TOLERANCE),
 }
 LEFT = {
-    "biases": "the experts have biases",
     "alpha": "its silu activation has an alpha or a beta",
     "clamped_gelu": "its gelu activation is clamped at 7.0",
-    "swigluoai": "moetune has no swigluoai activation",
     "fp32": "its tokens are torch.float32",
     "lora": "LoRA is on",
     "backend": "--moe-backend triton was asked for",
     "dispatch": "its tokens arrive by the flashinfer_all2allv all-to-all",
-    "fp8_tensor": "its FP8 scales are for each tensor or channel, not block",
     "fp8_32": "its FP8 scales are in blocks of 32 x 32",
     "own_layer": "the model has an expert layer of its own, ModelsOwn",
     "own_method": "moetune has no kernel for the weights of Int4Method",
