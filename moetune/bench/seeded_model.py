@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from moetune.bench.quantization_configs import quantization_config
 from moetune.errors import InputError
-from moetune.weights import weight_format
+from moetune.weights import NVFP4, weight_format
 
 QWEN3_30B_A3B: dict[str, Any] = {
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -29,6 +30,44 @@ QWEN3_30B_A3B: dict[str, Any] = {
     "norm_topk_prob": True,
 }
 
+GPT_OSS_20B: dict[str, Any] = {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "torch_dtype": "bfloat16",
+    "quantization_config": {"quant_method": "mxfp4"},
+    "vocab_size": 201088,
+    "max_position_embeddings": 131072,
+    "rope_theta": 150000,
+    "rope_scaling": {
+        "rope_type": "yarn",
+        "factor": 32.0,
+        "original_max_position_embeddings": 4096,
+        "beta_fast": 32.0,
+        "beta_slow": 1.0,
+        "truncate": False,
+    },
+    "tie_word_embeddings": False,
+    "num_hidden_layers": 24,
+    "layer_types": ["sliding_attention", "full_attention"] * 12,
+    "sliding_window": 128,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "head_dim": 64,
+    "attention_bias": True,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "swiglu_limit": 7.0,
+}
+GPT_OSS_120B = GPT_OSS_20B | {
+    "num_hidden_layers": 36,
+    "layer_types": ["sliding_attention", "full_attention"] * 18,
+    "num_local_experts": 128,
+}
+# The models whose sizes `--model` knows without a file or the hub.
+BUILT_IN_MODELS = {"gpt-oss-20b": GPT_OSS_20B, "gpt-oss-120b": GPT_OSS_120B}
+
 ENGINE_OPTIONS: dict[str, Any] = {
     "load_format": "dummy",
     "worker_extension_cls": "moetune.bench.seeded_worker.SeededWorker",
@@ -42,8 +81,6 @@ ENGINE_OPTIONS: dict[str, Any] = {
     "kv_cache_memory_bytes": 4 * 2**30,
     "gpu_memory_utilization": 0.05,
 }
-
-_DENSE_LAYERS = (*(f"self_attn.{letter}_proj" for letter in "qkvo"), "mlp.gate")
 
 
 def text_part(config: dict[str, Any]) -> dict[str, Any]:
@@ -69,25 +106,14 @@ def model_config(
             text["layer_types"] = text["layer_types"][:layers]
     if dtype is not None:
         weights = weight_format(dtype)
-        if weights.scaled and not weights.activation_group:
-            raise InputError(f"a seeded model is made in 16 bits or block FP8, not in {dtype}")
+        if weights is NVFP4:
+            raise InputError(f"a seeded model cannot be made in {dtype}")
         for part in (config, text):
             part.pop("quantization_config", None)
             part["torch_dtype"] = part["dtype"] = weights.token_dtype
-        if weights.scale_block is not None:
-            config["quantization_config"] = _fp8(weights.scale_block, text["num_hidden_layers"])
+        if weights.scaled:
+            config["quantization_config"] = quantization_config(weights, text["num_hidden_layers"])
     return config
-
-
-def _fp8(block: tuple[int, int], layers: int) -> dict[str, Any]:
-    """Attention, the router and the head stay in 16 bits."""
-    dense = [f"model.layers.{n}.{name}" for n in range(layers) for name in _DENSE_LAYERS]
-    return {
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "weight_block_size": list(block),
-        "ignored_layers": [*dense, "lm_head"],
-    }
 
 
 def start_engine(config: Mapping[str, Any], folder: Path, **options: Any) -> Any:

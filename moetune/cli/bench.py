@@ -154,7 +154,8 @@ def serve(
     model: Annotated[
         str | None,
         typer.Option(
-            help="A config.json, its folder, or a hub id. Default: Qwen3-30B-A3B's sizes."
+            help="A config.json, its folder, a hub id, gpt-oss-20b or gpt-oss-120b. "
+            "Default: Qwen3-30B-A3B's sizes."
         ),
     ] = None,
     dtype: Annotated[
@@ -171,14 +172,19 @@ def serve(
     as_json: Json = False,
 ) -> None:
     """Prefill and decode in a real vLLM on seeded weights, with and without the plug-in."""
-    from moetune.bench.seeded_model import QWEN3_30B_A3B, model_config
+    from moetune.bench.seeded_model import BUILT_IN_MODELS, QWEN3_30B_A3B, model_config
     from moetune.bench.serve import run
     from moetune.models.source import load_model_document
 
     options = parse_json(engine_args, "--engine-args")
     if not isinstance(options, dict):
         raise InputError('--engine-args must be a JSON object, like {"max_num_seqs": 512}')
-    base = QWEN3_30B_A3B if model is None else load_model_document(model)
+    if model is None:
+        base = QWEN3_30B_A3B
+    elif model in BUILT_IN_MODELS and not Path(model).exists():
+        base = BUILT_IN_MODELS[model]
+    else:
+        base = load_model_document(model)
     config = model_config(base, dtype and dtype_name(dtype), layers)
     _check_folder(out)
     if util.find_spec("vllm") is None:

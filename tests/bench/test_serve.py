@@ -7,6 +7,8 @@ from statistics import geometric_mean
 
 import pytest
 
+from moetune.bench.seeded_model import model_config
+
 STAND_IN = Path(__file__).with_name("stand_in")
 SIZES = [[1, 16, 128], [16, 16, 64], [256, 16, 32], [16, 2048, 1]]
 
@@ -57,8 +59,16 @@ def test_both_arms_run_the_same_model_and_loads(cli, flags, tmp_path):
             os.kill(start["pid"], 0)
 
 
+@pytest.mark.parametrize("dtype", ["fp8_channel", "fp8_tensor", "int4_g32", "int4_g128", "mxfp4"])
+def test_a_seeded_models_config_announces_its_format(cli, tmp_path, dtype):
+    (tmp_path / "config.json").write_text(json.dumps(model_config(dtype=dtype, layers=2)))
+    assert f'"dtype": "{dtype}"' in json.dumps(cli.json("plan", "--model", tmp_path))
+
+
 def test_arms_together_take_turns_and_other_tokens_fail_the_run(cli, flags, tmp_path):
-    result = cli(*flags(fault="wrong"), "--together")
+    result = cli(*flags(fault="wrong"), "--together", "--model", "gpt-oss-120b", "--layers", 3)
+    model = events(tmp_path, "start")[0]["config"]
+    assert (model["num_local_experts"], len(model["layer_types"])) == (128, 3)
     assert result.code == 1
     assert "only 0% of the first tokens agree" in result.err
     timed = [event["ours"] for event in events(tmp_path, "load")[8:]]
@@ -80,6 +90,7 @@ def test_bad_input(cli, flags, tmp_path):
     (tmp_path / "config.json").write_text("{}")
     assert "from 1 to 48" in cli.refused(*flags(), "--layers", 49)
     assert "dtype must be" in cli.refused(*flags(), "--dtype", "int3")
+    assert "cannot be made in nvfp4" in cli.refused(*flags(), "--dtype", "nvfp4")
     assert "num_hidden_layers" in cli.refused(*flags(), "--model", tmp_path)
     assert "not valid JSON" in cli.refused(*flags(), "--engine-args", "{")
     assert "JSON object" in cli.refused(*flags(), "--engine-args", "[]")

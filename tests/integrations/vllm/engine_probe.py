@@ -45,14 +45,13 @@ def main(result, job):
         return engine.collective_rpc(method, args=args)[0]
 
     ask("start_watching")
-    ask("scale_last_experts", 16)
     facts = {"logits": logits(engine, job["lengths"]), "watched": ask("watched")}
     if job.get("every_batch"):
         facts["largest_batch"] = ask("run_every_batch_size")
     if "explain" in job:
         facts["explained"] = ask("explain_batch", job["explain"])
     facts |= ask("moetune_facts") | {"compiled": ask("watched")["compiled"]}
-    ask("scale_last_experts", 0)
+    ask("silence_last_experts")
     facts["logits_without_experts"] = logits(engine, job["lengths"])
     result.write_text(json.dumps(facts))
     time.sleep(job.get("linger_s", 0))  # a worker process reports its misses every few seconds
