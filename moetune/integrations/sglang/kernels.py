@@ -7,12 +7,13 @@ import torch
 from sglang.srt.utils.aiter import use_aiter
 from torch import Tensor
 
-from moetune.errors import InputError
+from moetune.errors import InputError, MoetuneError
 from moetune.integrations.sglang import server
 from moetune.integrations.sglang.call import ExpertsCall
 from moetune.integrations.sglang.verdicts import Verdicts
-from moetune.runtime import ops, prepare
-from moetune.weights import WeightFormat
+from moetune.kernels.projection import NO_EXTRAS, Extras
+from moetune.runtime import operators, prepare
+from moetune.weights import CHANNEL_FP8, MXFP4, WeightFormat
 
 _OUT_ALIGNMENT_BYTES = 16
 
@@ -29,11 +30,16 @@ class KernelsHook:
         weights = call.weight_format()
         if weights is None:
             reason = f"its format is {call.describe_format()}"
-        elif refusal := _why_inexact(call) or self._warm_up_once(call, weights):
+        elif refusal := why_inexact(call) or self._warm_up_once(call, weights):
             reason = refusal
         else:
             self.verdicts.note(call.w2, True, weights.name)
             return _run(call, weights)
+        if weights is MXFP4:
+            raise MoetuneError(
+                f"moetune kept an MXFP4 layer packed, and now cannot run it: {reason}. "
+                "Unset MOETUNE_PLUGIN"
+            )
         self.verdicts.note(call.w2, False, reason)
         return original(*args, **kwargs)
 
@@ -52,7 +58,7 @@ class KernelsHook:
         return self._refusals[layer]
 
 
-def _why_inexact(call: ExpertsCall) -> str | None:
+def why_inexact(call: ExpertsCall) -> str | None:
     return (
         server.why_kernel_is_fixed()
         or _why_other_experts(call)
@@ -62,20 +68,11 @@ def _why_inexact(call: ExpertsCall) -> str | None:
 
 
 def _why_other_experts(call: ExpertsCall) -> str | None:
-    activation = call.activation_name()
-    # `gemm1_limit` is not our limit: it cuts off the activated gate, or belongs to gpt-oss's form.
-    if (
-        activation is None
-        or call.gemm1_alpha is not None
-        or call.gemm1_limit is not None
-        or (call.swiglu_limit is not None and activation != "silu")
-    ):
+    if call.activation_and_limit() is None:
         return f"its activation is {call.describe_activation()}"
-    if call.b1 is not None or call.b2 is not None:
-        return "the experts have biases"
     if call.w1_zp is not None or call.w2_zp is not None:
-        return "the weights have zero points"
-    if call.fuse_swiglu_interleaved:
+        return "its zero points are packed two to a byte"
+    if call.fuse_swiglu_interleaved or (call.rows_alternate() and call.w1_scale is not None):
         return "its gate and up rows are interleaved"
     return None
 
@@ -87,6 +84,8 @@ def _why_other_input(call: ExpertsCall) -> str | None:
         return "its activations have fixed scales"
     if call.apply_router_weight_on_input and call.topk_ids.shape[1] != 1:
         return "router weights apply to the input, and top-k is above 1"
+    if call.apply_router_weight_on_input and call.b1 is not None:
+        return "router weights apply to the input, and to its biases"
     hidden = call.hidden_states
     if not hidden.is_contiguous() or hidden.data_ptr() % _OUT_ALIGNMENT_BYTES:
         return f"its input is not contiguous from a multiple of {_OUT_ALIGNMENT_BYTES} bytes"
@@ -108,21 +107,39 @@ def _run(call: ExpertsCall, weights: WeightFormat) -> Tensor:
         # SGLang weights the up GEMM's result. With one route, weighting the token is the same.
         hidden = torch.mul(hidden, route_weights, out=out)
         route_weights = torch.ones_like(route_weights)
-    options = _options(call, weights)
-    return ops.fused_experts(
-        hidden, call.w1, call.w2, route_weights, call.topk_ids, out=out, **options
-    )
+    tensors = hidden, call.w1, call.w2, route_weights, call.topk_ids
+    return operators.run_layer(*tensors, config=None, out=out, **_options(call, weights))
 
 
 def _options(call: ExpertsCall, weights: WeightFormat) -> dict[str, Any]:
+    activation = call.activation_and_limit()
+    assert activation is not None
     return {
-        "activation": call.activation_name(),
-        "limit": call.swiglu_limit,
+        "weights": weights,
+        "activation": activation[0],
+        "limit": activation[1],
+        "expert_map": None,
+        "up_extras": _extras(call.b1, call.rows_alternate()),
+        "down_extras": _extras(call.b2, False),
         "scale": 1.0 if call.routed_scaling_factor is None else call.routed_scaling_factor,
         "ep_size": server.ep_size(call),
-        "w_gate_up_scale": _in_square_blocks(call.w1_scale, call.block_shape, weights),
-        "w_down_scale": _in_square_blocks(call.w2_scale, call.down_block_shape(), weights),
+        "w_gate_up_scale": _our_scales(call.w1_scale, call.block_shape, weights),
+        "w_down_scale": _our_scales(call.w2_scale, call.down_block_shape(), weights),
     }
+
+
+def _extras(bias: Tensor | None, alternating: bool) -> Extras:
+    return (
+        Extras(bias=bias, interleaved=alternating) if alternating or bias is not None else NO_EXTRAS
+    )
+
+
+def _our_scales(
+    scales: Tensor | None, block: list[int] | None, weights: WeightFormat
+) -> Tensor | None:
+    if scales is not None and weights is CHANNEL_FP8:
+        return scales.flatten(1)  # some methods keep them as [E, N, 1]
+    return _in_square_blocks(scales, block, weights) if weights.activation_group else scales
 
 
 def _in_square_blocks(

@@ -48,7 +48,7 @@ class TablesHook:
             return f"its activation is {call.describe_activation()}"
         if call.fuse_swiglu_interleaved:
             return "its gate and up rows are interleaved"
-        experts, hidden, ffn = call.w2.shape
-        sizes = experts, call.topk_ids.shape[1], hidden, ffn
+        experts, hidden, elements = call.w2.shape
+        sizes = experts, call.topk_ids.shape[1], hidden, elements * weights.per_element
         layer = EngineLayer(*sizes, weights.name, activation, server.ep_size(call))
         return server.why_kernel_is_fixed() or self._why_untunable(layer) or layer

@@ -48,6 +48,8 @@ class Verdicts:
 
 def _why_unseen(layer: nn.Module) -> str:
     backend = getattr(getattr(layer, "runner_backend", None), "value", "triton")
+    if backend == "marlin":
+        return "SGLang runs it with marlin, and not with --moe-runner-backend triton"
     if backend != "triton":
         return f"SGLang runs it with {backend}"
     return "it bypasses SGLang's fused Triton function, as under LoRA or an all-to-all"

@@ -96,9 +96,9 @@ class MoetuneExperts(FusedMoEExpertsModular):  # type: ignore[misc]
         if (dtypes := (topk_weights.dtype, topk_ids.dtype)) not in self._warm_dtypes:
             # The engine's profiling pass is the first to show what the router gives.
             self._settle_activation(activation)
-            warm_up_like(range(1, self._most_tokens + 1), *tensors, **self._activation, **options)
+            warm_up_like(range(1, self._most_tokens + 1), *tensors, **options | self._activation)
             self._warm_dtypes.add(dtypes)
-        run_layer(*tensors, config=None, scale=1.0, out=output, **self._activation, **options)
+        run_layer(*tensors, config=None, scale=1.0, out=output, **options | self._activation)
 
     def _settle_activation(self, activation: Any) -> None:
         """A model may alter a layer after it was taken. Stopping beats a different answer."""

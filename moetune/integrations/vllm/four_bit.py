@@ -15,6 +15,7 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig, Fus
 from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.model_executor.utils import move_parameter, replace_parameter
 
+from moetune.integrations.gate_rows import put_gate_rows_first
 from moetune.integrations.vllm.activations import GPT_OSS
 from moetune.models.packings import Matrix, awq_codes, compressed_zeros, words_as_bytes
 from moetune.weights import WeightFormat
@@ -37,9 +38,7 @@ def _build_kernel(method: Any, weights: WeightFormat, layer: Any) -> None:
     read = READERS[type(method).__name__]
     up, down = read(_Projection(layer, "w13")), read(_Projection(layer, "w2"))
     if layer.activation.value == GPT_OSS:
-        for rows in (up.values, up.scale, up.zero, up.bias):
-            if rows is not None:
-                _put_gate_rows_first(rows.data)
+        put_gate_rows_first(up.values, up.scale, up.zero, up.bias)
 
     def described(matrix: Matrix) -> Any:
         return FusedMoEQuantDesc(
@@ -59,11 +58,6 @@ def _build_kernel(method: Any, weights: WeightFormat, layer: Any) -> None:
     method.moe_kernel = make_moe_kernel(
         method.moe_quant_config, method.moe, method.experts_cls, layer._expert_routing_tables()
     )
-
-
-def _put_gate_rows_first(alternating: Tensor) -> None:
-    for rows in alternating:  # an expert at a time, which needs little memory
-        rows.copy_(torch.cat([rows[0::2], rows[1::2]]))
 
 
 @dataclass

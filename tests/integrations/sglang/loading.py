@@ -27,6 +27,7 @@ def plugins_loaded(mode, folder):
     """Gives SGLang's `fused_moe` module, as a process started with this MOETUNE_PLUGIN has it."""
     plugins, fused_moe = import_module(GROUP), import_module(f"{TRITON_MOE}.fused_moe")
     runner = import_module("sglang.srt.model_executor.model_runner").ModelRunner
+    mxfp4 = import_module("sglang.srt.layers.quantization.mxfp4").Mxfp4MoEMethod
     _install_entry_point(folder)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
@@ -35,6 +36,8 @@ def plugins_loaded(mode, folder):
         # Set to what they are, so that they are restored.
         patch.setattr(fused_moe, "fused_experts_impl", fused_moe.fused_experts_impl)
         patch.setattr(runner, "forward", runner.forward)
+        for name in ("process_weights_after_loading", "apply"):
+            patch.setattr(mxfp4, name, getattr(mxfp4, name))
         active.replace(None)
         plugins.load_plugins()
         try:

@@ -26,6 +26,7 @@ _REAL = {
     "sglang.srt.plugins",
     "sglang.srt.plugins.hook_registry",
     "sglang.srt.layers.moe.moe_runner.base",
+    "sglang.srt.layers.quantization.mxfp4",
     "sglang.kernels.ops.moe.fused_moe_triton_kernels",
     TRITON_MOE,
     f"{TRITON_MOE}.fused_moe",
@@ -33,6 +34,7 @@ _REAL = {
 }
 _PLATFORM_QUESTIONS = (
     "cpu_has_amx_support", "is_cpu", "is_cuda", "is_hip", "is_musa", "is_xpu", "is_sm90_supported",
+    "is_flashinfer_available",
 )  # fmt: skip
 
 
@@ -54,6 +56,7 @@ class Server:
         self.chunk, self.max_prefill_tokens, self.context_len = 16, 20, 24
         self.max_running_requests, self.draft_tokens = 4, None
         self.batch_invariant = self.aiter = False
+        self.enable_lora, self.lora_paths = False, None
         self.symmetric_allocations = []
 
 
@@ -104,11 +107,16 @@ def _stand_ins(server):
             "is_allocation_symmetric": lambda: True,
             "deployment_attn_dp_size": lambda: server.attention_replicas,
         },
+        "sglang.srt.layers.moe.moe_runner.triton": {"TritonMoeQuantInfo": Namespace},
+        "sglang.srt.layers.quantization.base_config": dict.fromkeys(
+            ["FusedMoEMethodBase", "QuantizationConfig"], object
+        ),
         "sglang.srt.layers.moe.utils": {"get_moe_padding_size": lambda aiter: 0},
         f"{TRITON_MOE}.moe_align_block_size": {"moe_align_block_size": _sort_routes},
         "sglang.srt.model_executor.model_runner": {"ModelRunner": ModelRunner},
         "sglang.srt.runtime_context": {
             "get_exec": lambda: server,
+            "get_lora": lambda: server,
             "get_parallel": lambda: server,
             "get_schedule": lambda: server,
             "process_model_config": lambda: server,

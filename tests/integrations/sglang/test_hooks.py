@@ -9,10 +9,12 @@ from importlib import import_module
 
 import pytest
 
+from moetune.integrations.sglang import hooks
 from moetune.integrations.sglang.call import ExpertsCall
-from moetune.integrations.sglang.hooks import HOOKS
 from tests.integrations.sglang.layers import Layer, copy_of, error
 from tests.integrations.sglang.sources import TRITON_MOE, needs_sources, source_file
+
+HOOKS = {**hooks.HOOKS, **hooks.MXFP4_HOOKS}
 
 
 def definition(module, path):
@@ -58,6 +60,13 @@ def test_an_omitted_argument_means_to_us_what_it_means_to_sglang(server):
         ("layers.moe.fused_moe_triton.layer", "self.runner_backend ="),
         ("model_executor.model_runner", "self.is_draft_worker ="),
         ("model_executor.model_runner", "self.model ="),
+        ("model_executor.model_runner_components.weight_updater", '"_derived_weight_cache_error"'),
+        ("arg_groups.fields.lora", "enable_lora:"),
+        ("arg_groups.fields.lora", "lora_paths:"),
+        ("layers.moe.moe_runner.runner", "self.fused_func ="),
+        ("layers.moe.moe_runner.runner", "self.runner_backend ="),
+        ("layers.moe.moe_runner.triton", "b1=quant_info.b13"),
+        ("layers.moe.moe_runner.triton", "w1_scale=quant_info.w13_scale"),
     ],
 )
 def test_sglang_has_the_attributes_that_the_stand_ins_have(module, text):

@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from moetune.runtime import ops, prepare
+from moetune.runtime import operators, prepare
 from tests.integrations.sglang.layers import DEVICE, Layer, copy_of, error
 from tests.integrations.sglang.sources import TRITON_MOE, ModelRunner, needs_sources
 
@@ -155,7 +155,7 @@ def test_a_layer_is_warmed_once_up_to_the_servers_limit(
     vars(server).update(settings, moe_ep_size=2)
     warm_up, run = Mock(wraps=prepare.warm_up_like), Mock(side_effect=lambda *_, out, **__: out)
     monkeypatch.setattr(prepare, "warm_up_like", warm_up)
-    monkeypatch.setattr(ops, "fused_experts", run)
+    monkeypatch.setattr(operators, "run_layer", run)
     start_sglang("kernels")
     layer = Layer(num_experts=8)
     layer(layer.batch(1))
@@ -172,7 +172,9 @@ TENSOR = torch.zeros(4, 32, device=DEVICE)
     ("fields", "arguments", "reason"),
     [
         ({"gemm1_alpha": 1.7, "gemm1_clamp_limit": 7.0}, {}, "silu gemm1_alpha=1.7 gemm1_limit=7"),
-        ({"gemm1_clamp_limit": 7.0}, {}, "its activation is gated silu gemm1_limit=7"),
+        ({"gemm1_clamp_limit": 7.0, "swiglu_limit": 10.0}, {}, "gemm1_limit=7.0 swiglu_limit=10"),
+        ({"gemm1_clamp_limit": 7.0, "is_gated": False, "activation": "relu2"}, {}, "gemm1_limit"),
+        (BLOCKS_128 | {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0}, {}, "interleaved"),
         ({"activation": "gelu", "swiglu_limit": 10.0}, {}, "gated gelu swiglu_limit=10"),
         ({"is_gated": False, "swiglu_limit": 10.0}, {}, "ungated silu swiglu_limit=10"),
         ({"activation": "silu_rounded"}, {}, "gated silu_rounded"),
@@ -181,8 +183,7 @@ TENSOR = torch.zeros(4, 32, device=DEVICE)
         ({"no_combine": True, "inplace": False}, {}, "sums the experts' results itself"),
         ({"apply_router_weight_on_input": True}, {}, "top-k is above 1"),
         ({"dtype": torch.float32}, {}, "its format is float32"),
-        ({}, {"b1": TENSOR}, "biases"),
-        ({}, {"b2": TENSOR}, "biases"),
+        (ON_INPUT, {"b1": TENSOR}, "and to its biases"),
         ({}, {"w2_zp": TENSOR}, "zero points"),
         ({}, {"fuse_swiglu_interleaved": True}, "interleaved"),
         ({}, {"use_int8_w8a16": True}, "int8_w8a16"),
@@ -190,7 +191,7 @@ TENSOR = torch.zeros(4, 32, device=DEVICE)
         (BLOCKS_128, {"a1_q": TENSOR, "a1_scale": TENSOR}, "quantised already"),
         (BLOCKS_128, {"a2_scale": TENSOR}, "fixed scales"),
         (BLOCKS_128, {"block_shape": None}, "fp8_w8a8 scaled per tensor"),
-        (BLOCKS_128, {"block_shape": None, "per_channel_quant": True}, "scaled per channel"),
+        (BLOCKS_128, {"block_shape": None, "per_channel_quant": True}, "must have shape"),
         (BLOCKS_128 | {"blocks": ([32, 128], [128, 32])}, {}, "[32, 128] and [128, 32]"),
         (BLOCKS_128 | {"ffn": 192}, {}, "sizes that 128 divides"),
     ],
