@@ -40,4 +40,5 @@ class QuantizedPeers:
             self._layers[key] = import_module(MODULE).EngineLayer(backend, self._shape, inputs)
         self.kernels[peer] = self._layers[key].kernel
         call: Call = self._layers[key].bind(inputs)
+        call()  # so that no copy of the weights is first used inside a graph's capture
         return call
