@@ -22,6 +22,7 @@ from moetune.weights import WeightFormat
 
 _FINISH_BLOCK = 512
 _PACKED = torch.uint8  # the type of 4-bit weights
+_PACKED_STEP = 32  # 16 bytes of them
 _HOPPER_STEP = 64  # along K, in 16-bit values
 
 
@@ -102,8 +103,9 @@ def hopper_serves_up(hidden: Tensor, w_up: Tensor) -> bool:
     if w_up.dtype == FP8:
         gatherable = hidden.shape[1] % (2 * _HOPPER_STEP) == 0
     else:
+        step = _PACKED_STEP if w_up.dtype == _PACKED else _HOPPER_STEP
         aligned = _describable(hidden) and hidden.stride(0) % 16 == 0
-        gatherable = aligned and hidden.shape[1] % _HOPPER_STEP == 0
+        gatherable = aligned and hidden.shape[1] % step == 0
     return gatherable and _hopper_reads(w_up, hidden.dtype, gathers=True)
 
 
@@ -111,8 +113,6 @@ def hopper_serves_down(hidden: Tensor, w_down: Tensor, scatters: bool) -> bool:
     _, width, ffn = w_down.shape
     # It loads rows, and a scatter adds to them, in pieces of 16 bytes.
     aligned = ffn * w_down.element_size() % 16 == 0 and not (scatters and width % 8)
-    if w_down.dtype == _PACKED:  # that kernel copies rows as a gather does
-        aligned = aligned and 2 * ffn % _HOPPER_STEP == 0
     return aligned and _hopper_reads(w_down, hidden.dtype, gathers=False)
 
 

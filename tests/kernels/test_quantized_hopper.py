@@ -56,7 +56,7 @@ def test_every_format_at_every_group_size_around_a_tile_edge(dtype, name):
 @pytest.mark.parametrize("dtype", ["int4_g32", "int4_g64_zeros", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("name", WIDENING)
 def test_widths_that_no_tile_or_step_divides_read_nothing_beyond_their_rows(dtype, name):
-    layer = QuantizedLayer(dtype, 70, 3, 2, 2880, 320, biased=True)
+    layer = QuantizedLayer(dtype, 70, 3, 2, 2880, 320 if "g64" in dtype else 736, biased=True)
     layer.hidden = among_nans(layer.hidden)
     for one in (layer.up, layer.down):
         padded = one.values.new_full([size + 32 for size in one.values.shape], 255)

@@ -56,10 +56,9 @@ def _place(first_n, number, SIZES: gl.constexpr):
 
 
 @gluon.jit
-def _fill(ring, stage, sources, first_n, number, SIZES: gl.constexpr, OUTPUT: gl.constexpr):
-    """Start the loads of a step."""
-    head, tail, weights, full = ring
-    b, expert_row, pointers = sources
+def _load_weights(ring, stage, matrix, first_n, number, SIZES: gl.constexpr, OUTPUT: gl.constexpr):
+    _, _, weights, full = ring
+    b, expert_row = matrix
     stride_b: gl.constexpr = SIZES[4]
     BLOCKS: gl.constexpr = SIZES[1] // BLOCK
     tile_n, first_k = _place(first_n, number, SIZES)
@@ -79,14 +78,24 @@ def _fill(ring, stage, sources, first_n, number, SIZES: gl.constexpr, OUTPUT: gl
             if OUTPUT[0] % (2 * weights.shape[1]) != 0 or SIZES[0] % SIZES[1] != 0:
                 ok = (r < SIZES[3] - first) & (w < gl.multiple_of((SIZES[0] - first_k) // 8, 8))
             async_load(weights.index(2 * stage + half), b + ((expert_row + first).to(gl.int64) * stride_b + first_k // 8) + (r * stride_b + w), ok)
+
+
+@gluon.jit
+def _load_rows(ring, stage, pointers, number, SIZES: gl.constexpr):
+    head, tail, _, full = ring
+    BLOCKS: gl.constexpr = SIZES[1] // BLOCK
+    _, first_k = _place(0, number, SIZES)
     for block in gl.static_range(BLOCKS):
         k = first_k + block * BLOCK
         for part in gl.static_range(len(pointers)):
             rows, live = pointers[part]
-            if SIZES[0] % SIZES[1] != 0:
+            if SIZES[0] % BLOCK != 0:
+                within = gl.arange(0, BLOCK, gl.SliceLayout(0, rows.type.layout))[None, :]
+                live = live & (k + within < SIZES[0])
+            elif SIZES[0] % SIZES[1] != 0:
                 live = live & (k < SIZES[0])
             async_load((head, tail)[part].index(BLOCKS * stage + block), rows + k, live)
-    arrive_after_loads(ready, increment_count=False)
+    arrive_after_loads(full.index(stage), increment_count=False)
 
 
 @gluon.jit
@@ -145,6 +154,7 @@ def _run(
     """Multiply and store a program's tiles, of ROWS rows: a power of two, and perhaps one unit."""
     expert, start, end, first_n, columns = tile
     head, _, weights, full = ring
+    matrix, pointers = sources
     STAGES: gl.constexpr = full.shape[0]
     HALF: gl.constexpr = weights.shape[1]
     BLOCKS: gl.constexpr = SIZES[1] // BLOCK
@@ -176,7 +186,9 @@ def _run(
                     sync_warps()
                     if number + STAGES - 1 < columns * STEPS:
                         freed = gl.where(stage == 0, STAGES, stage) - 1
-                        _fill(ring, freed, sources, first_n, number + STAGES - 1, SIZES, OUTPUT)
+                        ahead = number + STAGES - 1
+                        _load_weights(ring, freed, matrix, first_n, ahead, SIZES, OUTPUT)
+                        _load_rows(ring, freed, pointers, ahead, SIZES)
                     groups = _step_groups(scaling, first_n, following, GROUP, SIZES, OUTPUT)
                 packed = weights.index(2 * stage + 1).slice(block * WORDS, WORDS, dim=1)
                 w = widen(packed, pairs[block // 2 * 2 + 1], block % 2, CODE, GROUP, DTYPE)
@@ -228,7 +240,8 @@ def widening_gemm(
         # One arrival for the tensor copies, and one for each thread's copies of rows.
         mbarrier.init(full.index(stage), count=(1 if STRIDE_B == 0 else 0) + 32 * gl.num_warps())
     fence_async_shared()
-    await_inputs(PDL)
+    # A down GEMM follows a kernel that awaited the tile table, so only its rows must wait.
+    await_inputs(PDL and TOP_K > 0)
     tiles_m = gl.load(tiles)
     if gl.program_id(0) < tiles_m * RUNS:
         expert, start, end, run = locate(tiles, gl.program_id(0), tiles_m, span, RUNS)
@@ -243,17 +256,23 @@ def widening_gemm(
             more = row_pointers(a, stride_a, order, start + HEAD, end, tail, TOP_K)
             pointers = (pointers[0], more)
         groups = _step_groups(scaling, first_n, 0, GROUP, SIZES, OUTPUT)
-        ring, sources = (head, tail, weights, full), (b, expert * expert_rows, pointers)
+        ring, matrix = (head, tail, weights, full), (b, expert * expert_rows)
+        first_steps = gl.minimum(STAGES - 1, columns * STEPS)
         sync_warps()
-        for ahead in range(gl.minimum(STAGES - 1, columns * STEPS)):
-            _fill(ring, ahead, sources, first_n, ahead, SIZES, OUTPUT)
+        for step in range(first_steps):
+            _load_weights(ring, step, matrix, first_n, step, SIZES, OUTPUT)
+        await_inputs(PDL and TOP_K == 0)
+        for step in range(first_steps):
+            _load_rows(ring, step, pointers, step, SIZES)
         # A tile is rounded up to one of the three largest heights: each costs compile time.
         UNITS: gl.constexpr = (BLOCK_M - 1) // UNIT + 1
         units = gl.maximum(gl.cdiv(end - start, UNIT), UNITS - 2)
         for size in gl.static_range(max(UNITS - 2, 1), UNITS + 1):
             if units == size:
                 _run(
-                    c, destinations, (expert, start, end, first_n, columns), ring, sources,
+                    c, destinations, (expert, start, end, first_n, columns), ring, (matrix, pointers),
                     scaling, (b_factor, b_bias, FACTORS), groups, min(size * UNIT, BLOCK_M),
                     CODE, GROUP, SIZES, OUTPUT,
                 )  # fmt: skip
+    else:  # even with no tile at all, the next kernel must not overtake the one before
+        await_inputs(PDL and TOP_K == 0)
