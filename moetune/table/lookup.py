@@ -16,7 +16,7 @@ from moetune.table.query import Answer, Match, Query
 from moetune.table.series import MAX_TOKEN_RATIO, QUALIFIERS, Series, choose_imported, choose_tuned
 from moetune.table.toolchains import rows_for, slot_of
 from moetune.table.verdicts import assumed_shape, brief_config, why_unusable
-from moetune.table.vocabulary import FIRST_RELEASE, is_engine_key
+from moetune.table.vocabulary import FIRST_RELEASE
 from moetune.targets import get_target
 from moetune.weights import dtypes
 
@@ -249,14 +249,9 @@ def _from_series(
         if not entry.origin.is_known:
             unusable = unusable or f"the row at T={tuned_at} has an unknown origin ({entry.origin})"
             continue
-        if device and series.checked_on[index] is not device:
-            from_engine = is_engine_key(entry.key)  # then `variant` is only its file's folder
-            problem = key._replace(variant="") if from_engine else key
-            if why := why_unusable(entry.config, device, problem):
-                unusable = unusable or f"the config stored at T={tuned_at} is not usable ({why})"
-                continue
-            if not from_engine:  # else the verdict depends on the caller's layer
-                series.checked_on[index] = device
+        if device and (why := series.why_unusable(index, device, key)):
+            unusable = unusable or f"the config stored at T={tuned_at} is not usable ({why})"
+            continue
         match: Match = "exact" if tuned_at == key.tokens else "nearest"
         reasons = [_provenance(entry)]
         if match == "nearest":

@@ -56,10 +56,14 @@ class Query:
             check_choice("activation", self.activation, ACTIVATIONS)
         if self.target is not None:
             get_target(self.target)
-        for name in ("dtype", "op", "routing", "variant"):
-            if (value := getattr(self, name)) is not None:
-                check_name(name, value)
-        if self.variant:
+        if self.dtype is not None:
+            check_name("dtype", self.dtype)
+        if self.op is not None:
+            check_name("op", self.op)
+        if self.routing is not None:
+            check_name("routing", self.routing)
+        if self.variant is not None:
+            check_name("variant", self.variant)
             object.__setattr__(self, "variant", self.variant.lower())
 
     @classmethod

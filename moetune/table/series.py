@@ -5,13 +5,14 @@ from collections.abc import Iterable, Sequence
 
 from moetune.errors import AmbiguousKeyError
 from moetune.ops import OPS
-from moetune.spec import Device, Entry, Key, Toolchain
+from moetune.spec import Device, Entry, Key, Shape, Toolchain
 from moetune.spec.shape import MAX_EP_SIZE, layer_variant
 from moetune.spec.versions import release
 from moetune.table.query import Query
 from moetune.table.toolchains import preference, release_of
-from moetune.table.verdicts import why_stale
-from moetune.table.vocabulary import is_known
+from moetune.table.verdicts import runnable_shape, why_unusable
+from moetune.table.vocabulary import is_engine_key, is_known
+from moetune.targets import get_target
 from moetune.targets.row_filter import has_value
 from moetune.weights import BF16, FP16
 
@@ -31,7 +32,9 @@ class Series:
     is unknown, and so the one that the first release keeps when it reads them from a file.
     """
 
-    __slots__ = ("_known", "_orders", "_staleness", "checked_on", "entries", "key", "tokens")
+    __slots__ = (
+        "_checked_on", "_known", "_orders", "_shape", "_staleness", "entries", "key", "tokens",
+    )  # fmt: skip
 
     def __init__(self, entries: Iterable[Entry]) -> None:
         by_slot = {(entry.key.tokens, release_of(entry)): entry for entry in entries}
@@ -44,9 +47,10 @@ class Series:
             self.entries.sort(key=lambda entry: (entry.key.tokens, preference(entry, None)))
         self.key = self.entries[0].key
         # For each row, the last device found able to run it, to spare the lookup that check.
-        self.checked_on: list[Device | None] = [None] * len(self.tokens)
+        self._checked_on: list[Device | None] = [None] * len(self.tokens)
         # For each row, the last toolchain that it was held against, and what had changed.
         self._staleness: list[tuple[Toolchain | None, str] | None] = [None] * len(self.tokens)
+        self._shape: Shape | str | None = None  # `runnable_shape`, which all the rows share
         self._known = False
 
     def is_known(self) -> bool:
@@ -55,12 +59,27 @@ class Series:
             self._known = is_known(self.key) and any(row.origin.is_known for row in self.entries)
         return self._known
 
+    def why_unusable(self, index: int, device: Device, asked: Key) -> str | None:
+        """Why the device cannot run a row that is known here, for the key that was asked."""
+        if self._checked_on[index] is device:
+            return None
+        config = self.entries[index].config
+        if is_engine_key(self.key):
+            # The verdict depends on the caller's layer, and `variant` is only the file's folder.
+            return why_unusable(config, device, asked._replace(variant=""))
+        target = get_target(self.key.target)
+        shape = self._shape = self._shape or runnable_shape(target, self.key)
+        why = shape if isinstance(shape, str) else target.why_illegal(config, device, shape)
+        if not why:
+            self._checked_on[index] = device
+        return why
+
     def why_stale(self, index: int, toolchain: Toolchain | None) -> str:
-        """What has changed since a row was measured; empty if nothing has."""
+        """What has changed since a row that is known here was measured; empty if nothing has."""
         last = self._staleness[index]
         if last is None or last[0] != toolchain:
-            last = toolchain, ", ".join(why_stale(self.entries[index], toolchain))
-            self._staleness[index] = last
+            changes = get_target(self.key.target).why_stale(self.entries[index], toolchain)
+            last = self._staleness[index] = toolchain, ", ".join(changes)
         return last[1]
 
     def near(self, tokens: int, triton: str | None) -> Iterable[int]:
@@ -84,10 +103,13 @@ class Series:
         ]
 
     def _near(self, tokens: int) -> Iterable[int]:
-        first = bisect_left(self.tokens, tokens / MAX_TOKEN_RATIO)
-        last = bisect_right(self.tokens, tokens * MAX_TOKEN_RATIO)
         above = bisect_left(self.tokens, tokens)
         below = above - 1
+        if above < len(self.tokens) and self.tokens[above] == tokens:
+            yield above  # most lookups end here, and need no bounds
+            above += 1
+        first = bisect_left(self.tokens, tokens / MAX_TOKEN_RATIO)
+        last = bisect_right(self.tokens, tokens * MAX_TOKEN_RATIO)
         while below >= first or above < last:
             if below < first or (
                 above < last and self.tokens[above] * self.tokens[below] <= tokens * tokens
@@ -101,16 +123,26 @@ class Series:
 
 def choose_tuned(stored: Sequence[Series], query: Query) -> Series | None:
     """The series meant by a query, among those of its own device, op, E, H and F."""
-    stored = [series for series in stored if series.is_known()]
-    if stored and query.variant is None and (op := OPS[stored[0].key.op]).variants_change_results:
-        stored = [series for series in stored if series.key.variant == op.variants[0]]
-    for name in QUALIFIERS:
-        if (value := getattr(query, name)) is not None:
-            stored = [series for series in stored if getattr(series.key, name) == value]
+    stored = [series for series in stored if series.is_known() and _fits(series.key, query)]
     if len(stored) > 1:
         stored = _prefer_defaults(stored, QUALIFIERS)
         _refuse_several(stored, QUALIFIERS)
     return stored[0] if stored else None
+
+
+def _fits(key: Key, query: Query) -> bool:
+    """Whether the key has each of the `QUALIFIERS` that the query gives. A loop is much slower."""
+    variant = query.variant
+    if variant is None and (op := OPS[key.op]).variants_change_results:
+        variant = op.variants[0]
+    return (
+        variant in (None, key.variant)
+        and query.target in (None, key.target)
+        and query.dtype in (None, key.dtype)
+        and query.activation in (None, key.activation)
+        and query.routing in (None, key.routing)
+        and query.top_k in (None, key.top_k)
+    )
 
 
 def choose_imported(stored: Sequence[Series], query: Query, triton: str | None) -> Series | None:

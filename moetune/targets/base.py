@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Protocol
 
 from moetune.errors import IllegalConfigError, InputError
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from moetune.targets.tiles import TileFeatures
+
+# A whole table's rows are held against a few toolchains, which cost more to build than to find.
+_shared_toolchain = lru_cache(maxsize=256)(Toolchain)
 
 
 class Binding(Protocol):
@@ -120,12 +123,13 @@ class Target(ABC):
 
     def toolchain(self) -> Toolchain:
         """What this installation would run the target with, as far as is known with no GPU."""
-        return Toolchain(installed_triton(), kernel_revision=self.revision())
+        return _shared_toolchain(installed_triton(), None, None, self.revision())
 
     def why_stale(self, entry: Entry, toolchain: Toolchain | None = None) -> list[str]:
         """What has changed since a row was measured. The default toolchain is the installed one."""
         now = toolchain or self.toolchain()
         # Of the kernels that are installed here it is known which ones the row runs.
         if now.kernel_revision == self.revision() != entry.toolchain.kernel_revision:
-            now = replace(now, kernel_revision=self.revision(find_shape(entry.key), entry.config))
+            revision = self.revision(find_shape(entry.key), entry.config)
+            now = _shared_toolchain(now.triton, now.torch, now.driver, revision)
         return entry.toolchain.differences(now)

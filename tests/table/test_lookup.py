@@ -7,6 +7,7 @@ import pytest
 from moetune.errors import AmbiguousKeyError, InputError, UnknownDeviceError
 from moetune.spec import Origin, Toolchain
 from moetune.table import Query, Table
+from moetune.table.series import QUALIFIERS, Series, choose_tuned
 from moetune.targets import get_target
 from moetune.targets.native.revision import native_revision
 from tests.samples import H100, SHAPE, TOOLS, entry, gemm, imported, tile
@@ -160,3 +161,22 @@ def test_a_lookup_that_names_no_op_never_sees_a_gemm(others):
         assert Table([*others, gemm(), gemm(layout="GKN")]).lookup(query) == Table(others).lookup(
             query
         )
+
+
+@pytest.mark.parametrize("name", QUALIFIERS)
+def test_every_qualifier_that_is_given_must_match(name):
+    other = {"target": "sglang", "dtype": "fp16", "activation": "gelu", "routing": "zipf:1",
+             "variant": "ep2", "top_k": 4}[name]  # fmt: skip
+    table = Table([entry()])
+    assert ask(table, **{name: getattr(entry().key, name)}).match == "exact"
+    assert choose_tuned([Series([entry()])], Query(*entry().key[:5], **{name: other})) is None
+
+
+def test_rows_of_one_layer_share_its_verdict_but_not_their_configs():
+    table = Table([entry(512), entry(4096, config=tile(17))])
+    assert [ask(table, tokens).match for tokens in (512, 4096) * 2] == ["exact", "default"] * 2
+    config = get_target("native").default_config(H100, SHAPE, 512)
+    layer = {"target": "native", "dtype": "fp8_block", "hidden": 2000}
+    series = Series(entry(tokens, config=config, **layer) for tokens in (512, 4096))
+    for index in (0, 1, 0):
+        assert "multiples of 128" in series.why_unusable(index, H100, series.key)
