@@ -5,6 +5,7 @@ from typing import Any
 from urllib.parse import unquote_plus
 
 from fastapi import FastAPI, Request, Response
+from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
 from moetune.api.live import LiveTable
@@ -38,7 +39,7 @@ _PARAMETERS: dict[str, tuple[str, dict[str, Any]]] = {
     "driver": ("The caller's driver version, for `stale`", _TEXT),
 }
 _REQUIRED = ("device", "E", "T", "H", "F")
-_unquote = lru_cache(maxsize=1024)(unquote_plus)
+_SIZES = {name for name, (_, schema) in _PARAMETERS.items() if schema["type"] == "integer"}
 
 
 class Lookups:
@@ -61,27 +62,30 @@ class Lookups:
         @app.get(_PATH, tags=["lookups"], openapi_extra={"parameters": parameters})
         async def look_up_config(request: Request) -> Response:
             """The document of `moetune lookup --json`: `match`, `config`, `stale`, `reason`..."""
-            return self._respond(request.scope)
+            return json_response(self._document(request.scope))
 
         self._route = app.routes[-1]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("path") == _PATH and scope.get("method") == "GET":
-            scope["route"] = self._route
-            await self._respond(scope)(scope, receive, send)
-        else:
-            await self._app(scope, receive, send)
-
-    def _respond(self, scope: Scope) -> Response:
+        if scope.get("path") != _PATH or scope.get("method") != "GET":
+            return await self._app(scope, receive, send)
+        scope["route"] = self._route
         try:
-            query, toolchain = _question(scope["query_string"])
-            answer = look_up(self._live.current.table, query, toolchain)
+            body = to_json(self._document(scope))
         except MoetuneError as error:
-            return error_response(error)
+            return await error_response(error)(scope, receive, send)
+        # What a `Response` would send, without the cost of building one.
+        headers = [(b"content-length", b"%d" % len(body)), (b"content-type", b"application/json")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+
+    def _document(self, scope: Scope) -> dict[str, Any]:
+        query, toolchain = _question(scope["query_string"])
+        answer = look_up(self._live.current.table, query, toolchain)
         self._counters[answer.match].inc()
         if answer.stale and self._queue and not answer.shipped:
             self._queue.note_stale(answer, toolchain)
-        return json_response(answer.to_dict())
+        return answer.to_dict()
 
 
 def _question(query_string: bytes) -> tuple[Query, Toolchain | None]:
@@ -102,20 +106,24 @@ def _question(query_string: bytes) -> tuple[Query, Toolchain | None]:
 
 def _read(query_string: str) -> dict[str, Any]:
     given: dict[str, Any] = {}
-    for pair in query_string.split("&"):
-        name, _, value = pair.partition("=")
-        if not value:
-            continue
-        name, value = _unquote(name), _unquote(value)
-        # A misspelt qualifier, if ignored, would fetch another layer's config.
-        if name not in _PARAMETERS:
-            raise InputError(f"{name!r:.80} is not one of the parameters: {', '.join(_PARAMETERS)}")
+    for name, value in filter(None, map(_read_pair, query_string.split("&"))):
         if name in given:
             raise InputError(f"{name} is given twice")
-        if _PARAMETERS[name][1]["type"] == "string":
-            given[name] = dtype_name(value) if name == "dtype" else value
-        elif value.isascii() and value.isdigit() and len(value) < 20:
-            given[name] = int(value)
-        else:
+        if name in _SIZES and isinstance(value, str):
             raise InputError(f"{name} must be a whole number from 1, not {value!r:.80}")
+        given[name] = dtype_name(value) if name == "dtype" else value
     return given
+
+
+@lru_cache(maxsize=1024)  # few questions repeat, but their parts do
+def _read_pair(pair: str) -> tuple[str, Any] | None:
+    """None if it has no value. A size that is not a whole number is left as text."""
+    name, _, value = pair.partition("=")
+    if not value:
+        return None
+    name, value = unquote_plus(name), unquote_plus(value)
+    # A misspelt qualifier, if ignored, would fetch another layer's config.
+    if name not in _PARAMETERS:
+        raise InputError(f"{name!r:.80} is not one of the parameters: {', '.join(_PARAMETERS)}")
+    is_size = name in _SIZES and value.isascii() and value.isdigit() and len(value) < 20
+    return name, int(value) if is_size else value

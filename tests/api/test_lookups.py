@@ -187,3 +187,20 @@ def test_a_damaged_row_is_not_the_callers_fault(http, store):
         connection.exec_driver_sql("UPDATE results SET config = '{'")
     answer = http.post("/v1/results", json=document(entry(16, 4000.0, 32)))
     assert (answer.status_code, "is damaged" in answer.text) == (503, True)
+
+
+def test_an_answer_has_the_headers_of_any_other_json(http):
+    answer, health = ask(http), http.get("/healthz")
+    assert list(answer.headers) == list(health.headers)
+    assert answer.headers["content-type"] == health.headers["content-type"]
+    assert int(answer.headers["content-length"]) == len(answer.content)
+
+
+def test_a_question_is_refused_for_its_first_fault_however_often_it_is_asked(http):
+    for query, words in 2 * [
+        ("T=1&T=x", "T is given twice"),
+        ("T=x&T=1", "T must be a whole number from 1, not 'x'"),
+        ("T=x&topk=1", "T must be"),
+        ("topk=1&T=x", "'topk' is not"),
+    ]:
+        assert words in http.get(f"/v1/config?{query}").json()["detail"]
