@@ -19,6 +19,7 @@ from moetune.api.responses import REFUSALS, handle_error, json_response
 from moetune.api.results import result_routes
 from moetune.api.telemetry import Metrics, Observer
 from moetune.api.upkeep import upkeep_routes
+from moetune.api.warm_up import warm_up
 from moetune.api.work import work_routes
 from moetune.db.misses import MissQueue
 from moetune.db.store import Store
@@ -28,6 +29,7 @@ from moetune.errors import MoetuneError
 def create_app(store: Store, token: str | None = None) -> ASGIApp:
     """Load the store's table and serve it. Without a token, every write is refused."""
     live = LiveTable(store)
+    warm_up(live.current.table)
     queue = MissQueue(store, live.is_tuned)
     metrics = Metrics(live, queue)
 
