@@ -36,6 +36,7 @@ from moetune.spec import DEFAULT_TOKENS, Entry, Key, Origin, Shape
 from moetune.spec.devices import CATALOGUE
 from moetune.table import Table
 from moetune.targets import get_target
+from moetune.targets.native.revision import FIRST_RELEASE
 
 SMALL, LARGE = 10_000, 100_000
 CONNECTIONS = 16
@@ -58,16 +59,20 @@ class Server(NamedTuple):
 
 
 def make_entries() -> Iterator[Entry]:
-    """Native configs with made-up times, for every catalogued device and many layers."""
-    widths = range(256, 4096 + 1, 256)
+    """Native rows as the first release left them, with made-up times, for many devices and layers.
+
+    Rows with the installation's own revision would spare a lookup the work of judging staleness.
+    """
+    native, widths = get_target("native"), range(256, 4096 + 1, 256)
+    toolchain = replace(native.toolchain(), kernel_revision=FIRST_RELEASE)
     for hidden, ffn, experts, device in product(widths, widths, (8, 64, 128, 256), CATALOGUE):
         shape = Shape(experts, 8, 2 * hidden, ffn)
         for tokens in DEFAULT_TOKENS:
-            config = get_target("native").default_config(device, shape, tokens)
+            config = native.complete(shape, native.default_config(device, shape, tokens))
             yield Entry(
                 Key.of(device.name, shape, tokens), config, Origin.MEASURED,
                 *(random.uniform(1e3, 2e3), config, *(random.uniform(1e3, 2e3) for _ in range(4))),
-                get_target("native").toolchain(), time.time(), f"{hidden}-{ffn}-{experts}",
+                toolchain, time.time(), f"{hidden}-{ffn}-{experts}",
             )  # fmt: skip
 
 
