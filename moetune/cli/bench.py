@@ -40,8 +40,10 @@ _OUT = Path("out/bench")
 
 
 def register(app: typer.Typer) -> None:
+    from moetune.cli.bench_train import train  # it uses this module's options
+
     bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
-    for command in (layer, breakdown, permute, block_m, grouped_mm, serve):
+    for command in (layer, breakdown, permute, block_m, grouped_mm, serve, train):
         bench.command(command.__name__.replace("_", "-"))(command)
     app.add_typer(bench, name="bench", help="Time the native kernels beside their peers.")
 

@@ -40,9 +40,9 @@ def checked_variant(
         except InputError as error:
             raise InputError(f"--{UNORDERED} does not apply: {error}") from None
     if ep_size is not None:
-        if op not in (None, EXPERTS):
+        if op == GROUPED_MM:
             raise InputError(f"--ep applies to an expert layer, not to {op}")
-        kernel.check_op(EXPERTS, layer_variant(ep_size, unordered))
+        kernel.check_op(op or EXPERTS, layer_variant(ep_size, unordered))
     if layout is None:
         return layer_variant(ep_size or 1, unordered) if unordered or ep_size else None
     if op not in LAYOUT_OPS:

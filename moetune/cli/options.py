@@ -34,7 +34,11 @@ Target = Annotated[
 ]
 Op = Annotated[
     str | None,
-    typer.Option("--op", metavar="|".join(OPS), help="The expert layer, or the bare GEMM."),
+    typer.Option(
+        "--op",
+        metavar="|".join(OPS),
+        help="The expert layer, the bare GEMM, or the layer's backward pass.",
+    ),
 ]
 Layout = Annotated[
     str | None,

@@ -28,7 +28,15 @@ from moetune.cli.tuning import (
 from moetune.errors import InputError, MoetuneError
 from moetune.models.from_warning import leads_away
 from moetune.ops import OPS
-from moetune.spec import GROUPED_MM, Shape, check_choice, settings
+from moetune.spec import (
+    BACKWARD_TOKENS,
+    EXPERTS_BACKWARD,
+    GROUPED_MM,
+    BackwardShape,
+    Shape,
+    check_choice,
+    settings,
+)
 from moetune.targets import NATIVE, get_target
 from moetune.targets.table_files import MissingTable
 from moetune.tuner.request import SAMPLERS, TuneRequest, parse_duration_s, parse_shape, parse_tokens
@@ -132,14 +140,18 @@ def tune(
     variant = checked_variant(op, layout, target, unordered)
     if unordered and replay:
         raise InputError("a sweep records the ordered layer, so --unordered has no replay")
+    if save_dir is not None and op in (GROUPED_MM, EXPERTS_BACKWARD):
+        raise InputError(f"--save-dir writes an engine's table, and no engine has {op}")
     if op == GROUPED_MM:
-        if save_dir is not None:
-            raise InputError(f"--save-dir writes an engine's table, and no engine has {op}")
         cases = gemm_cases(shape, more_shapes or (), variant, counts)
     else:
         cases = _layer_cases(shape, more_shapes or (), target, counts, bool(replay))
         if unordered:
             cases = {one.in_variant(one.ep_size, True): own for one, own in cases.items()}
+        if op == EXPERTS_BACKWARD:
+            if replay:
+                raise InputError(f"a sweep records the forward pass, so {op} has no replay")
+            cases = {BackwardShape.like(one): own or BACKWARD_TOKENS for one, own in cases.items()}
     if accelerators and ray is None:
         raise InputError("--accelerator chooses among a cluster's GPUs, so it needs --ray")
     first = TuneRequest(

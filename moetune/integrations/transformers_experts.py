@@ -56,8 +56,7 @@ def experts_forward(
     quantized = _is_quantized(self)
     # Under autocast a norm hands fp32 to 16-bit weights. FP8 weights take either 16-bit type.
     dtype = hidden_states.dtype
-    cast = not quantized and dtype != w_down.dtype
-    hidden = hidden_states.to(w_down.dtype) if cast else hidden_states
+    hidden = hidden_states if quantized or dtype == w_down.dtype else hidden_states.to(w_down.dtype)
     if getattr(self, "is_transposed", False):
         w_up, w_down = w_up.mT, w_down.mT
     if is_gpt_oss:
@@ -80,7 +79,8 @@ def experts_forward(
             hidden, w_up, w_down, top_k_weights, top_k_index,
             activation=activation, w_gate_up_scale=up_scale, w_down_scale=down_scale,
         )  # fmt: skip
-    return out.to(dtype) if cast else out
+    # Autocast also runs fp32 weights in 16 bits, and the result is then of that type.
+    return out if out.dtype == dtype else out.to(dtype)
 
 
 def _is_gpt_oss(experts: Any) -> bool:

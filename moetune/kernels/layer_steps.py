@@ -16,9 +16,14 @@ from moetune.kernels.schedule import Routes, Tilings, new_tiling, sort_routes
 from moetune.spec.sizes import cdiv
 
 
-def run_plan(plan: LayerPlan, call: LayerCall, after_step: Callable[[Step], None] | None) -> Tensor:
-    """The layer's result. The call must have at least one route."""
-    run = _Run(plan, call)
+def run_plan(
+    plan: LayerPlan,
+    call: LayerCall,
+    after_step: Callable[[Step], None] | None,
+    up_launcher: Callable[..., None] = launch_whole,
+) -> Tensor:
+    """The layer's result. The call must have at least one route. Training has its own up GEMM."""
+    run = _Run(plan, call, up_launcher)
     for step in plan.steps:
         _LAUNCHERS[step](run)
         if after_step is not None:
@@ -29,8 +34,8 @@ def run_plan(plan: LayerPlan, call: LayerCall, after_step: Callable[[Step], None
 class _Run:
     """Each step replaces `rows` with its result. That frees the last step's for the next buffer."""
 
-    def __init__(self, plan: LayerPlan, call: LayerCall) -> None:
-        self.plan, self.call = plan, call
+    def __init__(self, plan: LayerPlan, call: LayerCall, up_launcher: Callable[..., None]) -> None:
+        self.plan, self.call, self.up_launcher = plan, call, up_launcher
         self.route_count = call.routes.ids.numel()
         self.rows = call.hidden
         self.scales: Tensor | None = None  # if `rows` is FP8
@@ -99,7 +104,7 @@ class _Run:
             c_scale=scales,
             extras=call.up_extras,
         )
-        launch_whole(gemm, plan.up, call.device)
+        self.up_launcher(gemm, plan.up, call.device)
         self.rows, self.scales = activated, scales
 
     def up_direct(self) -> None:

@@ -126,6 +126,8 @@ def _gluon_names() -> dict[str, Any]:
         "arrive_after_loads": hopper.async_copy.mbarrier_arrive,
         "async_load": _renamed(hopper.async_copy, "async_load", "async_copy_global_to_shared"),
         "tma_load": _renamed(hopper.tma, "async_load", "async_copy_global_to_shared"),
+        "tma_store": _renamed(hopper.tma, "async_store", "async_copy_shared_to_global"),
+        "tma_store_wait": hopper.tma.store_wait,
         "reinterpret": _renamed(gl.shared_memory_descriptor, "reinterpret", "_reinterpret"),
         "sync_warps": _renamed(gl, "barrier", "thread_barrier"),
     }
@@ -147,6 +149,16 @@ def hopper_kernel(itemsize: int) -> tuple[Any, Any, int]:
     names = _gluon_names()
     layout = names["gl"].NVMMASharedLayout(ROW_BYTES.value, 8 * itemsize, rank=2)
     return specialized_gemm, partial(names["GluonDescriptor"], layout=layout), UNIT.value
+
+
+@cache
+def _swizzled(rank: int) -> Any:
+    return _gluon_names()["gl"].NVMMASharedLayout(128, 16, rank=rank)
+
+
+def hopper_descriptor(tensor: Any, shape: Any, strides: Any, block: list[int]) -> Any:
+    """A descriptor of 16-bit values, for the Hopper kernels of training."""
+    return _gluon_names()["GluonDescriptor"](tensor, shape, strides, block, _swizzled(len(block)))
 
 
 def _why_trial_fails() -> str | None:

@@ -6,12 +6,15 @@ from typing import Any
 from moetune.errors import InputError
 from moetune.ops.base import Draws, Op
 from moetune.ops.experts import ExpertsOp, LayerInputs
+from moetune.ops.experts_backward import ExpertsBackwardOp
 from moetune.ops.grouped_mm import GemmInputs, GroupedMmOp
 from moetune.spec import Key, Shape, check_choice
 
 __all__ = ["OPS", "Draws", "GemmInputs", "LayerInputs", "Op", "find_shape", "get_op", "shape_of"]
 
-OPS: Mapping[str, Op[Any]] = {op.name: op for op in (ExpertsOp(), GroupedMmOp())}
+OPS: Mapping[str, Op[Any]] = {
+    op.name: op for op in (ExpertsOp(), GroupedMmOp(), ExpertsBackwardOp())
+}
 
 
 def get_op(name: str) -> Op[Any]:

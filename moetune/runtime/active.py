@@ -20,6 +20,7 @@ from moetune.spec import (
     MAX_EXPERTS,
     MAX_TOKENS,
     MAX_WIDTH,
+    BackwardShape,
     Config,
     Device,
     GemmShape,
@@ -28,7 +29,7 @@ from moetune.spec import (
     rank_share,
     settings,
 )
-from moetune.targets.native import grouped_mm_rules, limits
+from moetune.targets.native import backward_rules, grouped_mm_rules, limits
 from moetune.targets.native import layer_rules as rules
 from moetune.targets.native.config import fields_in_use, flatten
 from moetune.weights import FP16, FP32, WeightFormat
@@ -68,6 +69,14 @@ class LayerKey(NamedTuple):
         sizes = experts, hidden, elements * weights.per_element
         keyed_as = "silu" if activation in CLAMPED_SWIGLUS else activation
         return cls(w_down.get_device(), weights, sizes, top_k, keyed_as, ep_size)
+
+    def shape(self, unordered: bool) -> Shape:
+        """The problem under which its configs are stored."""
+        experts, hidden, ffn = self.sizes
+        check_size("the number of experts", experts, MAX_EXPERTS)
+        top_k, ep_size = rank_share(experts, max(self.top_k, 1), self.ep_size)
+        shape = Shape(experts, top_k, hidden, ffn, _tuned_dtype(self.weights), self.activation)
+        return shape.in_variant(ep_size, unordered)
 
 
 def ranks_of(w_down: Tensor, expert_map: Tensor | None, ep_size: int | None) -> int:
@@ -128,14 +137,43 @@ class Active:
             count_miss()
         return config
 
+    def backward_config_for(
+        self, w_down: Tensor, routes: tuple[int, ...], activation: str, ep_size: int = 1
+    ) -> Config:
+        """As `config_for`, for the backward pass of a call that has been checked."""
+        call = (
+            "backward",
+            w_down.get_device(),
+            w_down.dtype,
+            w_down.shape,
+            routes,
+            activation,
+            ep_size,
+        )
+        config, count_miss = self._memo.get(call) or self._choose(
+            call,
+            w_down,
+            partial(self._explain_backward, w_down, routes, activation, ep_size),
+            0 not in routes,
+        )
+        if count_miss is not None:
+            count_miss()
+        return config
+
+    def _explain_backward(
+        self, w_down: Tensor, routes: tuple[int, ...], activation: str, ep_size: int
+    ) -> Resolution:
+        layer = LayerKey.of(w_down, None, routes[1], activation, ep_size)
+        device, shape = checks.tensor_device(w_down), BackwardShape.like(layer.shape(False))
+        tokens = min(max(routes[0], 1), MAX_TOKENS)
+        if layer.weights is FP32:
+            config = backward_rules.default_config(device, shape, tokens, FP32)
+            return Resolution(config, "default", DEFAULT_RULE, False, "it is never tuned", None)
+        return self._resolve(w_down, device, shape, tokens)
+
     def explain(self, w_down: Tensor, layer: LayerKey, tokens: int) -> Resolution:
-        device, (experts, hidden, ffn) = checks.tensor_device(w_down), layer.sizes
-        check_size("the number of experts", experts, MAX_EXPERTS)
-        # An empty batch still needs a config.
-        top_k, ep_size = rank_share(experts, max(layer.top_k, 1), layer.ep_size)
-        tokens = min(max(tokens, 1), MAX_TOKENS)
-        shape = Shape(experts, top_k, hidden, ffn, _tuned_dtype(layer.weights), layer.activation)
-        shape = shape.in_variant(ep_size, self._unordered)
+        device, shape = checks.tensor_device(w_down), layer.shape(self._unordered)
+        tokens = min(max(tokens, 1), MAX_TOKENS)  # an empty batch still needs a config
         found = self._resolve(w_down, device, shape, tokens)
         return _for_fp32(found, device, shape, tokens) if layer.weights is FP32 else found
 

@@ -12,7 +12,7 @@ from moetune.kernels.call import check_up_weights, kernel_activation
 from moetune.kernels.projection import Extras, checked_projection
 from moetune.models.checkpoint import read_experts
 from moetune.runtime import experts_operator
-from moetune.runtime.operators import config_text
+from moetune.runtime.config_text import config_text
 from moetune.runtime.prepare import WARMED_TOKENS, token_counts, warm_up_like
 from moetune.spec import MAX_EXPERTS, Value, check_choice, check_size, is_gated
 from moetune.weights import BUILT_IN, WeightFormat, dtype_name, weight_format

@@ -5,8 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from moetune.kernels.projection import Extras
-from moetune.runtime.library import forward_only, needs_operator
+from moetune.runtime.autograd_rules import TrainingForm
+from moetune.runtime.library import needs_operator, operator
 from moetune.runtime.operators import copy_into, like_hidden, run_layer
+from moetune.runtime.training import are_floats, experts_forward
 from moetune.weights import weight_format
 
 # The layer's own tensors, in the order of the operator's arguments.
@@ -30,7 +32,20 @@ def _run(out: Tensor | None, *args: Any) -> Tensor:
     )  # fmt: skip
 
 
-@forward_only("experts", like_hidden)
+def _has_float_weights(*args: Any) -> bool:
+    return args[13] is None and are_floats(*args[4:9], *args[10:12])
+
+
+def _train(*args: Any) -> Tensor:
+    hidden, topk_weights, topk_ids, w_gate_up, w_down = args[:5]
+    activation, limit, interleaved, expert_map, scale, ep_size, config = args[14:]
+    return experts_forward(
+        hidden, w_gate_up, w_down, topk_weights, args[9], args[12], topk_ids,
+        expert_map, activation, limit, interleaved, scale, ep_size, config,
+    )[0]  # fmt: skip
+
+
+@operator("experts", like_hidden, TrainingForm(_train, _has_float_weights), factors=(0, 3, 4))
 def experts(
     hidden: Tensor, topk_weights: Tensor, topk_ids: Tensor, w_gate_up: Tensor, w_down: Tensor,
     gate_up_scale: Tensor | None, down_scale: Tensor | None,

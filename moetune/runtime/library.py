@@ -1,4 +1,4 @@
-"""Registration of forward-only operators with torch.library."""
+"""Registration of operators with torch.library."""
 
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast, get_args, get_type_hints
@@ -8,69 +8,65 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from moetune.errors import InputError, MoetuneError
+from moetune.runtime.autocast import autocast
+from moetune.runtime.autograd_rules import (
+    NoGradientError,
+    Rule,
+    TrainingForm,
+    recomputing,
+    refusing,
+)
 
 Args = ParamSpec("Args")
 Result = TypeVar("Result")
 
 # Any other type may be a tensor subclass that holds no memory of its own, such as DTensor.
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, str})
-_WIDENED = {float: int | float, bool: int | float, float | None: int | float | None}
+_WIDENED: dict[Any, Any] = {
+    float: int | float,
+    bool: int | float,
+    float | None: int | float | None,
+    list[bool]: list,
+}
 
 
-class NoGradientError(MoetuneError, NotImplementedError):
-    """A gradient was asked of an op that has none."""
-
-    @classmethod
-    def of(cls, op: str) -> "NoGradientError":
-        return cls(
-            f"moetune.{op} is forward-only and has no gradient: "
-            "train with another implementation, or detach its inputs"
-        )
-
-
-# torch.compile traces the backward pass whenever a weight requires grad, even if nobody runs it.
-# Raising from inside an operator lets that trace succeed, and fails only a real backward pass.
-@torch.library.custom_op("moetune::refuse_gradient", mutates_args=())
-def _refuse_gradient(grad: Tensor, op: str, size: list[int], dtype: torch.dtype) -> Tensor:
-    raise NoGradientError.of(op)
-
-
-@_refuse_gradient.register_fake
-def _(grad: Tensor, op: str, size: list[int], dtype: torch.dtype) -> Tensor:
-    return grad.new_empty(size, dtype=dtype)
-
-
-def forward_only(
-    name: str, fake: Callable[..., Any]
+def operator(
+    name: str,
+    fake: Callable[..., Any],
+    gradient: Rule | TrainingForm | None = None,
+    factors: tuple[int, ...] = (),
 ) -> Callable[[Callable[Args, Result]], Callable[Args, Result]]:
     """Register a function as `torch.ops.moetune.<name>`, with `fake` giving its output shapes.
 
     The decorated function takes positional arguments only. It skips torch's dispatcher, which
-    costs as much host time as a kernel launch, unless something is watching the call.
+    costs as much host time as a kernel launch, unless something is watching the call. `factors`
+    are the places of the arguments that autocast casts.
     """
-
-    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.layouts = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
-
-    def backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-        return tuple(
-            _refuse_gradient(grad, name, *layout) if needed else None
-            for needed, layout in zip(ctx.needs_input_grad, ctx.layouts, strict=False)
-        )
+    form = gradient if isinstance(gradient, TrainingForm) else None
+    if isinstance(gradient, TrainingForm):
+        gradient = recomputing(name, gradient)
+    rule = gradient or refusing(f"moetune.{name} has no gradient")
 
     def register(run: Callable[..., Any]) -> Callable[Args, Result]:
         op = torch.library.custom_op(f"moetune::{name}", run, mutates_args=())
         op.register_fake(fake)
-        op.register_autograd(backward, setup_context=remember)
+        op.register_autograd(rule.backward, setup_context=rule.setup_context)
+
+        def dispatch(*args: Any) -> Any:
+            if form is not None and _wants_gradient(args) and form.has_float_weights(*args):
+                return form.run(*args)
+            return op(*args)
 
         def call(*args: Any) -> Any:
+            if factors and torch._C._is_any_autocast_enabled():
+                args = autocast(args, factors)
             if torch.compiler.is_compiling():
-                return op(*args)
+                return dispatch(*args)
             # A registered operator would drop a forward-mode tangent without a word.
             if forward_ad._current_level >= 0 and any(map(_has_tangent, args)):
-                raise NoGradientError.of(name)
+                raise NoGradientError(f"moetune.{name} has no forward-mode gradient")
             try:
-                return op(*args) if _is_watched(args) else run(*args)
+                return dispatch(*args) if _is_watched(args) else run(*args)
             except (AttributeError, TypeError, RuntimeError) as error:
                 # The cause is sought only now, so that a good call pays nothing for it.
                 if not isinstance(error, MoetuneError):
@@ -82,6 +78,10 @@ def forward_only(
     return register
 
 
+def _wants_gradient(args: tuple[Any, ...]) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in args)
+
+
 def _name_the_cause(name: str, run: Callable[..., Any], args: tuple[Any, ...]) -> None:
     """Raise a named error if these arguments explain why an operator failed."""
     for (parameter, kind), value in zip(get_type_hints(run).items(), args, strict=False):
@@ -91,7 +91,9 @@ def _name_the_cause(name: str, run: Callable[..., Any], args: tuple[Any, ...]) -
         if isinstance(value, Tensor) and value.layout != torch.strided:
             raise InputError(f"{parameter} must be a dense tensor, not {value.layout}")
     if torch._C._are_functorch_transforms_active() and torch._C._any_requires_grad(*args):
-        raise NoGradientError.of(name)
+        raise NoGradientError(
+            f"moetune.{name} has no gradient under torch.func; use torch.autograd"
+        )
 
 
 def _has_tangent(value: object) -> bool:

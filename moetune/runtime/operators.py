@@ -3,44 +3,27 @@
 Choosing inside the operator is what lets one compiled graph serve every token count.
 """
 
-from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moetune.errors import IllegalConfigError, InputError
+from moetune.errors import InputError
 from moetune.kernels import activation as activation_kernel
 from moetune.kernels import grouped_mm as grouped_mm_kernel
 from moetune.kernels import layer, schedule, topk
 from moetune.kernels import permute as permute_kernel
 from moetune.kernels.checks import FLOATS, check_tensor
 from moetune.kernels.projection import NO_EXTRAS, Extras
-from moetune.runtime import active, recording
-from moetune.runtime.library import forward_only, needs_operator
-from moetune.spec import Config, Value
+from moetune.kernels.training.outer import grouped_mm_over_rows
+from moetune.runtime import active, recording, stage_gradients
+from moetune.runtime.autograd_rules import TrainingForm
+from moetune.runtime.config_text import parse_config_text
+from moetune.runtime.library import needs_operator, operator
+from moetune.runtime.training import are_floats, experts_forward
+from moetune.targets.native.backward_config import parse_outer_config
 from moetune.targets.native.grouped_mm_rules import parse_gemm_config
 from moetune.weights import WeightFormat
-
-
-def config_text(config: Mapping[str, Value] | None) -> str | None:
-    """A config as an operator's argument. torch.compile cannot trace a JSON encoder."""
-    if config is None:
-        return None
-    if not isinstance(config, Mapping):
-        raise IllegalConfigError(f"config must be a mapping, not {type(config).__name__}")
-    return ",".join([f"{name}={config[name]}" for name in config])
-
-
-@lru_cache(maxsize=4096)
-def parse_config_text(text: str) -> Config:
-    values = {}
-    for name, _, value in (field.partition("=") for field in text.split(",") if field):
-        if not value.isdecimal() and value not in ("False", "True"):
-            raise IllegalConfigError(f"{name} must be a whole number, not {value!r}")
-        values[name] = int(value) if value.isdecimal() else int(value == "True")
-    return Config(values)
 
 
 def like_hidden(hidden: Tensor, *_: object) -> Tensor:
@@ -84,7 +67,21 @@ def run_layer(
     return result
 
 
-@forward_only("fused_experts", like_hidden)
+def _train_experts(*args: Any) -> Tensor:
+    hidden, w_gate_up, w_down, topk_weights, topk_ids, activation, expert_map = args[:7]
+    config, limit, scale, ep_size = args[9:]
+    return experts_forward(
+        hidden, w_gate_up, w_down, topk_weights, None, None, topk_ids,
+        expert_map, activation, limit, False, scale, ep_size, config,
+    )[0]  # fmt: skip
+
+
+@operator(
+    "fused_experts",
+    like_hidden,
+    TrainingForm(_train_experts, lambda *args: are_floats(args[2], *args[7:9])),
+    factors=(0, 1, 2),
+)
 def fused_experts(
     hidden: Tensor, w_gate_up: Tensor, w_down: Tensor, topk_weights: Tensor, topk_ids: Tensor,
     activation: str = "silu", expert_map: Tensor | None = None,
@@ -111,7 +108,27 @@ def copy_into(out: Tensor, result: Tensor) -> Tensor:
     return out.copy_(result)
 
 
-@forward_only("fused_moe", like_hidden)
+def _gating_shape(hidden: Tensor, w_down: Tensor, expert_map: Tensor | None) -> tuple[int, ...]:
+    """With more logits, the routes to the surplus experts would contribute zero without a word."""
+    return *hidden.shape[:1], *(w_down if expert_map is None else expert_map).shape[:1]
+
+
+def _train_moe(
+    hidden: Tensor, gating: Tensor, w_gate_up: Tensor, w_down: Tensor, *args: Any
+) -> Tensor:
+    routing, layer_options = args[:6], args[6:]
+    if gating.shape != (wanted := _gating_shape(hidden, w_down, layer_options[1])):
+        raise InputError(f"gating must have shape {list(wanted)}, not {list(gating.shape)}")
+    weights, ids = fused_topk(gating, *routing)
+    return _train_experts(hidden, w_gate_up, w_down, weights, ids, *layer_options, None)
+
+
+@operator(
+    "fused_moe",
+    like_hidden,
+    TrainingForm(_train_moe, lambda *args: are_floats(args[3], *args[12:14])),
+    factors=(0, 2, 3),
+)
 def fused_moe(
     hidden: Tensor, gating: Tensor, w_gate_up: Tensor, w_down: Tensor, top_k: int,
     scoring: str = "softmax", renormalize: bool = False, bias: Tensor | None = None,
@@ -120,9 +137,7 @@ def fused_moe(
     w_down_scale: Tensor | None = None, config: str | None = None, limit: float | None = None,
     scale: float = 1.0,
 ) -> Tensor:  # fmt: skip
-    # Otherwise the routes to the surplus experts would contribute zero without a word.
-    experts = (w_down if expert_map is None else expert_map).shape[:1]
-    check_tensor("gating", gating, (*hidden.shape[:1], *experts), FLOATS, hidden)
+    check_tensor("gating", gating, _gating_shape(hidden, w_down, expert_map), FLOATS, hidden)
     weights, ids = topk.fused_topk(
         gating, top_k, scoring, renormalize, bias=bias, groups=groups, top_groups=top_groups
     )
@@ -132,14 +147,29 @@ def fused_moe(
     )  # fmt: skip
 
 
-def _fake_grouped_mm(a: Tensor, b: Tensor, *_: object) -> Tensor:
-    return a.new_empty((*a.shape[:-1], b.shape[-1]))
+def _fake_grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, *_: object) -> Tensor:
+    if b.ndim != 2:
+        return a.new_empty((*a.shape[:-1], b.shape[-1]))
+    groups = offs.shape if offs is not None and a.ndim == 2 else ()
+    return a.new_empty((*groups, a.shape[-2], b.shape[1]))
 
 
-@forward_only("grouped_mm", _fake_grouped_mm)
+@operator("grouped_mm", _fake_grouped_mm, stage_gradients.GROUPED_MM, factors=(0, 1))
 def grouped_mm(
     a: Tensor, b: Tensor, offs: Tensor | None = None, config: str | None = None
 ) -> Tensor:
+    if b.ndim != 2:
+        return _by_row_groups(a, b, offs, config)
+    if offs is None:
+        raise InputError(f"with no offs, b must have shape [G, K, N], not {list(b.shape)}")
+    if a.ndim == 3:  # the groups are b's columns, so this is the usual form transposed
+        check_tensor("with a 3-D a, b", b, (a.shape[2], None), (a.dtype,), a)
+        return _by_row_groups(b.T, a.mT, offs, config).T.contiguous()
+    chosen = None if config is None else parse_outer_config(parse_config_text(config))
+    return grouped_mm_over_rows(a, b, offs, chosen)
+
+
+def _by_row_groups(a: Tensor, b: Tensor, offs: Tensor | None, config: str | None) -> Tensor:
     if config is not None:
         chosen = parse_config_text(config)
     elif b.ndim != 3 or len(b) == 0:
@@ -154,7 +184,7 @@ def _fake_topk(gating: Tensor, top_k: int, *_: object) -> tuple[Tensor, Tensor]:
     return gating.new_empty(size, dtype=torch.float32), gating.new_empty(size, dtype=torch.int32)
 
 
-@forward_only("fused_topk", _fake_topk)
+@operator("fused_topk", _fake_topk, stage_gradients.FUSED_TOPK)
 def fused_topk(
     gating: Tensor, top_k: int, scoring: str = "softmax", renormalize: bool = False,
     bias: Tensor | None = None, groups: int = 1, top_groups: int = 1,
@@ -175,7 +205,7 @@ def _fake_permute(hidden: Tensor, topk_ids: Tensor, experts: int, *_: object) ->
     )
 
 
-@forward_only("permute", _fake_permute)
+@operator("permute", _fake_permute, stage_gradients.PERMUTE)
 def permute(
     hidden: Tensor, topk_ids: Tensor, experts: int, expert_map: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -186,12 +216,16 @@ def _fake_unpermute(rows: Tensor, fwd_idx: Tensor, weights: Tensor, *_: object) 
     return rows.new_empty((weights.shape[0], rows.shape[1]))
 
 
-@forward_only("unpermute", _fake_unpermute)
+@operator("unpermute", _fake_unpermute, stage_gradients.UNPERMUTE)
 def unpermute(rows: Tensor, fwd_idx: Tensor, weights: Tensor, scale: float = 1.0) -> Tensor:
     return permute_kernel.unpermute(rows, fwd_idx, weights, scale)
 
 
-@forward_only("silu_and_mul", lambda x: x.new_empty((*x.shape[:-1], x.shape[-1] // 2)))
+@operator(
+    "silu_and_mul",
+    lambda x: x.new_empty((*x.shape[:-1], x.shape[-1] // 2)),
+    stage_gradients.SILU_AND_MUL,
+)
 def silu_and_mul(x: Tensor) -> Tensor:
     return activation_kernel.silu_and_mul(x)
 
@@ -201,6 +235,6 @@ def _fake_schedule(offsets: Tensor, rows: int, block_m: int) -> tuple[Tensor, ..
     return tuple(offsets.new_empty(size, dtype=torch.int32) for size in (tiles, tiles, 1))
 
 
-@forward_only("schedule_tiles", _fake_schedule)
+@operator("schedule_tiles", _fake_schedule)
 def schedule_tiles(offsets: Tensor, rows: int, block_m: int) -> tuple[Tensor, Tensor, Tensor]:
     return schedule.schedule_tiles(offsets, rows, block_m)

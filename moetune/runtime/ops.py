@@ -1,6 +1,6 @@
 """The public ops. T tokens, E experts on this rank, H their input width, F their width.
 
-All are forward-only, make no host sync, and capture into CUDA graphs.
+They are differentiable, make no host sync, and capture into CUDA graphs.
 """
 
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from moetune.runtime import operators
+from moetune.runtime.config_text import config_text
 from moetune.spec import Value
 
 
@@ -34,7 +35,7 @@ def fused_moe(
     """The whole layer: `fused_topk` on `gating`, then `fused_experts`. Returns [T, H]."""
     return operators.fused_moe(
         hidden, gating, w_gate_up, w_down, top_k, scoring, renormalize, bias, groups, top_groups,
-        activation, expert_map, w_gate_up_scale, w_down_scale, operators.config_text(config),
+        activation, expert_map, w_gate_up_scale, w_down_scale, config_text(config),
         limit, scale,
     )  # fmt: skip
 
@@ -68,7 +69,7 @@ def fused_experts(
         expert_map: For expert parallelism: each global id's local expert, or -1.
         w_gate_up_scale: For FP8 weights: one fp32 scale per block of 128 x 128, or of 64 x 64.
         w_down_scale: Likewise.
-        config: A native config to use in place of the resolved one.
+        config: A native config for the forward pass, in place of the resolved one.
         limit: Before the activation, the gate is cut off at it, and the up value clipped to it.
         scale: A factor on the result, such as a model's routed scaling factor.
         ep_size: Among how many ranks the experts are spread, which decides the config. By default
@@ -77,7 +78,7 @@ def fused_experts(
     """
     args = (
         hidden, w_gate_up, w_down, topk_weights, topk_ids, activation, expert_map,
-        w_gate_up_scale, w_down_scale, operators.config_text(config), limit, scale, ep_size,
+        w_gate_up_scale, w_down_scale, config_text(config), limit, scale, ep_size,
     )  # fmt: skip
     if out is None:
         return operators.fused_experts(*args)
@@ -92,8 +93,11 @@ def grouped_mm(
     `a` is [S, K] with `offs` [G] holding each group's end row, giving [S, N], or [G, M, K] with no
     `offs`, giving [G, M, N]. `config` holds one GEMM's fields, such as `block_m`, to use in place
     of the resolved ones.
+
+    As in torch, `b` may be 2-D. Then [M, S] times [S, N] gives [G, M, N], with `offs` cutting the
+    sum, and [G, M, K] times [K, S] gives [M, S], with `offs` cutting the columns.
     """
-    return operators.grouped_mm(a, b, offs, operators.config_text(config))
+    return operators.grouped_mm(a, b, offs, config_text(config))
 
 
 def fused_topk(

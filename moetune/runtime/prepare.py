@@ -15,7 +15,7 @@ from moetune.kernels.plan import Batch
 from moetune.kernels.precompile import compile_launches, layer_launches, without_memory
 from moetune.kernels.triton_api import load_onto_gpu
 from moetune.runtime import active, ops
-from moetune.runtime.operators import config_text, parse_config_text
+from moetune.runtime.config_text import config_text, parse_config_text
 from moetune.runtime.resolver import Resolution
 from moetune.runtime.warm_layer import configs_at
 from moetune.spec import MAX_TOKENS, Value, check_size, settings

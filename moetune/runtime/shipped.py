@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from moetune.formats.tables import read_table, write_table
-from moetune.spec import Origin, Shape
+from moetune.spec import BackwardShape, Origin, Shape
 from moetune.table import Table
 from moetune.table.shipped import FOLDER, shipped_path, shipped_table
 
@@ -22,6 +22,8 @@ LAYERS = {
     "mixtral-8x7b-tp2": Shape(8, 2, 4096, 7168),
     "deepseek-v3-tp8": Shape(256, 8, 7168, 256),
     "deepseek-v3-fp8-tp8": Shape(256, 8, 7168, 256, "fp8_block"),
+    "qwen3-30b-tp1-backward": BackwardShape(128, 8, 2048, 768),
+    "mixtral-8x7b-tp4-backward": BackwardShape(8, 2, 4096, 3584),
 }
 
 

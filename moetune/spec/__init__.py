@@ -21,14 +21,18 @@ from moetune.spec.evidence import Entry, Origin, Run, Status, Toolchain, Trial
 from moetune.spec.key import Key
 from moetune.spec.shape import (
     ACTIVATIONS,
+    BACKWARD_TOKENS,
+    BACKWARD_VARIANTS,
     CLAMPED_SWIGLUS,
     DEFAULT_TOKENS,
     EXPERTS,
+    EXPERTS_BACKWARD,
     GROUPED_MM,
     LAYER_VARIANTS,
     LAYOUTS,
     MAX_EP_SIZE,
     UNORDERED,
+    BackwardShape,
     GemmShape,
     RankShape,
     Shape,
@@ -41,15 +45,18 @@ from moetune.weights.fp8_block import FP8_BLOCK
 
 # What ships with moetune. The registries in `weights`, `ops` and `targets` may hold more.
 DTYPES = ("bf16", "fp16", "fp8_block")
-OPS = (EXPERTS, GROUPED_MM)
+OPS = (EXPERTS, GROUPED_MM, EXPERTS_BACKWARD)
 TARGETS = ("native", "vllm", "sglang")
 
 __all__ = [
     "ACTIVATIONS",
+    "BACKWARD_TOKENS",
+    "BACKWARD_VARIANTS",
     "CLAMPED_SWIGLUS",
     "DEFAULT_TOKENS",
     "DTYPES",
     "EXPERTS",
+    "EXPERTS_BACKWARD",
     "FP8_BLOCK",
     "GROUPED_MM",
     "LAYER_VARIANTS",
@@ -63,6 +70,7 @@ __all__ = [
     "OPS",
     "TARGETS",
     "UNORDERED",
+    "BackwardShape",
     "Config",
     "Device",
     "Entry",

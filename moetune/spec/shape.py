@@ -7,6 +7,7 @@ from moetune.spec.checks import MAX_EXPERTS, MAX_WIDTH, check_choice, check_size
 from moetune.weights import WeightFormat, dtypes, weight_format
 
 EXPERTS = "experts"
+EXPERTS_BACKWARD = "experts_backward"
 GROUPED_MM = "grouped_mm"
 UNORDERED = "unordered"  # the variant of a layer whose sum over routes may take any order
 # In lower case, as table files are read.
@@ -20,6 +21,7 @@ ACTIVATIONS = (
 # have the GEMMs of gated SiLU, and take its configs.
 CLAMPED_SWIGLUS = {"swiglu_oai": 7.0, "swiglu_step": 7.0}
 DEFAULT_TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
+BACKWARD_TOKENS = (2048, 4096, 8192, 16384)
 
 MAX_EP_SIZE = 64  # more ranks than this share its rows
 
@@ -36,6 +38,7 @@ _EP_SIZES = {
     for ep_size in range(1, MAX_EP_SIZE + 1)
 }
 LAYER_VARIANTS = tuple(_EP_SIZES)
+BACKWARD_VARIANTS = tuple(name for name in _EP_SIZES if not name.endswith(UNORDERED))
 
 
 def is_gated(activation: str) -> bool:
@@ -165,6 +168,30 @@ class RankShape(Shape):
 
     def describe(self) -> str:
         return f"{self.in_variant().describe()} {self.variant}"
+
+
+@dataclass(frozen=True, slots=True)
+class BackwardShape(Shape):
+    """A layer's backward pass. Its gradients always repeat, so it has no unordered variant."""
+
+    op: str = field(default=EXPERTS_BACKWARD, init=False)
+    variant: str = ""
+
+    def __post_init__(self) -> None:
+        Shape.__post_init__(self)
+        check_choice(f"the dtype of {self.op}", self.dtype, ("bf16", "fp16"))
+        if self.variant not in BACKWARD_VARIANTS:
+            raise InputError(f"a variant of {self.op} is like ep8, not {self.variant!r}")
+
+    @classmethod
+    def like(cls, shape: Shape) -> "BackwardShape":
+        return cls(*astuple(shape)[:6], variant=layer_variant(shape.ep_size))  # type: ignore[misc]
+
+    def as_flags(self) -> str:
+        return f"--op {self.op} {self.in_variant(self.ep_size).as_flags()}"
+
+    def describe(self) -> str:
+        return f"{self.op} {self.in_variant(self.ep_size).describe()}"
 
 
 def rank_share(experts: int, top_k: int, ep_size: int) -> tuple[int, int]:

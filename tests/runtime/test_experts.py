@@ -78,7 +78,9 @@ def test_it_compiles_whole_and_passes_opcheck():
 
 def test_a_gradient_is_refused_by_name():
     _, experts, (hidden, *routes) = build()
-    with pytest.raises(NotImplementedError, match=r"moetune\.experts is forward-only"):
+    with pytest.raises(
+        NotImplementedError, match=r"moetune\.experts has no gradient with quantised"
+    ):
         experts(hidden.requires_grad_(), *routes).sum().backward()
 
 

@@ -4,7 +4,6 @@ from inspect import Parameter, signature
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -167,30 +166,6 @@ def test_a_config_or_token_count_of_another_type_is_named():
         moetune.fused_experts(*x.args, config="fast")
     with pytest.raises(InputError, match="tokens"):
         moetune.warmup(x.w_up, x.w_down, 2, None)
-
-
-@pytest.mark.parametrize("backend", [None, "aot_eager"])
-def test_parameters_run_and_only_a_gradient_is_refused(backend):
-    x = Layer.random()
-    x.w_up, x.w_down = torch.nn.Parameter(x.w_up), torch.nn.Parameter(x.w_down)
-    op = moetune.fused_experts
-    out = (torch.compile(op, fullgraph=True, backend=backend) if backend else op)(*x.args)
-    x.assert_right(out)
-    with pytest.raises(NotImplementedError, match="fused_experts is forward-only"):
-        out.sum().backward()
-    assert x.w_up.grad is None
-
-
-@pytest.mark.parametrize("name", [name for name in OPS if name != "schedule_tiles"])
-def test_no_gradient_is_silently_zero(name):
-    first, *rest = calls()[name]
-    op = getattr(moetune, name)
-    with pytest.raises(NotImplementedError, match=f"{name} is forward-only"):
-        as_tuple(op(first.clone().requires_grad_(), *rest))[0].sum().backward()
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-only"):
-        op(forward_ad.make_dual(first, torch.ones_like(first)), *rest)
-    with pytest.raises(NotImplementedError, match=f"{name} is forward-only"):
-        torch.func.grad(lambda x: as_tuple(op(x, *rest))[0].sum())(first)
 
 
 @pytest.mark.parametrize("name", OPS)

@@ -4,7 +4,8 @@ from dataclasses import fields
 from typing import TypeVar
 
 from moetune.errors import IllegalConfigError
-from moetune.spec import GROUPED_MM, Config, Device, Shape
+from moetune.spec import EXPERTS_BACKWARD, GROUPED_MM, Config, Device, Shape
+from moetune.targets.native.backward_config import settings_by_part
 from moetune.targets.native.config import GemmConfig, SchedConfig, whole_number
 from moetune.targets.native.resources import smem_bytes
 from moetune.targets.tiles import Gemm, GemmKernel, GemmTile, HelperKernel, TileFeatures
@@ -18,6 +19,8 @@ class NativeFeatures(TileFeatures):
     def kernels(
         self, config: Config, device: Device, shape: Shape
     ) -> dict[str, GemmKernel | HelperKernel]:
+        if shape.op == EXPERTS_BACKWARD:  # the cost model knows none of its GEMMs
+            return {name: HelperKernel(values) for name, values in settings_by_part(config).items()}
         found: dict[str, GemmKernel | HelperKernel] = {}
         if sched := _read_part(config, "sched_", SchedConfig):
             found["sched"] = HelperKernel(tuple(vars(sched).items()))

@@ -12,7 +12,8 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 from moetune.errors import IllegalConfigError
-from moetune.spec import EXPERTS, GROUPED_MM, Config, Shape
+from moetune.spec import EXPERTS, EXPERTS_BACKWARD, GROUPED_MM, Config, Shape
+from moetune.targets.native.backward_kernels import BACKWARD_KERNELS, backward_kernels
 from moetune.targets.native.config import GemmConfig, parse_layer_config
 from moetune.targets.native.grouped_mm_rules import parse_gemm_config
 from moetune.targets.native.source_hash import PackageSource, short_hash, source_revision
@@ -39,6 +40,7 @@ KERNELS = (
     "specialized_gemm_fp8",
     "tile_groups",
     "unpin",
+    *BACKWARD_KERNELS,
 )
 # One function counts as two kernels: each is that function without the other's consumer.
 _FORMS = {
@@ -104,7 +106,11 @@ def _layer_kernels(shape: Shape, config: Config) -> set[str]:
     return kernels
 
 
-_KERNELS_OF_OP = {EXPERTS: _layer_kernels, GROUPED_MM: _grouped_mm_kernels}
+_KERNELS_OF_OP = {
+    EXPERTS: _layer_kernels,
+    GROUPED_MM: _grouped_mm_kernels,
+    EXPERTS_BACKWARD: backward_kernels,
+}
 
 
 def kernels_run(shape: Shape | None, config: Config | None) -> set[str]:

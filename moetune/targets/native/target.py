@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 
 from moetune.errors import InputError
 from moetune.ops import OPS
-from moetune.spec import EXPERTS, GROUPED_MM, Config, Device, Shape
+from moetune.spec import EXPERTS, EXPERTS_BACKWARD, GROUPED_MM, Config, Device, Shape
 from moetune.targets.base import Target
-from moetune.targets.native import grouped_mm_rules, layer_rules
+from moetune.targets.native import backward_rules, grouped_mm_rules, layer_rules
 from moetune.targets.native.config import all_fields, fields_in_use
 from moetune.targets.native.features import FEATURES
 from moetune.targets.native.revision import native_revision
 from moetune.targets.native.sharding import SHARDING
 from moetune.weights import BUILT_IN
 
-_RULES = {EXPERTS: layer_rules, GROUPED_MM: grouped_mm_rules}
+_RULES = {EXPERTS: layer_rules, GROUPED_MM: grouped_mm_rules, EXPERTS_BACKWARD: backward_rules}
 
 
 class NativeTarget(Target):
@@ -49,10 +49,10 @@ class NativeTarget(Target):
             )
 
     def brief(self, shape: Shape, config: Config) -> Config:
-        return fields_in_use(config)
+        return (backward_rules.brief if shape.op == EXPERTS_BACKWARD else fields_in_use)(config)
 
     def complete(self, shape: Shape, config: Config) -> Config:
-        return all_fields(config)
+        return (backward_rules.complete if shape.op == EXPERTS_BACKWARD else all_fields)(config)
 
 
 TARGET = NativeTarget()
