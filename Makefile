@@ -34,6 +34,7 @@ test-slow: $(VENV)/.dev
 # The kernels' tests and the tuner's compilation. It cross-compiles for Hopper alone.
 test-newest-triton: $(VENV)/.dev $(NEWEST_TRITON_DIR)
 	PYTHONPATH=$(NEWEST_TRITON_DIR) $(PYTEST) tests/kernels tests/tuner/test_compiling.py \
+		tests/training/test_backward.py tests/training/test_cross_compile.py \
 		-k "not (sm_80 or sm_100 or gfx942)" $(ARGS)
 
 # The engines' Python sources and tables, which some tests read: ENGINE_SOURCES names the folder.

@@ -29,7 +29,6 @@ from moetune.errors import InputError, MoetuneError
 from moetune.models.from_warning import leads_away
 from moetune.ops import OPS
 from moetune.spec import (
-    BACKWARD_TOKENS,
     EXPERTS_BACKWARD,
     GROUPED_MM,
     BackwardShape,
@@ -151,7 +150,7 @@ def tune(
         if op == EXPERTS_BACKWARD:
             if replay:
                 raise InputError(f"a sweep records the forward pass, so {op} has no replay")
-            cases = {BackwardShape.like(one): own or BACKWARD_TOKENS for one, own in cases.items()}
+            cases = {BackwardShape.like(one): own for one, own in cases.items()}
     if accelerators and ray is None:
         raise InputError("--accelerator chooses among a cluster's GPUs, so it needs --ray")
     first = TuneRequest(

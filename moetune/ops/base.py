@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
-from moetune.spec import Device, Key, Shape
+from moetune.spec import DEFAULT_TOKENS, Device, Key, Shape
 from moetune.spec.floor import floor_us
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ class Op(ABC, Generic[Inputs]):
     variants: tuple[str, ...]  # the values of a key's `variant`, the default first
     # If not, a query that names no variant may be answered from any: they compute the same.
     variants_change_results: bool
+    default_tokens: tuple[int, ...] = DEFAULT_TOKENS  # what a run tunes unless it is told
     # What its users call the sizes of a key, in the order in which they write them.
     size_names: Mapping[str, str] = MappingProxyType(
         {"experts": "E", "top_k": "top-k", "hidden": "H", "ffn": "F"}

@@ -46,6 +46,7 @@ class BackwardInputs(LayerInputs):
 class ExpertsBackwardOp(ExpertsOp):
     name = EXPERTS_BACKWARD
     variants = BACKWARD_VARIANTS
+    default_tokens = (2048, 4096, 8192, 16384)
 
     def shape(self, key: Key) -> Shape:
         if key.hidden is None or key.top_k is None:

@@ -11,6 +11,9 @@ def autocast(args: tuple[Any, ...], factors: tuple[int, ...]) -> tuple[Any, ...]
 
     The last of these is a weight. Its type stays unless it is fp32, since a cast copies it.
     """
+    found = [getattr(args[index], "dtype", None) for index in factors]
+    if found[0] != torch.float32 and found.count(found[0]) == len(found):
+        return args
     tensors = [args[index] for index in factors]
     if not all(isinstance(tensor, Tensor) for tensor in tensors):
         return args  # the op will name the fault

@@ -21,7 +21,6 @@ from moetune.spec.evidence import Entry, Origin, Run, Status, Toolchain, Trial
 from moetune.spec.key import Key
 from moetune.spec.shape import (
     ACTIVATIONS,
-    BACKWARD_TOKENS,
     BACKWARD_VARIANTS,
     CLAMPED_SWIGLUS,
     DEFAULT_TOKENS,
@@ -50,7 +49,6 @@ TARGETS = ("native", "vllm", "sglang")
 
 __all__ = [
     "ACTIVATIONS",
-    "BACKWARD_TOKENS",
     "BACKWARD_VARIANTS",
     "CLAMPED_SWIGLUS",
     "DEFAULT_TOKENS",

@@ -21,7 +21,6 @@ ACTIVATIONS = (
 # have the GEMMs of gated SiLU, and take its configs.
 CLAMPED_SWIGLUS = {"swiglu_oai": 7.0, "swiglu_step": 7.0}
 DEFAULT_TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
-BACKWARD_TOKENS = (2048, 4096, 8192, 16384)
 
 MAX_EP_SIZE = 64  # more ranks than this share its rows
 

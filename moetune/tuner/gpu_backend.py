@@ -8,7 +8,8 @@ from dataclasses import replace
 from multiprocessing.connection import wait
 
 from moetune.errors import InputError, NoGpuError
-from moetune.spec import DEFAULT_TOKENS, Config, Device, Origin
+from moetune.ops import get_op
+from moetune.spec import Config, Device, Origin
 from moetune.spec.settings import usable_cores
 from moetune.targets import NATIVE, get_target
 from moetune.tuner.backend import Readiness
@@ -40,7 +41,7 @@ class GpuBackend:
     def __init__(self, request: TuneRequest, zygote: Zygote, limits: Limits | None = None) -> None:
         assert request.shape is not None
         self.target, self.shape = get_target(request.target or NATIVE), request.shape
-        self.tokens = request.tokens or DEFAULT_TOKENS
+        self.tokens = request.tokens or get_op(self.shape.op).default_tokens
         self.sampler = choose_sampler(request.sampler, self.target)
         self.routing = parse_routing(request.routing, self.shape)
         self.target.check_shape(self.shape)

@@ -27,7 +27,7 @@ class TuneRequest:
     """One shape to tune on this machine's GPU, or one recorded sweep to replay."""
 
     shape: Shape | None = None  # a sweep names its own
-    tokens: tuple[int, ...] | None = None  # default: DEFAULT_TOKENS, or the sweep's
+    tokens: tuple[int, ...] | None = None  # default: the op's, or the sweep's
     target: str | None = None  # a name, as `load_target` gives it; default: native, or the sweep's
     budget_s: float | None = None  # wall clock, start-up included
     trials: int | None = None  # distinct configs per token count
