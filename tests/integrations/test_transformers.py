@@ -54,6 +54,7 @@ def token_ids(count):
     return torch.randint(64, (1, count), generator=torch.Generator().manual_seed(1)).to(PLACE)
 
 
+@torch.no_grad()
 @pytest.mark.parametrize("name", CONFIGS)
 def test_from_pretrained_gives_eager_logits_on_its_own_weights(name, tmp_path, monkeypatch):
     eager = build(CONFIGS[name]())

@@ -179,9 +179,9 @@ def test_hopper_repeats_bit_for_bit_and_its_forward_is_that_of_inference(tokens)
     configs = layer_config(FUSED[0]), backward_config(**FUSED[1])
     first = from_kernels(inputs, grad, configs=configs)[:5]
     assert_gradients(first, from_reference(inputs, grad)[:5])
-    assert torch.equal(first[0], fused_experts(*inputs, configs[0]))
     for _ in range(20):
         assert all(map(torch.equal, from_kernels(inputs, grad, configs=configs)[:5], first))
+    assert torch.equal(first[0], fused_experts(*inputs, configs[0]))
 
 
 @pytest.mark.gpu
