@@ -82,6 +82,12 @@ def test_the_fused_epilogues_take_other_activations_and_fp16(activation):
     check(inputs, configs=configs, activation=activation)
 
 
+@pytest.mark.parametrize("tokens", [on_hopper("", 300)])
+def test_biases_on_the_tiles_that_fuse(tokens):
+    inputs = layer_inputs(tokens, 4, 2, 128, 256)
+    check(inputs, new_biases(inputs), (layer_config(FUSED[0]), backward_config(**FUSED[1])))
+
+
 @pytest.mark.parametrize("configs", [None, on_hopper("hopper", FUSED)])
 def test_weights_as_gpt_oss_holds_them(configs):
     configs = configs and (layer_config(configs[0]), backward_config(**configs[1]))

@@ -88,7 +88,8 @@ def _launch_fused(
 
 def launch_up_keeping(z: Tensor, gemm: Gemm, config: GemmConfig, device: Device) -> None:
     """The layer's up GEMM, which also writes its pre-activation into `z`."""
-    if can_fuse(config) and gemm.gated and gemm.c.shape[1] % config.width(True) == 0:
+    has_form = gemm.gated and gemm.extras.bias is None
+    if can_fuse(config) and has_form and gemm.c.shape[1] % config.width(True) == 0:
         _launch_fused(gemm, config, device, gemm.activation, z, gemm.c, None, None, None, None)
         return
     activation = Activation(gemm.activation, gemm.gated, gemm.extras.interleaved)

@@ -131,7 +131,7 @@ def fused_gemm(
                 (_consume, ((z, activated, z_grad, dots), routing, ring, notes,
                             BLOCK_M, K, OUTPUT)),
                 (produce, (operands, order, tiles, tiles_m, None, ring, notes, (),
-                           F, K, TOP_K, FORWARD, BLOCK_M, TILES_N, FORWARD)),
+                           F, K, TOP_K, FORWARD, BLOCK_M, TILES_N, FORWARD, False)),
             ],
             [4],
             [56],
