@@ -17,6 +17,7 @@ from moetune.targets.native.backward_kernels import BACKWARD_KERNELS, backward_k
 from moetune.targets.native.config import GemmConfig, parse_layer_config
 from moetune.targets.native.grouped_mm_rules import parse_gemm_config
 from moetune.targets.native.source_hash import PackageSource, short_hash, source_revision
+from moetune.targets.native.traits import Traits
 
 __all__ = ["kernel_revisions", "kernels_run", "native_revision", "source_revision"]
 
@@ -71,35 +72,35 @@ def record_same_code(revisions: Mapping[str, str | None]) -> None:
     _SAME_CODE.write_text(json.dumps(same_code, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
-def _tiled_kernels(shape: Shape, gemm: GemmConfig, inline: bool = False) -> set[str]:
+def _tiled_kernels(traits: Traits, gemm: GemmConfig, inline: bool = False) -> set[str]:
     if not gemm.specialized:
         return {"grouped_gemm"}
-    if shape.weights.code:
+    if traits.weights.code:
         return {"widening_gemm", "grouped_gemm"}  # the latter for FP4 with fp16 tokens, too
-    kernels = {"specialized_gemm_fp8" if shape.weights.scale_block else "specialized_gemm"}
-    if inline or shape.hidden % gemm.block_k or shape.ffn % gemm.block_k:
+    kernels = {"specialized_gemm_fp8" if traits.weights.scale_block else "specialized_gemm"}
+    if inline or not traits.in_whole_steps(gemm.block_k):
         kernels.add("grouped_gemm")  # which may have to stand in
     return kernels
 
 
-def _grouped_mm_kernels(shape: Shape, config: Config) -> set[str]:
+def _grouped_mm_kernels(traits: Traits, config: Config) -> set[str]:
     gemm = parse_gemm_config(config)
-    kernels = {"tile_groups", *_tiled_kernels(shape, gemm)}
+    kernels = {"tile_groups", *_tiled_kernels(traits, gemm)}
     if gemm.splits > 1:
         kernels.add("finish_splits")
     return kernels
 
 
-def _layer_kernels(shape: Shape, config: Config) -> set[str]:
+def _layer_kernels(traits: Traits, config: Config) -> set[str]:
     layer = parse_layer_config(config)
     up, down, inline = layer.up, layer.down, bool(layer.sched.inline)
-    kernels = {"direct_up"} if up.direct else _tiled_kernels(shape, up, inline)
-    kernels |= {"direct_down"} if down.direct else _tiled_kernels(shape, down, inline)
+    kernels = {"direct_up"} if up.direct else _tiled_kernels(traits, up, inline)
+    kernels |= {"direct_down"} if down.direct else _tiled_kernels(traits, down, inline)
     if up.direct and down.direct:
         return kernels
     kernels |= {"count_routes", "sort_routes"}
-    if shape.weights.fp8_activations:
-        kernels.add("quantize_whole_rows" if shape.weights.scales_rows else "quantize_rows")
+    if traits.weights.fp8_activations:
+        kernels.add("quantize_whole_rows" if traits.weights.scales_rows else "quantize_rows")
     if up.splits > 1:
         kernels.add("finish_splits")
     if down.scatter:
@@ -116,17 +117,25 @@ _KERNELS_OF_OP = {
 }
 
 
-def kernels_run(shape: Shape | None, config: Config | None) -> set[str]:
-    """The kernels that a config may run, at any token count. All of them, if that is not known."""
-    if shape is not None and config is not None and shape.op in _KERNELS_OF_OP:
+def _kernels_run(traits: Traits | None, config: Config | None) -> set[str]:
+    if traits is not None and config is not None and traits.op in _KERNELS_OF_OP:
         with suppress(IllegalConfigError):
-            return _KERNELS_OF_OP[shape.op](shape, config)
+            return _KERNELS_OF_OP[traits.op](traits, config)
     return set(KERNELS)
 
 
+def kernels_run(shape: Shape | None, config: Config | None) -> set[str]:
+    """The kernels that a config may run, at any token count. All of them, if that is not known."""
+    return _kernels_run(shape and Traits.of(shape), config)
+
+
 @lru_cache(maxsize=16384)
+def _revision(traits: Traits | None, config: Config | None) -> str:
+    revisions = kernel_revisions()
+    changed = sorted({revisions[name] for name in _kernels_run(traits, config)} - {FIRST_RELEASE})
+    return short_hash(changed) if changed else FIRST_RELEASE
+
+
 def native_revision(shape: Shape | None = None, config: Config | None = None) -> str:
     """The revision of the kernels that a config runs, or with none, of the whole installation."""
-    revisions = kernel_revisions()
-    changed = sorted({revisions[name] for name in kernels_run(shape, config)} - {FIRST_RELEASE})
-    return short_hash(changed) if changed else FIRST_RELEASE
+    return _revision(shape and Traits.of(shape), config)

@@ -38,7 +38,7 @@ ROWS = {
 
 def forget():
     revision.kernel_revisions.cache_clear()
-    native_revision.cache_clear()
+    revision._revision.cache_clear()
 
 
 def revisions():
