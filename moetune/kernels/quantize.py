@@ -36,9 +36,11 @@ def quantize(x: Tensor, form: WeightFormat, device: Device) -> tuple[Tensor, Ten
     rows, width = x.shape
     values, scales = new_quantized(rows, width, form, x)
     if form.scales_rows:
+        block = min(power_of_two(width), _ROW_BLOCK)
         launch(
-            quantize_whole_rows, rows, x, x.stride(0), values, scales,
-            K=width, BLOCK=min(power_of_two(width), _ROW_BLOCK), **checks.dependent_launch(device),
+            quantize_whole_rows, rows, x, x.stride(0), values, scales, K=width, BLOCK=block,
+            # With fewer warps to a short row, more rows are in flight.
+            num_warps=4 if block == _ROW_BLOCK else 2, **checks.dependent_launch(device),
         )  # fmt: skip
         return values, scales
     launch(

@@ -47,14 +47,14 @@ def _products(
 
 
 @triton.jit
-def _load_beside_x(pointers, live, EVICTION: tl.constexpr = None):
+def _load_beside_x(pointers, live):
     """Load [sets, rows, words], each by the thread that holds that word's values of x.
 
     Triton spreads a flat tensor over the threads in its own order, and any other as it sees fit.
     """
     pointers, live = tl.broadcast(pointers, live)
     pointers, live = pointers.permute(1, 0, 2), live.permute(1, 0, 2)
-    flat = tl.load(pointers.ravel(), live.ravel(), 0, eviction_policy=EVICTION or "")
+    flat = tl.load(pointers.ravel(), live.ravel(), 0)
     return flat.reshape(pointers.shape).permute(1, 0, 2)
 
 
@@ -72,7 +72,7 @@ def _packed_products(
     inside = live if K % BLOCK_K == 0 else live & (word < K // RUN)
     if WORDS:
         as_words = w_rows.to(tl.pointer_type(tl.int32))
-        words = _load_beside_x(as_words + word, inside, "evict_first")
+        words = _load_beside_x(as_words + word, inside)
     else:
         words = 0
         for byte in tl.static_range(4):

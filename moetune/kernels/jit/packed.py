@@ -65,13 +65,17 @@ def word_products(words, x, zero, CODE: tl.constexpr):
     """
     LIFT: tl.constexpr = 2.0**80
     nibble = tl.arange(0, 8)[None, None, None, :]
-    shift = 4 * (nibble % 4)
-    codes = words[:, :, :, None] >> 16 * (nibble // 4) & 15 << shift
+    words = words[:, :, :, None].to(tl.uint32)
     if CODE == "int4":
+        shift = 4 * (nibble % 4)
+        codes = words >> (16 * (nibble // 4)).to(tl.uint32) & 15 << shift
         lifted = x * (LIFT / (1 << shift).to(tl.float32))
         sums = tl.sum(codes.to(tl.float32, bitcast=True) * lifted, 3) * (2.0**149 / LIFT)
         return sums - (SYMMETRIC_ZERO if zero is None else zero.to(tl.float32)) * tl.sum(x, 3)
     else:
-        # One copy of the code puts its magnitude in place, and another its sign.
-        moved = codes * (0x10400000 >> shift) & (0x81C00000 - 2**32)
+        # Two codes share a mask, since the integer units are the limit. The product makes two
+        # copies of each: one puts the wanted code's magnitude in place, and the other its sign.
+        shift = 4 * (nibble % 2)
+        codes = words >> (8 * (nibble // 2 % 2)).to(tl.uint32) & 0x000F000F << shift
+        moved = codes * (0x10400000 >> shift + 16 * (nibble // 4)) & 0x81C00000
         return tl.sum(moved.to(tl.float32, bitcast=True) * (x * LIFT), 3) * (2.0**126 / LIFT)

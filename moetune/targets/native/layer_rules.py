@@ -1,5 +1,6 @@
 """The native target's rules: its default config, its legal ones and its search space."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -11,10 +12,12 @@ from moetune.targets.native.limits import (
     INLINE_ROUTES,
     SPECIALIZED_FP8,
     SPLITS,
+    WIDENING_ROWS,
     can_overlap,
     checked_layer_config,
     shortest_step,
     why_illegal_gemm,
+    widening_run,
 )
 from moetune.targets.native.space import (
     direct_space,
@@ -22,6 +25,7 @@ from moetune.targets.native.space import (
     gemm_space,
     sched_space,
     specialized_config,
+    widening_config,
 )
 from moetune.weights import BF16, BLOCK64_FP8, BLOCK_FP8, FP32, WeightFormat
 from moetune.weights.dense import SIXTEEN_BIT
@@ -67,17 +71,31 @@ def _arithmetic_share(device: Device, rows_per_group: float) -> float:
     return rows_per_group / 300
 
 
+def _tall_group(groups: int, rows: int) -> float:
+    """Under uniform routing few groups are larger, and each that is costs a second tile."""
+    return rows / groups + 2.5 * math.sqrt(rows / groups)
+
+
+def _widening_gemm(groups: int, rows: int, k: int) -> GemmConfig:
+    """Each tile of an expert widens all its weights again, so tiles are as tall as they can be."""
+    tall = _tall_group(groups, rows)
+    block_m = next((height for height in WIDENING_ROWS if height >= tall), WIDENING_ROWS[-1])
+    persistent = int(widening_run(k) > (1 if block_m >= 128 else 2) and rows > INLINE_ROUTES)
+    if block_m == 16:
+        return widening_config(block_m, 256, 2, persistent)
+    return widening_config(block_m, 128, 3 if block_m <= 96 else 2, persistent)
+
+
 def _tma_gemm(
     device: Device, groups: int, rows: int, n: int, k: int, weights: WeightFormat
 ) -> GemmConfig:
-    # Under uniform routing few groups are larger than this, and each that is costs a second tile.
-    tall = rows / groups + 2.5 * (rows / groups) ** 0.5
+    tall = _tall_group(groups, rows)
     if tall <= 32:
         tiles = min(groups, rows) * cdiv(n, 128)
         return _decode_gemm(device, 16 if tall <= 16 else 32, tiles, k, weights)
     if weights is BLOCK_FP8 and device.capability == 90:
         return SPECIALIZED_FP8
-    if weights.scaled:
+    if weights.scaled and not (weights.scales_rows and device.capability == 90):
         short = k <= _SHORT_K
         return GemmConfig(64, 128, 128, 3 if short else 4, 4, tma=1, persistent=int(short))
     if device.capability == 90:
@@ -87,8 +105,9 @@ def _tma_gemm(
         # While memory is the limit, or a tile is short, a deep ring matters more than its width.
         deep = k <= 256 or _arithmetic_share(device, rows / groups) < 0.45
         block_n = 128 if deep else 256
-        if gemm := specialized_config(device, block_m, block_n, swap=int(deep or block_m == 96)):
-            return replace(gemm, overlap=int(can_overlap(gemm, weights)))
+        swap = int(deep or block_m == 96)
+        if gemm := specialized_config(device, block_m, block_n, swap, weights=weights):
+            return replace(gemm, overlap=int(can_overlap(gemm, weights) and not weights.scaled))
     if tall <= 64:
         return GemmConfig(64, 128, 128, 4, 4, tma=1, swap=1)
     return GemmConfig(128, 128, 64, 3, 8, tma=1)
@@ -102,6 +121,8 @@ def default_gemm(
         gemm = for_narrow_blocks(default_gemm(device, groups, rows, n, k, BLOCK_FP8))
         if gemm.block_m == 64 and gemm.tma and k <= _SHORT_K:
             gemm = replace(gemm, persistent=1)
+    elif weights.code and device.capability == 90:
+        gemm = _widening_gemm(groups, rows, k)
     elif device.capability >= 90 and weights is not FP32 and not weights.code:
         gemm = _tma_gemm(device, groups, rows, n, k, weights)
     else:
@@ -126,7 +147,15 @@ def _direct_gemms(shape: Shape) -> tuple[GemmConfig, GemmConfig]:
     """Small steps, so that many programs share a multiprocessor and the last ones end together."""
     block_k = 256 if shape.ffn < 1024 else 512
     block_n = 8 if shape.top_k <= 2 else 32 if shape.ffn * shape.weights.itemsize <= 256 else 16
-    return GemmConfig(1, 4, 1024, 1, 2), GemmConfig(1, block_n, block_k, 1, 4)
+    up = GemmConfig(1, 4, 1024, 1, 2)
+    if shape.weights.code and (shape.hidden % 2048 == 0 or shape.hidden > 4096):
+        up = GemmConfig(1, 8, 2048, 1, 4)  # a step of 4-bit weights is few bytes
+    return up, GemmConfig(1, block_n, block_k, 1, 4)
+
+
+def _direct_tokens(weights: WeightFormat) -> int:
+    """Up to here the direct kernels win. With 4 bits they are limited by their arithmetic."""
+    return {"": 4, "int4": 2}.get(weights.code, 1)
 
 
 def _pins(device: Device, shape: Shape, tokens: int) -> int:
@@ -141,9 +170,11 @@ def default_config(device: Device, shape: Shape, tokens: int) -> Config:
     inline = routes <= min(INLINE_ROUTES, shape.experts * shape.ep_size)
     block, fp8 = 128 if routes > 8192 else 64, bool(shape.weights.activation_group)
     sched = SchedConfig(block, 128, int(inline), _pins(device, shape, tokens), int(fp8))
-    if device.capability >= 90 and tokens <= 4 and routes <= shape.experts:
+    if device.capability >= 90 and tokens <= _direct_tokens(shape.weights) and routes <= shape.experts:
         return LayerConfig(sched, *_direct_gemms(shape)).flat()
     up, down = (default_gemm(device, *problem) for problem in _problems(shape, tokens).values())
+    if shape.weights.code and up.specialized:  # that kernel needs a tile table
+        sched = replace(sched, inline=0)
     if shape.unordered and down.specialized and shape.local_routes(tokens) >= 64 * shape.experts:
         down = replace(down, scatter=1, overlap=0)
     return LayerConfig(sched, replace(up, overlap=0), down).flat()
@@ -169,6 +200,8 @@ def check_config(config: Config, device: Device, shape: Shape) -> None:
 def search_space(device: Device, shape: Shape, tokens: int) -> Mapping[str, Sequence[Config]]:
     routes, fp8 = tokens * shape.top_k, bool(shape.weights.activation_group)
     scheds = sched_space(routes, _pins(device, shape, tokens), int(fp8))
+    if shape.weights.code and device.capability == 90:  # that kernel needs a tile table
+        scheds = [sched for sched in scheds if not sched.inline]
     space = {"sched": [flatten("sched", sched) for sched in scheds]}
     for part, problem in _problems(shape, tokens).items():
         gemms = [default_gemm(device, *problem), *gemm_space(device, *problem)]
@@ -180,6 +213,6 @@ def search_space(device: Device, shape: Shape, tokens: int) -> Mapping[str, Sequ
             gemms = [replace(gemm, overlap=0) for gemm in gemms]
         elif _may_scatter(shape) and shape.local_routes(tokens) >= 16 * shape.experts:
             gemms += [replace(gemm, scatter=1, overlap=0, splits=1) for gemm in gemms]
-        direct = direct_space(device, part, tokens, problem[3])
+        direct = direct_space(device, part, tokens, *problem[3:])
         space[part] = [flatten(part, gemm) for gemm in dict.fromkeys([*gemms, *direct])]
     return space

@@ -26,6 +26,14 @@ def specialized_step(weights: WeightFormat) -> int:
     return 128 if weights.fp8_activations else 64
 
 
+def widening_run(k: int) -> int:
+    """The column tiles that a persistent program of the 4-bit Hopper kernel takes.
+
+    With a short K, one tile would not repay a program's start.
+    """
+    return max(1, 1536 // k)
+
+
 def can_overlap(gemm: GemmConfig, weights: WeightFormat) -> bool:
     large = gemm.block_m >= 128 and gemm.block_n == 256 and weights.scale_block is None
     return large and bool(gemm.specialized) and not (gemm.swap or gemm.scatter)
@@ -91,9 +99,9 @@ def _why_not_specialized(gemm: GemmConfig, device: Device, weights: WeightFormat
 
 
 def _why_not_widening(gemm: GemmConfig) -> str | None:
-    if (gemm.block_n, gemm.warps) not in ((128, 4), (256, 8)) or gemm.block_k not in (128, 256):
-        return "in 4 bits the specialized kernel needs 128 or 256 as block_k and block_n, 32 per warp"
-    if gemm.stages < 2 or not gemm.swap:
+    if (gemm.block_n, gemm.warps) != (128, 4) or gemm.block_k not in (128, 256):
+        return "in 4 bits the specialized kernel needs block_n 128, 4 warps and block_k 128 or 256"
+    if gemm.stages < 2 or not gemm.tma or not gemm.swap:
         return "in 4 bits the specialized kernel needs tma, swap and at least 2 stages"
     return None
 

@@ -45,11 +45,18 @@ def weights_per_thread(config: GemmConfig, device: Device) -> int:
     return config.block_n * config.block_k // (config.warps * device.warp_size)
 
 
+def widening_registers(config: GemmConfig) -> int:
+    """The limit for a thread of the 4-bit Hopper kernel: room for four, three or two programs."""
+    return 128 if config.block_m <= 32 else 168 if config.block_m == 64 else 255
+
+
 def programs_per_sm(config: GemmConfig, device: Device, weights: WeightFormat = BF16) -> int:
     by_smem = (device.smem_bytes + _SMEM_RESERVED_BYTES) // (
         smem_bytes(config, device, weights) + _SMEM_RESERVED_BYTES
     )
-    if config.specialized:
+    if config.specialized and weights.code:
+        by_registers = _REGISTER_FILE // (widening_registers(config) * config.warps * device.warp_size)
+    elif config.specialized:
         by_registers = 8 // config.warps
     else:
         registers = min(accumulator_registers(config, device) + 72, 255)

@@ -13,7 +13,10 @@ from moetune.targets.native.limits import (
     SPECIALIZED_FP8,
     SPECIALIZED_ROWS,
     SPLITS,
+    WIDENING_ROWS,
     can_overlap,
+    specialized_step,
+    widening_run,
     why_illegal_gemm,
 )
 from moetune.targets.native.resources import (
@@ -92,21 +95,41 @@ def _widening(device: Device) -> Iterator[GemmConfig]:
             yield gemm
 
 
+def widening_config(block_m: int, block_k: int, stages: int, persistent: int = 0) -> GemmConfig:
+    """Of the Hopper kernel for 4-bit weights."""
+    return GemmConfig(block_m, 128, block_k, stages, 4, 1, 1, persistent, specialized=1)
+
+
+def _widening_on_hopper(device: Device, weights: WeightFormat) -> Iterator[GemmConfig]:
+    """Programs hide each other's gaps, so a ring may not crowd out the second or the third."""
+    for sizes in product(WIDENING_ROWS, (128, 256), (2, 3, 4), (0, 1)):
+        gemm = widening_config(*sizes)
+        if programs_per_sm(gemm, device, weights) >= (3 if gemm.block_m <= 64 else 2):
+            yield gemm
+
+
 def specialized_config(
-    device: Device, block_m: int, block_n: int, swap: int, programs: int = 1
+    device: Device,
+    block_m: int,
+    block_n: int,
+    swap: int,
+    programs: int = 1,
+    weights: WeightFormat = BF16,
 ) -> GemmConfig | None:
     """The deepest ring that lets this many programs share a multiprocessor."""
+    block_k = specialized_step(weights)
     for stages in range(8, 2, -1):
-        gemm = GemmConfig(block_m, block_n, 64, stages, block_n // 32, 1, swap, 1, 1)
-        if not why_illegal_gemm(gemm, device, BF16) and programs_per_sm(gemm, device) >= programs:
+        gemm = GemmConfig(block_m, block_n, block_k, stages, block_n // 32, 1, swap, 1, 1)
+        fits = programs_per_sm(gemm, device, weights) >= programs
+        if fits and not why_illegal_gemm(gemm, device, weights):
             return gemm
     return None
 
 
-def _specialized(device: Device) -> Iterator[GemmConfig | None]:
+def _specialized(device: Device, weights: WeightFormat) -> Iterator[GemmConfig | None]:
     for block_m, (block_n, programs) in product(SPECIALIZED_ROWS, ((256, 1), (128, 1), (128, 2))):
         for swap in (0, 1) if block_m >= 128 else (1,):
-            yield specialized_config(device, block_m, block_n, swap, programs)
+            yield specialized_config(device, block_m, block_n, swap, programs, weights)
 
 
 def for_narrow_blocks(gemm: GemmConfig) -> GemmConfig:
@@ -121,6 +144,8 @@ def _gemms(device: Device, weights: WeightFormat) -> list[GemmConfig]:
     if weights is BLOCK64_FP8:
         narrow = dict.fromkeys(map(for_narrow_blocks, _gemms(device, BLOCK_FP8)))
         return [gemm for gemm in narrow if not why_illegal_gemm(gemm, device, weights)]
+    if weights.code and device.capability == 90:  # the portable kernel takes twice as long
+        return list(_widening_on_hopper(device, weights))
     if weights.code:
         return [gemm for gemm in _widening(device) if not why_illegal_gemm(gemm, device, weights)]
     found = [
@@ -128,8 +153,8 @@ def _gemms(device: Device, weights: WeightFormat) -> list[GemmConfig]:
     ]
     if device.capability == 90 and weights is BLOCK_FP8:
         found.append(SPECIALIZED_FP8)
-    if device.capability == 90 and weights in SIXTEEN_BIT:
-        found += filter(None, dict.fromkeys(_specialized(device)))
+    if device.capability == 90 and (weights in SIXTEEN_BIT or weights.scales_rows):
+        found += filter(None, dict.fromkeys(_specialized(device, weights)))
     return found + [replace(gemm, overlap=1) for gemm in found if can_overlap(gemm, weights)]
 
 
@@ -148,7 +173,8 @@ def gemm_space(
         if shortest <= gemm.block_m <= tallest
         and (gemm.block_n > 32 or few_tiles)
         and gemm.block_k <= max(power_of_two(k), 128)
-        and not (gemm.specialized and rows <= INLINE_ROUTES)
+        and not (gemm.specialized and rows <= INLINE_ROUTES and not weights.code)
+        and not (weights.code and gemm.persistent and widening_run(k) == 1)
     ]
     return whole + [split for gemm in whole for split in _splits(gemm, device, groups, rows, n, k)]
 
@@ -159,23 +185,26 @@ def _splits(
     """Where the tiles leave multiprocessors idle, the ways to split K that about fill them."""
     tiles = max(min(groups, rows), cdiv(rows, gemm.block_m)) * cdiv(n, gemm.block_n)
     # A part has few steps, so the depth of its ring matters little.
-    if gemm.persistent or gemm.stages != 4 or gemm.block_n not in (64, 128):
+    if gemm.specialized or gemm.persistent or gemm.stages != 4 or gemm.block_n not in (64, 128):
         return
     splits = [split for split in SPLITS[1:] if tiles * split <= 2 * device.sm_count]
     for split in [split for split in splits if k >= _SHORTEST_PART * split][-2:]:
         yield replace(gemm, splits=split)
 
 
-def direct_space(device: Device, part: str, tokens: int, k: int) -> list[GemmConfig]:
+def direct_space(
+    device: Device, part: str, tokens: int, k: int, weights: WeightFormat = BF16
+) -> list[GemmConfig]:
     """The direct kernel's choices for the "up" or the "down" GEMM of a layer."""
     # A down program has rows of several experts, so it needs more of them.
     sizes = ((2, 4, 8), (1024, 2048)) if part == "up" else ((8, 16, 32), (256, 512, 1024))
-    return [
-        gemm
+    most = 64 * weights.per_element
+    gemms = [
+        GemmConfig(1, block_n, block_k, 1, warps)
         for block_n, block_k, warps in product(*sizes, (2, 4, 8))
         if tokens <= _DIRECT_TOKENS and block_k <= max(power_of_two(k), sizes[1][0])
-        if 32 <= weights_per_thread(gemm := GemmConfig(1, block_n, block_k, 1, warps), device) <= 64
     ]
+    return [gemm for gemm in gemms if 32 <= weights_per_thread(gemm, device) <= most]
 
 
 def sched_space(routes: int, pin: int = 0, quantize: int = 0) -> list[SchedConfig]:

@@ -25,6 +25,9 @@ _ROUTES_PER_LAUNCH = 8192  # that a scheduler sorts in the time of a launch
 _SPLIT_LAUNCHES = 1.5  # a second kernel adds the parts, and starts while the first ends
 _OVERLAPPED_STORE = 0.5
 _SCATTERED_WRITE = 0.5  # with the combine that it saves
+# To widen a 4-bit weight on one SM, from the H100's times at small T.
+_WIDEN_NS_ON_HOPPER = 0.02
+_WIDEN_NS = 0.05
 
 
 @dataclass(frozen=True)
@@ -128,7 +131,10 @@ class _Gemm:
         # A gated GEMM of our own multiplies by the gate and the up half of its tile in turn.
         self.halves = 2 if tiles.gemms == (Gemm.UP,) and shape.gated else 1
         first_side = np.where(tiles["swap"] > 0, self.n / self.halves, self.m)
-        self.specialized = tiles["specialized"] > 0
+        self.ragged = tiles["specialized"] > 0
+        # The Hopper kernel for 4-bit weights has no producer warps.
+        self.widens = bool(shape.weights.code)
+        self.specialized = self.ragged & (not self.widens)
         self.looping = (tiles["persistent"] > 0) & ~self.specialized
         self.wide = (first_side >= 64) & (device.capability // 10 in (9, 10))
 
@@ -186,7 +192,7 @@ class _Gemm:
         warps, specialized = tiles["warps"], self.specialized
         real_m = self.rows / self.row_tiles
         # The specialized kernel pads rows to the next multiple of 32, not to the whole tile.
-        m = np.where(specialized, np.minimum(self.m, np.maximum(real_m + 16, 32)), self.m)
+        m = np.where(self.ragged, np.minimum(self.m, np.maximum(real_m + 16, 32)), self.m)
         kib_per_row = k * self.operand_bytes / 1024
         issue = np.where(tiles["tma"] > 0, c.tma_issue, 1)
         scale = 1 + np.where(self.wide, c.wide_mma_excess, c.narrow_mma_excess)
@@ -197,6 +203,8 @@ class _Gemm:
         operand_rows = np.where(self.wide, m + n, 2 * np.sqrt(m * n * warps))
         issue_ns = c.operand_ns_per_kib * kib_per_row * operand_rows
         issue_ns = issue_ns + c.step_ns_per_warp * warps * issue
+        if self.widens:
+            issue_ns = issue_ns + n * k * np.where(self.ragged, _WIDEN_NS_ON_HOPPER, _WIDEN_NS)
         step_ns = _soft_max(c.sm_sharpness, mma_ns, load_ns, issue_ns) * slowdown
         step_ns *= np.where(specialized, c.specialized_step, 1)
         step_ns *= np.where(self.looping & self.gathers, c.persistent_gather, 1)
