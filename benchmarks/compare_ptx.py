@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from importlib import import_module
+from importlib import import_module, util
 from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
@@ -49,6 +49,8 @@ PERSISTENT = gemm(64, 256, 128, 2, 8, tma=1, persistent=1)
 WIDE = specialized(160, 256, 64, 4, 8)
 DEEP = specialized(64, 128, 64, 8, 4, swap=1)
 WIDE_FP8 = specialized(128, 256, 128, 4, 8)
+WIDENING = gemm(16, 128, 256, 2, 4, tma=1, swap=1, specialized=1)
+WIDENING_RUNS = specialized(96, 128, 128, 3, 4, swap=1)
 SCATTER = {"scatter": 1}
 
 # FP8 or not, the activation, tokens, and the configs of the scheduler and the two GEMMs.
@@ -109,7 +111,11 @@ def call_other_formats():
     from moetune.kernels.layer import fused_experts
     from moetune.weights import weight_format
 
-    for name, (tokens, tile) in product(OTHER_FORMATS, [(1, DIRECT), (16, DECODE)]):
+    launches = list(product(OTHER_FORMATS, [(1, DIRECT), (16, DECODE)]))
+    if util.find_spec("moetune.kernels.jit.widening"):
+        launches += [(OTHER_FORMATS[0], (2048, specialized(160, 256, 128, 4, 8)))]
+        launches += product(OTHER_FORMATS[1:], [(16, WIDENING), (2048, WIDENING_RUNS)])
+    for name, (tokens, tile) in launches:
         weights, tensors, options = weight_format(name), [], {}
         for side, (n, k) in (("up", (2 * FFN, HIDDEN)), ("down", (HIDDEN, FFN))):
             tensors.append(empty(EXPERTS, n, k // weights.per_element, dtype=weights.storage_dtype))
@@ -209,7 +215,8 @@ def dump(folder):
     """Write the code of the `moetune` that is first on the path, and its revisions."""
     counts = Counter()
     for binary, is_other in compile_for_an_h100():
-        fp8_consumers = binary.name == "specialized_gemm" and "e4m3" in binary.asm["ptx"]
+        is_fp8 = binary.name == "specialized_gemm" and "e4m3" in binary.asm["ptx"]
+        fp8_consumers = is_fp8 and not is_other  # per-row FP8 has the 16-bit consumer
         kernel = binary.name + "_fp8" * fp8_consumers
         counts[kernel] += 1
         stem = f"{kernel}.{counts[kernel]}.{'other' if is_other else 'usual'}"

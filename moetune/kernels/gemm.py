@@ -1,29 +1,27 @@
 """Launches one grouped GEMM, on the kernel and the load path that its config and tensors allow."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moetune.kernels import checks
+from moetune.kernels.addressing import as_stored, describable
 from moetune.kernels.jit.gemm import grouped_gemm
 from moetune.kernels.jit.rows import finish_splits
 from moetune.kernels.launcher import launch
 from moetune.kernels.projection import NO_EXTRAS, Extras
-from moetune.kernels.quantize import FP8
 from moetune.kernels.schedule import Routes, max_tiles
-from moetune.kernels.triton_api import INTERPRETED, can_build_hopper, hopper_kernel, widening_kernel
+from moetune.kernels.triton_api import INTERPRETED, hopper_kernel, widening_kernel
 from moetune.spec import Device
 from moetune.spec.sizes import cdiv
 from moetune.targets.native.config import GemmConfig
-from moetune.targets.native.resources import programs_per_sm
+from moetune.targets.native.limits import widening_run
+from moetune.targets.native.resources import programs_per_sm, widening_registers
 from moetune.weights import WeightFormat
 
 _FINISH_BLOCK = 512
-_PACKED = torch.uint8  # the type of 4-bit weights
-_PACKED_STEP = 32  # 16 bytes of them
-_HOPPER_STEP = 64  # along K, in 16-bit values
 
 
 class Gemm(NamedTuple):
@@ -46,14 +44,7 @@ class Gemm(NamedTuple):
     destinations: Tensor | None = None  # each row's token and weight; c is then the zeroed output
     span: int | None = None  # in a scatter: column tiles to finish for all experts at a time
     zeroes: bool = False  # whether to zero the rows of c that no tile has
-    extras: Extras = NO_EXTRAS  # of b; only the portable kernel takes them
-
-
-def _describable(tensor: Tensor) -> bool:
-    """Whether a tensor descriptor can address it."""
-    *outer, inner = tensor.stride()
-    step = 16 // tensor.element_size()
-    return inner == 1 and tensor.data_ptr() % 16 == 0 and all(s and s % step == 0 for s in outer)
+    extras: Extras = NO_EXTRAS  # of b
 
 
 def _describe_weights(gemm: Gemm, config: GemmConfig) -> TensorDescriptor | None:
@@ -65,68 +56,23 @@ def _describe_weights(gemm: Gemm, config: GemmConfig) -> TensorDescriptor | None
         return None
     else:
         b, block = b.transpose(1, 2), [1, config.block_k, config.block_n]
-    return TensorDescriptor(b, b.shape, b.stride(), block) if _describable(b) else None
+    return TensorDescriptor(b, b.shape, b.stride(), block) if describable(b) else None
 
 
-def _as_stored(b: Tensor) -> Tensor:
-    return b if b.stride(2) == 1 else b.transpose(1, 2)
-
-
-def _hopper_reads(b: Tensor, output_dtype: torch.dtype, gathers: bool) -> bool:
-    """What the Hopper kernel asks of any GEMM's weights and output."""
-    stored = _as_stored(b)
-    return (
-        output_dtype in checks.SIXTEEN_BIT_FLOATS
-        and _describable(stored)
-        and stored.stride(0) % stored.stride(1) == 0
-        # Stored along N, a step past the end would read the next expert's weights.
-        and (stored is b or (b.element_size() > 1 and b.shape[2] % _HOPPER_STEP == 0 and not gathers))
-        and can_build_hopper()
-    )
-
-
-def hopper_takes(weights: WeightFormat, extras: Extras, dtype: torch.dtype) -> bool:
-    """Whether a Hopper kernel has what these weights come with, for tokens of this type."""
-    if weights.code:
-        return weights.code == "int4" or dtype == torch.bfloat16
-    return not extras.interleaved and (extras.bias is None or weights.scale_block is None)
-
-
-def hopper_serves(a: Tensor, b: Tensor) -> bool:
-    """Whether the Hopper kernel can run a bare GEMM on these tensors."""
-    return _describable(a) and _hopper_reads(b, a.dtype, gathers=False)
-
-
-def hopper_serves_up(hidden: Tensor, w_up: Tensor) -> bool:
-    # FP8 rows are a dense copy. Triton learns the alignment of others only from a stride that 16
-    # divides, and their steps have no mask.
-    if w_up.dtype == FP8:
-        gatherable = hidden.shape[1] % (2 * _HOPPER_STEP) == 0
-    else:
-        step = _PACKED_STEP if w_up.dtype == _PACKED else _HOPPER_STEP
-        aligned = _describable(hidden) and hidden.stride(0) % 16 == 0
-        gatherable = aligned and hidden.shape[1] % step == 0
-    return gatherable and _hopper_reads(w_up, hidden.dtype, gathers=True)
-
-
-def hopper_serves_down(hidden: Tensor, w_down: Tensor, scatters: bool) -> bool:
-    _, width, ffn = w_down.shape
-    # It loads rows, and a scatter adds to them, in pieces of 16 bytes.
-    aligned = ffn * w_down.element_size() % 16 == 0 and not (scatters and width % 8)
-    return aligned and _hopper_reads(w_down, hidden.dtype, gathers=False)
+def _describe_all_rows(describe: Any, stored: Tensor, block: list[int]) -> tuple[Any, int]:
+    """All experts' rows as one matrix, and how many rows lie from one expert to the next."""
+    experts, rows, columns = stored.shape
+    stride_e, stride_row, _ = stored.stride()
+    expert_rows = stride_e // stride_row
+    shape = [(experts - 1) * expert_rows + rows, columns]
+    return describe(stored, shape, [stride_row, 1], block), expert_rows
 
 
 def _launch_specialized(gemm: Gemm, config: GemmConfig, device: Device, programs: int) -> None:
-    a, b = gemm.a, _as_stored(gemm.b)
+    a, b = gemm.a, as_stored(gemm.b)
     kernel, describe, unit = hopper_kernel(b.element_size())
-    experts, rows, columns = b.shape
-    stride_e, stride_row, _ = b.stride()
-    expert_rows = stride_e // stride_row
     n, k = config.block_n, config.block_k
-    weights = describe(
-        b, [(experts - 1) * expert_rows + rows, columns], [stride_row, 1],
-        [n // 2, k] if b is gemm.b else [k, n],
-    )  # fmt: skip
+    weights, expert_rows = _describe_all_rows(describe, b, [n // 2, k] if b is gemm.b else [k, n])
     if not gemm.top_k:
         a = describe(a, a.shape, a.stride(), [unit, k])
     launch(
@@ -147,30 +93,22 @@ def _launch_specialized(gemm: Gemm, config: GemmConfig, device: Device, programs
     )  # fmt: skip
 
 
-RUN_STEPS = 1024
-
-
 def _launch_widening(gemm: Gemm, config: GemmConfig, device: Device, tiles_m: int) -> None:
     a, words = gemm.a, gemm.b.view(torch.int32)
     kernel, describe = widening_kernel(config.block_k // 2)
-    experts, rows, columns = words.shape
-    stride_e, stride_row, _ = words.stride()
-    expert_rows = stride_e // stride_row
-    weights = describe(
-        words, [(experts - 1) * expert_rows + rows, columns], [stride_row, 1],
-        [config.block_n // 2, config.block_k // 8],
-    )  # fmt: skip
+    block = [config.block_n // 2, config.block_k // 8]
+    weights, expert_rows = _describe_all_rows(describe, words, block)
     width, depth = gemm.c.shape[1], a.shape[1]
-    run = max(1, RUN_STEPS // depth) if config.persistent else 1
+    run = widening_run(depth) if config.persistent else 1
     launch(
         kernel, tiles_m * cdiv(width, run * config.width(gemm.gated)),
-        a, weights if config.tma else words, gemm.c, gemm.b_scale, *gemm.extras.tensors, gemm.destinations,
+        a, weights, gemm.c, gemm.b_scale, *gemm.extras.tensors, gemm.destinations,
         gemm.span and cdiv(gemm.span, run), gemm.tiles, gemm.order, a.stride(0), expert_rows,
         N=width, K=depth, TOP_K=gemm.top_k,
         ACTIVATION=gemm.activation, GATED=gemm.gated, EVICTION=gemm.eviction,
-        BLOCK_M=config.block_m, BLOCK_K=config.block_k, STRIDE_B=0 if config.tma else stride_row, STAGES=config.stages, RUN=run, num_warps=config.warps,
-        maxnreg=128 if config.block_m <= 32 else 168 if config.block_m == 64 and config.warps == 4 else 255,
-        **gemm.extras.constants(gemm.weights), **checks.dependent_launch(device),
+        BLOCK_M=config.block_m, BLOCK_K=config.block_k, STAGES=config.stages, RUN=run,
+        **gemm.extras.constants(gemm.weights), num_warps=config.warps,
+        maxnreg=widening_registers(config), **checks.dependent_launch(device),
     )  # fmt: skip
 
 
@@ -198,7 +136,7 @@ def launch_gemm(gemm: Gemm, config: GemmConfig, device: Device) -> None:
     use_tma = config.tma and (device.capability >= 90 or INTERPRETED)
     b_described = _describe_weights(gemm, config) if use_tma else None
     a_described = None
-    if use_tma and not gemm.top_k and _describable(a):
+    if use_tma and not gemm.top_k and describable(a):
         a_described = TensorDescriptor(a, a.shape, a.stride(), [config.block_m, config.block_k])
     schedule = (
         (None, None, *tiles.arguments)

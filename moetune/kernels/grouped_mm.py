@@ -6,7 +6,8 @@ from torch import Tensor
 
 from moetune.errors import InputError
 from moetune.kernels import checks
-from moetune.kernels.gemm import Gemm, hopper_serves, launch_whole
+from moetune.kernels.addressing import hopper_serves
+from moetune.kernels.gemm import Gemm, launch_whole
 from moetune.kernels.jit.schedule import tile_groups
 from moetune.kernels.launcher import launch
 from moetune.kernels.plan import runnable

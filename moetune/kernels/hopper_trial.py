@@ -1,4 +1,4 @@
-"""Compiles each form of the Hopper kernel, to learn whether an untested Triton can. Needs no GPU.
+"""Compiles each form of the Hopper kernels, to learn whether an untested Triton can. Needs no GPU.
 
 Run as a program, it exits 0, or prints the cause and exits 1. Triton caches what it builds.
 """
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from moetune.kernels.launcher import FLOAT_OPTIONS
-from moetune.kernels.triton_api import HOPPER, OfflineDriver, hopper_kernel
+from moetune.kernels.triton_api import HOPPER, OfflineDriver, hopper_kernel, widening_kernel
 
 _SIZE = 512  # of every dimension
 _BLOCK_N = 256
@@ -42,6 +42,19 @@ def _compile(dtype: torch.dtype, **form: Any) -> None:
     kernel.warmup(grid=(1,), **arguments | FLOAT_OPTIONS | form)
 
 
+def _compile_widening() -> None:
+    kernel, describe = widening_kernel(_STEP_BYTES)
+    words, block = _empty(torch.int32), [64, _STEP_BYTES // 4]
+    arguments = dict.fromkeys(kernel.arg_names)
+    arguments |= dict.fromkeys(("a", "c", "b_scale", "b_bias"), _empty(torch.bfloat16))
+    arguments |= dict.fromkeys(("tiles", "order"), words)
+    arguments |= dict.fromkeys(("stride_a", "expert_rows", "N", "K"), _SIZE)
+    arguments |= {"b": describe(words, [_SIZE, _SIZE], [_SIZE, 1], block), "PDL": True}
+    arguments |= {"TOP_K": 2, "ACTIVATION": "silu", "GATED": True, "EVICTION": ""}
+    arguments |= {"CODE": "int4", "GROUP": 32, "BLOCK_M": 96, "BLOCK_K": 2 * _STEP_BYTES}
+    kernel.warmup(grid=(1,), **arguments | FLOAT_OPTIONS | {"STAGES": 2, "RUN": 2})
+
+
 def compile_every_form() -> None:
     OfflineDriver(HOPPER).activate()
     up = {"TOP_K": 2, "ACTIVATION": "silu", "GATED": True}
@@ -51,6 +64,9 @@ def compile_every_form() -> None:
     scales = dict.fromkeys(("a_scale", "b_scale"), _empty(torch.float32))
     _compile(fp8, **up, **scales, c=_empty(fp8), c_scale=_empty(torch.float32), num_warps=4)
     _compile(fp8, **scales, destinations=_empty(torch.int32), span=2, num_warps=4)
+    by_row = dict.fromkeys(("a_scale", "b_factor"), _empty(torch.float32))
+    _compile(fp8, **up, **by_row, FACTORS=1, BLOCK_M=32, SWAP=True)
+    _compile_widening()
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from moetune.kernels import checks
+from moetune.kernels.addressing import hopper_serves_down, hopper_serves_up, hopper_takes
 from moetune.kernels.call import LayerCall, checked_call
-from moetune.kernels.gemm import hopper_serves_down, hopper_serves_up, hopper_takes
 from moetune.kernels.layer_steps import run_plan
 from moetune.kernels.plan import Batch, LayerPlan, LayerProblem, Step, plan_layer
 from moetune.spec import Config

@@ -21,6 +21,7 @@ from tests.kernels.offline import call_layer, compiling_for, empty
 INSTRUCTIONS = ("mma.sync", "wgmma", "tcgen05", "v_mfma", "cp.async.bulk.tensor", "setmaxnreg")
 DIRECT = GemmConfig(1, 8, 512, 1, 2)
 SPLIT = GemmConfig(16, 64, 128, 2, 4, splits=4)
+KIMI_K2 = Shape(384, 8, 7168, 256, "int4_g32")
 SCATTER = GemmConfig(16, 64, 128, 2, 4, scatter=1)
 
 
@@ -60,7 +61,10 @@ def build_other_formats(device):
         shape = Shape(32, 4, 2880, 2880, dtype)
         config = rules.default_config(device, shape, tokens)
         call_layer(shape, tokens, config, extras=True, activation="swiglu_oai")
-    if device.capability == 90:  # the Hopper kernel has no biases, but it has the activation
+    if device.capability == 90:
+        # One step, a K that ends within a block, and a short K in runs of tiles.
+        for shape, tokens in ((Shape(32, 4, 256, 736, "mxfp4"), 8), (KIMI_K2, 4096)):
+            call_layer(shape, tokens, rules.default_config(device, shape, tokens))
         shape = Shape(128, 8, 2048, 768)
         call_layer(shape, 64, rules.default_config(device, shape, 4096), activation="swiglu_step")
 

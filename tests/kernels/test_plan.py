@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moetune.errors import IllegalConfigError
-from moetune.kernels import gemm
+from moetune.kernels import addressing
 from moetune.kernels.layer import fused_experts
 from moetune.kernels.plan import Batch, LayerProblem, Step, plan_layer
 from moetune.spec.devices import find_device
@@ -61,10 +61,13 @@ def test_an_illegal_config_has_no_plan():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_the_hopper_kernel_gets_no_fp32_tokens_beside_fp8_weights(dtype, monkeypatch):
-    monkeypatch.setattr(gemm, "can_build_hopper", lambda: True)
+    monkeypatch.setattr(addressing, "can_build_hopper", lambda: True)
     hidden = torch.empty(8, 256, dtype=dtype)
     weights = torch.empty(2, 256, 256, dtype=torch.float8_e4m3fn)
-    served = gemm.hopper_serves_up(hidden, weights), gemm.hopper_serves_down(hidden, weights, True)
+    served = (
+        addressing.hopper_serves_up(hidden, weights),
+        addressing.hopper_serves_down(hidden, weights, True),
+    )
     assert served == (dtype != torch.float32,) * 2
 
 

@@ -169,7 +169,7 @@ def test_what_a_format_cannot_do_is_refused():
     layer = QuantizedLayer("int4_g128_zeros", 3, 3, 2, 128, 128)
     with pytest.raises(IllegalConfigError, match="block_k of 128 or more"):
         layer.run(layer_config("pointer"))
-    with pytest.raises(IllegalConfigError, match=r"has no int4_g128|needs a Hopper GPU"):
+    with pytest.raises(IllegalConfigError, match=r"needs block_n 128|needs a Hopper GPU"):
         layer.run(config("persistent") | {"up_specialized": 1})
     layer.hidden = layer.hidden.float()
     with pytest.raises(InputError, match=r"hidden must be torch\.bfloat16 or torch\.float16"):

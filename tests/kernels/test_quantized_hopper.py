@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HOPPER, reason="needs a Ho
 WIDENING = {
     "short": GemmConfig(16, 128, 256, 2, 4, tma=1, swap=1, specialized=1),
     "ragged": GemmConfig(96, 128, 128, 3, 4, tma=1, swap=1, persistent=1, specialized=1),
-    "large": GemmConfig(160, 256, 128, 3, 8, tma=1, swap=1, specialized=1),
+    "large": GemmConfig(160, 128, 128, 2, 4, tma=1, swap=1, specialized=1),
 }
 UNWIDENED = {
     "short": GemmConfig(32, 128, 128, 8, 4, tma=1, swap=1, persistent=1, specialized=1),

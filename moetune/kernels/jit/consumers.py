@@ -112,5 +112,6 @@ def consume(
             if _units(tile, BLOCK_M) == size:
                 tile, stage, phase = _consume_run(
                     c, destinations, (a_scale, order, b_factor, b_bias), tile, ring, notes,
-                    stage, phase, size * UNIT, K, TOP_K, FACTORS, OUTPUT, BLOCK_M, SWAP, K_MAJOR, OVERLAP,
+                    stage, phase, size * UNIT, K, TOP_K, FACTORS, OUTPUT,
+                    BLOCK_M, SWAP, K_MAJOR, OVERLAP,
                 )  # fmt: skip

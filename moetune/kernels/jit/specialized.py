@@ -30,7 +30,10 @@ def specialized_gemm(
     K_MAJOR: gl.constexpr, SWAP: gl.constexpr, OVERLAP: gl.constexpr,
     FACTORS: gl.constexpr, ZEROES: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
-    """As `grouped_gemm`. b describes the stored rows of all experts, `expert_rows` apart."""
+    """As `grouped_gemm`. b describes the stored rows of all experts, `expert_rows` apart.
+
+    With `b_scale` it is block FP8, which takes no `b_factor` or `b_bias`.
+    """
     WIDTH: gl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     TILES_N: gl.constexpr = (N + WIDTH - 1) // WIDTH
     BLOCK_K: gl.constexpr = 8 * ROW_BYTES // b.dtype.primitive_bitwidth
@@ -83,8 +86,9 @@ def specialized_gemm(
         else:
             gl.warp_specialize(
                 [
-                    (consume, (c, destinations, a_scale, order if HAS_TERMS else None, b_factor, b_bias, ring, notes,
-                               K, TOP_K, FACTORS, OUTPUT, BLOCK_M, SWAP, K_MAJOR, OVERLAP)),
+                    (consume, (c, destinations, a_scale, order if HAS_TERMS else None,
+                               b_factor, b_bias, ring, notes, K, TOP_K, FACTORS, OUTPUT,
+                               BLOCK_M, SWAP, K_MAJOR, OVERLAP)),
                     (produce, (operands, order, tiles, tiles_m, span, ring, notes, (),
                                N, K, TOP_K, GATED, BLOCK_M, TILES_N, K_MAJOR, HAS_TERMS)),
                 ],

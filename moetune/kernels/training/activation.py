@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from moetune.kernels import checks
-from moetune.kernels.gemm import Gemm, _as_stored, launch_gemm, launch_whole
+from moetune.kernels.addressing import as_stored
+from moetune.kernels.gemm import Gemm, launch_gemm, launch_whole
 from moetune.kernels.jit.training.activation_rows import activate_rows, activation_gradient
 from moetune.kernels.launcher import launch
 from moetune.kernels.schedule import max_tiles
@@ -68,7 +69,7 @@ def _launch_fused(
 ) -> None:
     from moetune.kernels.jit.training.fused_gemm import fused_gemm
 
-    b, (rows, ffn) = _as_stored(gemm.b), (len(z), z.shape[1] // 2)
+    b, (rows, ffn) = as_stored(gemm.b), (len(z), z.shape[1] // 2)
     experts, stored_rows, columns = b.shape
     expert_rows = b.stride(0) // b.stride(1)
     n, k = config.block_n, config.block_k

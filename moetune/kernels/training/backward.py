@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from moetune.kernels import checks
+from moetune.kernels.addressing import describable, hopper_reads
 from moetune.kernels.call import LayerCall
-from moetune.kernels.gemm import Gemm, _describable, _hopper_reads, launch_gemm
+from moetune.kernels.gemm import Gemm, launch_gemm
 from moetune.kernels.permute import combine
 from moetune.kernels.plan import runnable
 from moetune.kernels.schedule import Tilings, new_tiling, sort_routes
@@ -68,7 +69,7 @@ def backward(call: LayerCall, grad: Tensor, z: Tensor, into: Gradients, config: 
 
 
 def _runnable(config: GemmConfig, call: LayerCall, rows_fit: bool, b: Tensor) -> GemmConfig:
-    serves = bool(config.specialized) and rows_fit and _hopper_reads(b, b.dtype, gathers=False)
+    serves = bool(config.specialized) and rows_fit and hopper_reads(b, b.dtype, gathers=False)
     return runnable(config, call.weights, serves)
 
 
@@ -81,7 +82,7 @@ class _Backward:
         ids, experts = call.routes.ids, call.routes.experts
         self.count, self.top_k = ids.numel(), ids.shape[1]
         # The Hopper kernel's gathered steps have no mask, and its other rows are 16-byte pieces.
-        gatherable = _describable(grad) and grad.shape[1] % config.dact.block_k == 0
+        gatherable = describable(grad) and grad.shape[1] % config.dact.block_k == 0
         self.dact = _runnable(config.dact, call, gatherable, call.w_down.mT)
         self.dx = _runnable(config.dx, call, call.w_up.shape[1] % 8 == 0, call.w_up.mT)
         self.position = ids.new_empty(self.count, dtype=torch.int32)

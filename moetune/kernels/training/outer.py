@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moetune.errors import IllegalConfigError, InputError
 from moetune.kernels import checks
-from moetune.kernels.gemm import _describable
+from moetune.kernels.addressing import describable
 from moetune.kernels.jit.training.outer import grouped_outer
 from moetune.kernels.jit.training.sums import group_offsets
 from moetune.kernels.launcher import launch
@@ -30,7 +30,7 @@ class Outer(NamedTuple):
     top_k: int = 0
 
 
-def _as_stored(c: Tensor) -> Tensor:
+def as_stored(c: Tensor) -> Tensor:
     return c if c.stride(2) == 1 else c.mT
 
 
@@ -38,7 +38,7 @@ def _hopper_serves(outer: Outer) -> bool:
     a, b, c = outer[:3]
     return (
         a.dtype in checks.SIXTEEN_BIT_FLOATS
-        and all(map(_describable, (a, b, _as_stored(c))))
+        and all(map(describable, (a, b, as_stored(c))))
         # Triton learns the alignment of gathered rows only from a stride that 16 divides.
         and a.stride(0) % 16 == 0
         and a.shape[1] % 16 == 0
@@ -51,7 +51,7 @@ def _launch_specialized(outer: Outer, config: OuterConfig, device: Device, tiles
 
     a, b, c = outer[:3]
     (rows, width), step = b.shape, b.stride(0)
-    stored, block = _as_stored(c), [config.block_m, config.block_n // 2]
+    stored, block = as_stored(c), [config.block_m, config.block_n // 2]
     launch(
         specialized_outer, min(tiles, device.sm_count),
         a,

@@ -170,7 +170,11 @@ def default_config(device: Device, shape: Shape, tokens: int) -> Config:
     inline = routes <= min(INLINE_ROUTES, shape.experts * shape.ep_size)
     block, fp8 = 128 if routes > 8192 else 64, bool(shape.weights.activation_group)
     sched = SchedConfig(block, 128, int(inline), _pins(device, shape, tokens), int(fp8))
-    if device.capability >= 90 and tokens <= _direct_tokens(shape.weights) and routes <= shape.experts:
+    if (
+        device.capability >= 90
+        and tokens <= _direct_tokens(shape.weights)
+        and routes <= shape.experts
+    ):
         return LayerConfig(sched, *_direct_gemms(shape)).flat()
     up, down = (default_gemm(device, *problem) for problem in _problems(shape, tokens).values())
     if shape.weights.code and up.specialized:  # that kernel needs a tile table

@@ -55,7 +55,9 @@ def programs_per_sm(config: GemmConfig, device: Device, weights: WeightFormat = 
         smem_bytes(config, device, weights) + _SMEM_RESERVED_BYTES
     )
     if config.specialized and weights.code:
-        by_registers = _REGISTER_FILE // (widening_registers(config) * config.warps * device.warp_size)
+        by_registers = _REGISTER_FILE // (
+            widening_registers(config) * config.warps * device.warp_size
+        )
     elif config.specialized:
         by_registers = 8 // config.warps
     else:

@@ -16,8 +16,8 @@ from moetune.targets.native.limits import (
     WIDENING_ROWS,
     can_overlap,
     specialized_step,
-    widening_run,
     why_illegal_gemm,
+    widening_run,
 )
 from moetune.targets.native.resources import (
     accumulator_registers,
