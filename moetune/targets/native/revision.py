@@ -126,7 +126,7 @@ def _kernels_run(traits: Traits | None, config: Config | None) -> set[str]:
 
 def kernels_run(shape: Shape | None, config: Config | None) -> set[str]:
     """The kernels that a config may run, at any token count. All of them, if that is not known."""
-    return _kernels_run(shape and Traits.of(shape), config)
+    return _kernels_run(None if shape is None else Traits.of(shape), config)
 
 
 @lru_cache(maxsize=16384)
@@ -138,4 +138,4 @@ def _revision(traits: Traits | None, config: Config | None) -> str:
 
 def native_revision(shape: Shape | None = None, config: Config | None = None) -> str:
     """The revision of the kernels that a config runs, or with none, of the whole installation."""
-    return _revision(shape and Traits.of(shape), config)
+    return _revision(None if shape is None else Traits.of(shape), config)
