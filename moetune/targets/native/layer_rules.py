@@ -148,8 +148,10 @@ def _direct_gemms(shape: Shape) -> tuple[GemmConfig, GemmConfig]:
     block_k = 256 if shape.ffn < 1024 else 512
     block_n = 8 if shape.top_k <= 2 else 32 if shape.ffn * shape.weights.itemsize <= 256 else 16
     up = GemmConfig(1, 4, 1024, 1, 2)
-    if shape.weights.code and (shape.hidden % 2048 == 0 or shape.hidden > 4096):
-        up = GemmConfig(1, 8, 2048, 1, 4)  # a step of 4-bit weights is few bytes
+    if shape.weights.code:  # the same steps would be a quarter of the bytes
+        long = shape.hidden % 2048 == 0 or shape.hidden > 4096
+        up = GemmConfig(1, 8, 2048, 1, 4) if long else GemmConfig(1, 8, 1024, 1, 2)
+        block_n = 32 if block_k == 512 else block_n
     return up, GemmConfig(1, block_n, block_k, 1, 4)
 
 
