@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from moetune.spec import Entry
 from moetune.targets.engine.table import EngineTable
-from moetune.targets.engine.table_name import DTYPE_WORDS
+from moetune.weights import BUILT_IN
 
 if TYPE_CHECKING:
     from moetune.targets.engine.table_files import EngineTableFiles
@@ -57,7 +57,8 @@ class EngineExport:
         if not self.rival_kernels:
             return self.table_warnings
         unread = unread_table(self.engine, self.rival_kernels)
-        if all(row.key.dtype in DTYPE_WORDS for file in self.files for row in file.results):
+        native = {weights.name for weights in BUILT_IN}
+        if all(row.key.dtype in native for file in self.files for row in file.results):
             unread += ". MOETUNE_PLUGIN=kernels runs moetune's own kernels instead"
         return unread, *self.table_warnings
 
