@@ -130,7 +130,13 @@ def test_export_says_where_the_kernel_is_not_the_default(cli, out, engine, dtype
     assert report["triton_is_default"] == (rival is None)
     assert advice in " ".join(report["warnings"])
     unread = ENGINES[engine].table_files.why_unread(DEVICE, shape)
-    assert unread is None if rival is None else rival in unread and unread in report["warnings"]
+    if rival is None:
+        assert unread is None
+        return
+    plugin = (
+        "" if "int8" in dtype else ". MOETUNE_PLUGIN=kernels runs moetune's own kernels instead"
+    )
+    assert rival in unread and unread + plugin in report["warnings"]
 
 
 def test_tune_says_so_too(cli):
