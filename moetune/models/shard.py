@@ -41,6 +41,8 @@ def shard(
         )
     if layer.dtype not in dtypes() and model.has_dtype(layer.dtype or ""):
         layer = replace(layer, refusal=str(unsupported(model.location, model.quantization)))
+    if given.ffn is None:
+        layer = sharding.padded(layer, model)
     layer = _as_loaded(layer, model, target)
     left_open = [name for name in model.ASSUMABLE if getattr(given, name) is None]
     layer = layer.noting(*model.assumptions(left_open), *sharding.notes(model, deployment, fused))

@@ -33,6 +33,10 @@ class Sharding:
     def rank_width(self, model: "Model", split: "Split") -> int:
         return divide(model.ffn, split.tp, "the expert width")
 
+    def padded(self, layer: "PartialShape", model: "Model") -> "PartialShape":
+        """A rank's layer, once the server has widened it to suit its format."""
+        return layer
+
     def rank_dtype(self, layer: "PartialShape", model: "Model | None") -> str | None:
         """The layer's format once a rank has loaded its share."""
         return layer.dtype

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from moetune.bench.seeded_model import GPT_OSS_20B
 from moetune.cli.shape import ShapeFlags
 from tests.models.test_plan import BASE, FP8, SHARED, files
 
@@ -123,6 +124,17 @@ def test_another_dtype_than_the_checkpoints_gets_a_note(layer):
 def test_vllm_pads_a_narrow_share_of_kimi_k3(layer):
     config = STATED | {"model_type": "kimi_k3"}
     assert [layer(config, target, tp=4).ffn for target in ("vllm", "sglang")] == [256, 192]
+
+
+@pytest.mark.parametrize(
+    ("tp", "ffn", "sglang"), [(1, 2880, None), (2, 1440, 1472), (4, 736, 768), (8, 384, None)]
+)
+def test_gpt_oss_is_split_by_whole_groups_of_scales(layer, tp, ffn, sglang):
+    found = layer(GPT_OSS_20B, tp=tp)
+    notes = " ".join(found.notes)
+    assert found.ffn == ffn
+    assert f"--ffn {sglang} for SGLang" in notes if sglang else "for SGLang" not in notes
+    assert layer(GPT_OSS_20B, tp=tp, dtype="bf16").ffn == 2880 // tp
 
 
 def test_experts_that_the_ranks_do_not_divide_are_two_layers(cli, model):
