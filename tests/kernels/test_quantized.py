@@ -14,6 +14,7 @@ from tests.kernels.cases import (
     DEVICE,
     GPU,
     HALF,
+    HOPPER,
     among_nans,
     layer_config,
     randn,
@@ -110,6 +111,15 @@ def test_transposed_weights_and_scales_and_an_empty_batch(dtype):
         one.values, one.scale = (x.mT.contiguous().mT for x in (one.values, one.scale))
     layer.check(config("tma-swap"))
     assert QuantizedLayer(dtype, 0, 3, 2, 64, 64).run(config("pointer")).shape == (0, 64)
+
+
+@pytest.mark.skipif(GPU and not HOPPER, reason="the config is legal only on Hopper")
+@pytest.mark.parametrize("dtype", ["int4_g32", "int4_g128_zeros", "nvfp4"])
+def test_the_hopper_kernels_stand_in_takes_whole_groups(dtype):
+    """With inline scheduling there is no tile table, so the portable kernel runs."""
+    gemm = GemmConfig(16, 128, 256, 2, 4, tma=1, swap=1, specialized=1)
+    chosen = LayerConfig(SchedConfig(64, 128, inline=1), gemm, gemm).flat()
+    QuantizedLayer(dtype, 3, 3, 2, 256, 128).check(chosen)
 
 
 @pytest.mark.parametrize("dtype", ["mxfp4", "nvfp4"])

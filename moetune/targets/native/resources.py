@@ -70,7 +70,9 @@ def portable(config: GemmConfig, weights: WeightFormat = BF16) -> GemmConfig:
     """The nearest config of the portable kernel, within the same shared memory."""
     if weights.code:
         block_m = min(1 << (config.block_m.bit_length() - 1), 64)
-        return GemmConfig(block_m, 128, 64, 3, 4, tma=1, swap=1, scatter=config.scatter)
+        assert weights.scale_block is not None
+        block_k = max(weights.scale_block[1], 64)  # a step holds whole groups
+        return GemmConfig(block_m, 128, block_k, 3, 4, tma=1, swap=1, scatter=config.scatter)
     if weights.scaled:
         step = weights.activation_group or 128
         return GemmConfig(64, step, step, config.stages, 4, tma=1, scatter=config.scatter)
