@@ -1,5 +1,7 @@
 """Which tensors a descriptor can address, and which calls the Hopper kernels can serve."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -24,6 +26,15 @@ def describable(tensor: Tensor) -> bool:
 
 def as_stored(b: Tensor) -> Tensor:
     return b if b.stride(2) == 1 else b.transpose(1, 2)
+
+
+def describe_all_rows(describe: Any, stored: Tensor, block: list[int]) -> tuple[Any, int]:
+    """All experts' rows as one matrix, and how many rows lie from one expert to the next."""
+    experts, rows, columns = stored.shape
+    stride_e, stride_row, _ = stored.stride()
+    expert_rows = stride_e // stride_row
+    shape = [(experts - 1) * expert_rows + rows, columns]
+    return describe(stored, shape, [stride_row, 1], block), expert_rows
 
 
 def hopper_reads(b: Tensor, output_dtype: torch.dtype, gathers: bool) -> bool:

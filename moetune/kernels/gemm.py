@@ -1,13 +1,13 @@
 """Launches one grouped GEMM, on the kernel and the load path that its config and tensors allow."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moetune.kernels import checks
-from moetune.kernels.addressing import as_stored, describable
+from moetune.kernels.addressing import as_stored, describable, describe_all_rows
 from moetune.kernels.jit.gemm import grouped_gemm
 from moetune.kernels.jit.rows import finish_splits
 from moetune.kernels.launcher import launch
@@ -59,20 +59,11 @@ def _describe_weights(gemm: Gemm, config: GemmConfig) -> TensorDescriptor | None
     return TensorDescriptor(b, b.shape, b.stride(), block) if describable(b) else None
 
 
-def _describe_all_rows(describe: Any, stored: Tensor, block: list[int]) -> tuple[Any, int]:
-    """All experts' rows as one matrix, and how many rows lie from one expert to the next."""
-    experts, rows, columns = stored.shape
-    stride_e, stride_row, _ = stored.stride()
-    expert_rows = stride_e // stride_row
-    shape = [(experts - 1) * expert_rows + rows, columns]
-    return describe(stored, shape, [stride_row, 1], block), expert_rows
-
-
 def _launch_specialized(gemm: Gemm, config: GemmConfig, device: Device, programs: int) -> None:
     a, b = gemm.a, as_stored(gemm.b)
     kernel, describe, unit = hopper_kernel(b.element_size())
     n, k = config.block_n, config.block_k
-    weights, expert_rows = _describe_all_rows(describe, b, [n // 2, k] if b is gemm.b else [k, n])
+    weights, expert_rows = describe_all_rows(describe, b, [n // 2, k] if b is gemm.b else [k, n])
     if not gemm.top_k:
         a = describe(a, a.shape, a.stride(), [unit, k])
     launch(
@@ -97,7 +88,7 @@ def _launch_widening(gemm: Gemm, config: GemmConfig, device: Device, tiles_m: in
     a, words = gemm.a, gemm.b.view(torch.int32)
     kernel, describe = widening_kernel(config.block_k // 2)
     block = [config.block_n // 2, config.block_k // 8]
-    weights, expert_rows = _describe_all_rows(describe, words, block)
+    weights, expert_rows = describe_all_rows(describe, words, block)
     width, depth = gemm.c.shape[1], a.shape[1]
     run = widening_run(depth) if config.persistent else 1
     launch(

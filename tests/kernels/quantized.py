@@ -113,3 +113,17 @@ class QuantizedLayer:
         out = self.run(config, **options)
         self.assert_right(out, config["up_block_m"] == config["down_block_m"] == 1, **options)
         return out
+
+
+def layer_past_2_31(dtype):
+    """All routes go to the last of 129 experts, which alone has values."""
+    layer = QuantizedLayer(dtype, 5, 1, 1, 4096, 8320)
+    expected = layer.expected()
+    for one in (layer.up, layer.down):
+        for field in ("values", "scale"):
+            last = getattr(one, field)
+            setattr(one, field, last.new_empty(129, *last.shape[1:]))
+            getattr(one, field)[128:] = last
+    assert layer.down.values[:128].numel() > 2**31
+    layer.ids, layer.expected = layer.ids + 128, lambda: expected
+    return layer

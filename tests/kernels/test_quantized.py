@@ -21,7 +21,7 @@ from tests.kernels.cases import (
     shuffled_ids,
     sizes_around_tile_edges,
 )
-from tests.kernels.quantized import E2M1, FORMATS, KINDS, QuantizedLayer, spread
+from tests.kernels.quantized import E2M1, FORMATS, KINDS, QuantizedLayer, layer_past_2_31, spread
 
 GEMMS = {
     "pointer": GemmConfig(32, 64, 128, 3, 4),
@@ -201,14 +201,6 @@ def test_a_layer_of_many_waves_repeats_bit_for_bit_in_a_graph(dtype, name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["fp8_channel", "mxfp4"])
 def test_the_last_expert_of_weights_past_2_31_elements(dtype):
-    layer = QuantizedLayer(dtype, 5, 1, 1, 4096, 8320)
-    expected = layer.expected()
-    for one in (layer.up, layer.down):
-        for field in ("values", "scale"):
-            last = getattr(one, field)
-            setattr(one, field, last.new_empty(129, *last.shape[1:]))
-            getattr(one, field)[128:] = last
-    assert layer.down.values[:128].numel() > 2**31
-    layer.ids, layer.expected = layer.ids + 128, lambda: expected
+    layer = layer_past_2_31(dtype)
     for path in PATHS:
         layer.check(config(*path))

@@ -8,7 +8,7 @@ import torch
 from moetune.kernels.launcher import listing_launches
 from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig
 from tests.kernels.cases import DEVICE, HOPPER, among_nans, shuffled_ids, sizes_around_tile_edges
-from tests.kernels.quantized import E2M1, FORMATS, KINDS, QuantizedLayer
+from tests.kernels.quantized import E2M1, FORMATS, KINDS, QuantizedLayer, layer_past_2_31
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")]
 
@@ -141,12 +141,4 @@ def test_a_layer_of_many_waves_repeats_bit_for_bit_in_a_graph(dtype, name):
 
 @pytest.mark.parametrize("dtype", ["fp8_channel", "mxfp4"])
 def test_the_last_expert_of_weights_past_2_31_elements(dtype):
-    layer = QuantizedLayer(dtype, 5, 1, 1, 4096, 8320)
-    expected = layer.expected()
-    for one in (layer.up, layer.down):
-        for field in ("values", "scale"):
-            last = getattr(one, field)
-            setattr(one, field, last.new_empty(129, *last.shape[1:]))
-            getattr(one, field)[128:] = last
-    layer.ids, layer.expected = layer.ids + 128, lambda: expected
-    check(layer, "short")
+    check(layer_past_2_31(dtype), "short")

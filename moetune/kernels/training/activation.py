@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moetune.kernels import checks
-from moetune.kernels.addressing import as_stored
+from moetune.kernels.addressing import as_stored, describe_all_rows
 from moetune.kernels.gemm import Gemm, launch_gemm, launch_whole
 from moetune.kernels.jit.training.activation_rows import activate_rows, activation_gradient
 from moetune.kernels.launcher import launch
@@ -70,14 +70,10 @@ def _launch_fused(
     from moetune.kernels.jit.training.fused_gemm import fused_gemm
 
     b, (rows, ffn) = as_stored(gemm.b), (len(z), z.shape[1] // 2)
-    experts, stored_rows, columns = b.shape
-    expert_rows = b.stride(0) // b.stride(1)
     n, k = config.block_n, config.block_k
-    weights = hopper_descriptor(
-        b, [(experts - 1) * expert_rows + stored_rows, columns], [b.stride(1), 1],
-        [n // 2, k] if gemm.gated else [k, n],
-    )  # fmt: skip
-    tiles = max_tiles(rows, experts, config.block_m) * cdiv(ffn, config.width(gemm.gated))
+    block = [n // 2, k] if gemm.gated else [k, n]
+    weights, expert_rows = describe_all_rows(hopper_descriptor, b, block)
+    tiles = max_tiles(rows, len(b), config.block_m) * cdiv(ffn, config.width(gemm.gated))
     launch(
         fused_gemm, min(tiles, device.sm_count),
         gemm.a, weights, z, *others, gemm.tiles, gemm.order, gemm.a.stride(0), expert_rows,

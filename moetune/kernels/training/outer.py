@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moetune.errors import IllegalConfigError, InputError
 from moetune.kernels import checks
-from moetune.kernels.addressing import describable
+from moetune.kernels.addressing import as_stored, describable
 from moetune.kernels.jit.training.outer import grouped_outer
 from moetune.kernels.jit.training.sums import group_offsets
 from moetune.kernels.launcher import launch
@@ -28,10 +28,6 @@ class Outer(NamedTuple):
     offsets: Tensor  # [G + 1]: each group's first row, and the last one's end
     order: Tensor | None = None  # each row's route, if the rows of `a` are tokens
     top_k: int = 0
-
-
-def as_stored(c: Tensor) -> Tensor:
-    return c if c.stride(2) == 1 else c.mT
 
 
 def _hopper_serves(outer: Outer) -> bool:

@@ -128,16 +128,20 @@ def median_error(found, expected, step):
     return statistics.median(errors)
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_logits_match_those_without_the_plugin(engines, name):
+def assert_logits_match(engines, name, tolerance):
     ours, theirs = (probe.result() for probe in engines[name])
     errors = [median_error(ours["logits"], theirs["logits"], step) for step in (0, 1)]
     stake = median_error(theirs["logits_without_experts"], theirs["logits"], 0)
     print(f"{name}: prefill and decode errors {errors}, {stake:.2f} with no experts")
     print(f"  against {theirs['experts']}; warm-up {ours['warm_up_s']} s")
     assert ours["experts"] == OURS and not OURS.keys() & theirs["experts"].keys()
-    assert all(error < MODELS[name][2] for error in errors)
+    assert all(error < tolerance for error in errors)
     assert stake > 0.25  # or a match would mean little
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_match_those_without_the_plugin(engines, name):
+    assert_logits_match(engines, name, MODELS[name][2])
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -10,10 +10,9 @@ from tests.integrations.vllm.probes import needs_installed_vllm
 from tests.integrations.vllm.test_engine import (
     EAGER,
     GRAPHS,
-    OURS,
     SMALL,
     TOKENS,
-    median_error,
+    assert_logits_match,
     start,
 )
 
@@ -48,14 +47,7 @@ def engines(request, tmp_path_factory):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_match_those_without_the_plugin(engines, name):
-    ours, theirs = (probe.result() for probe in engines[name])
-    errors = [median_error(ours["logits"], theirs["logits"], step) for step in (0, 1)]
-    stake = median_error(theirs["logits_without_experts"], theirs["logits"], 0)
-    print(f"{name}: prefill and decode errors {errors}, {stake:.2f} with no experts")
-    print(f"  against {theirs['experts']}; warm-up {ours['warm_up_s']} s")
-    assert ours["experts"] == OURS and not OURS.keys() & theirs["experts"].keys()
-    assert all(error < MODELS[name][1] for error in errors)
-    assert stake > 0.25  # or a match would mean little
+    assert_logits_match(engines, name, MODELS[name][1])
 
 
 @pytest.mark.parametrize("name", MODELS)
