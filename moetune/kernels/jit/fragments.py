@@ -42,6 +42,13 @@ def _indices():
 
 
 @gluon.jit
+def _load(pointers):
+    """A byte is widened at once, which is free. After a turn of the loop it would not be."""
+    stored = gl.load(pointers)
+    return stored.to(gl.int32) if stored.dtype == gl.uint8 else stored
+
+
+@gluon.jit
 def load_groups(
     scaling, first_row, first_k, ROWS: gl.constexpr, K: gl.constexpr, GROUP: gl.constexpr,
     RAGGED_N: gl.constexpr, RAGGED_K: gl.constexpr,
@@ -56,12 +63,13 @@ def load_groups(
         row = gl.minimum(row, ROWS - 1)
     if RAGGED_K:
         group = gl.minimum(group, (K - _SHARE) // GROUP)
-    early = gl.load(scaling[0] + row * (K // GROUP) + group)
-    late = gl.load(scaling[0] + row * (K // GROUP) + group + 1) if GROUP < _SHARE else early
+    place = row * (K // GROUP) + group
+    early = _load(scaling[0] + place)
+    late = _load(scaling[0] + place + 1) if GROUP < _SHARE else early
     if len(scaling) == 1:
         return early, late
     else:
-        return early, late, gl.load(scaling[1] + row * (K // GROUP) + group)
+        return early, late, _load(scaling[1] + place)
 
 
 @gluon.jit
@@ -72,11 +80,20 @@ def _pair(even, odd, DTYPE: gl.constexpr):
 
 
 @gluon.jit
+def _times(pairs, FACTORS: gl.constexpr):
+    """bf16 pairs times the one whose bits FACTORS spells."""
+    code: gl.constexpr = "{ .reg .b32 by; mov.b32 by, " + FACTORS + "; mul.rn.bf16x2 $0, $1, by; }"
+    return gl.inline_asm_elementwise(code, "=r,r", [pairs], gl.int32, True, 1)
+
+
+@gluon.jit
 def _scale_pair(stored, CODE: gl.constexpr, ZEROS: gl.constexpr, DTYPE: gl.constexpr):
     """The factors of `_decoding`."""
     scale = scale_values(stored, CODE)
     if DTYPE.is_fp16():
         return _pair(scale, scale, DTYPE)
+    elif CODE == "mxfp4":  # as below, but the exponent needs only to be moved into place
+        return _times(stored * 0x00800080, "0x6f806f80")
     else:
         # How much too small the even and the odd weight are, when they meet this factor.
         EVEN: gl.constexpr = 126 if CODE != "int4" else 6 if ZEROS else 133
@@ -121,9 +138,7 @@ def _symmetric_offset(scale, DTYPE: gl.constexpr):
     if DTYPE.is_fp16():
         return gl.full_like(scale, 0xD480E408 - 2**32)  # -1032 and -72
     else:
-        # Minus what the code 8 would give.
-        code: gl.constexpr = "{ .reg .b32 z; mov.b32 z, 0x80808008; mul.rn.bf16x2 $0, $1, z; }"
-        return gl.inline_asm_elementwise(code, "=r,r", [scale], gl.int32, True, 1)
+        return _times(scale, "0x80808008")  # minus what the code 8 would give
 
 
 @gluon.constexpr_function
@@ -155,13 +170,15 @@ def _decoding(code, zeros, dtype):
 
 @gluon.jit
 def widen(
-    packed, pairs, PART: gl.constexpr, CODE: gl.constexpr, GROUP: gl.constexpr,
+    packed, pairs, INDEX: gl.constexpr, CODE: gl.constexpr, GROUP: gl.constexpr,
     DTYPE: gl.constexpr,
 ):  # fmt: skip
-    """A section's fragment PART, from words [rows, WORDS] in shared memory to [rows, BLOCK]."""
+    """A step's fragment INDEX, [rows, BLOCK], from the step's words and its section's pairs."""
+    PART: gl.constexpr = INDEX % (SECTION // BLOCK)
     ZEROS: gl.constexpr = len(pairs) > 2
     gl.static_assert(CODE == "int4" or DTYPE.is_bf16())
     _, word, thread = _indices()
+    packed = packed.slice(INDEX * WORDS, WORDS, dim=1)
     words = packed.load(gl.SliceLayout(2, _pairs_layout(gl.num_warps())))[:, :, None]
     scale = _from_owner(pairs[0], PART, GROUP)
     if GROUP < _SHARE:

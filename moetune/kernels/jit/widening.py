@@ -1,11 +1,8 @@
-"""The Hopper grouped GEMM for 4-bit weights.
+"""The Hopper grouped GEMM for 4-bit weights. widening_loads.py explains the ring and SIZES.
 
 The weights are the left operand, which alone may be in registers, so a tile is computed transposed.
-All warps load, widen and multiply. Widening leaves the tensor cores idle at times, so several
+All four warps load, widen and multiply. Widening leaves the tensor cores idle at times, so several
 programs share a multiprocessor and fill each other's gaps.
-
-A program takes a run of column tiles, and counts its steps on from one tile to the next. SIZES is
-K, the length of a step, the tiles of a run, and the weights' rows for each expert.
 
 These designs were measured on an H100, and did not pay:
 
@@ -18,97 +15,22 @@ These designs were measured on an H100, and did not pay:
 
 from moetune.kernels.jit.common import await_inputs
 from moetune.kernels.jit.epilogue import rows_to_store, store_halves
-from moetune.kernels.jit.fragments import (
-    BLOCK,
-    SECTION,
-    WORDS,
-    as_pairs,
-    load_groups,
-    shortfall,
-    widen,
-)
+from moetune.kernels.jit.fragments import BLOCK, SECTION, WORDS, as_pairs, shortfall, widen
 from moetune.kernels.jit.multiply import accumulator
 from moetune.kernels.jit.producer import row_pointers
-from moetune.kernels.jit.ring import UNIT, advance, rows_of
+from moetune.kernels.jit.ring import ROW_BYTES, UNIT, advance, rows_of
 from moetune.kernels.jit.row_terms import with_row_terms
 from moetune.kernels.jit.tiles import locate
+from moetune.kernels.jit.widening_loads import HALF, first_row, load_rows, load_weights, step_groups
 from moetune.kernels.triton_api import (
-    arrive_after_loads,
-    async_load,
     fence_async_shared,
     gl,
     gluon,
     mbarrier,
     sync_warps,
-    tma_load,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-
-
-@gluon.jit
-def _first_row(tile_n, half, OUTPUT: gl.constexpr):
-    """Of one half of a tile, in its expert's matrix."""
-    HALF: gl.constexpr = 16 * gl.num_warps()
-    return tile_n * HALF + half * OUTPUT[0] if OUTPUT[2] else (2 * tile_n + half) * HALF
-
-
-@gluon.jit
-def _place(first_n, number, SIZES: gl.constexpr):
-    """A step's column tile, and its first k."""
-    STEPS: gl.constexpr = (SIZES[0] - 1) // SIZES[1] + 1
-    if SIZES[2] == 1:
-        return first_n, number * SIZES[1]
-    else:
-        return first_n + number // STEPS, number % STEPS * SIZES[1]
-
-
-@gluon.jit
-def _load_weights(ring, stage, matrix, first_n, number, SIZES: gl.constexpr, OUTPUT: gl.constexpr):
-    _, _, weights, full = ring
-    b, expert_row = matrix
-    tile_n, first_k = _place(first_n, number, SIZES)
-    ready = full.index(stage)
-    mbarrier.expect(ready, 2 * b.block_type.nbytes)
-    for half in gl.static_range(2):
-        corner = [expert_row + _first_row(tile_n, half, OUTPUT), first_k // 8]
-        tma_load(b, corner, ready, weights.index(2 * stage + half))
-
-
-@gluon.jit
-def _load_rows(ring, stage, pointers, number, SIZES: gl.constexpr):
-    head, tail, _, full = ring
-    BLOCKS: gl.constexpr = SIZES[1] // BLOCK
-    _, first_k = _place(0, number, SIZES)
-    for block in gl.static_range(BLOCKS):
-        k = first_k + block * BLOCK
-        for part in gl.static_range(len(pointers)):
-            rows, live = pointers[part]
-            if SIZES[0] % BLOCK != 0:
-                within = gl.arange(0, BLOCK, gl.SliceLayout(0, rows.type.layout))[None, :]
-                live = live & (k + within < SIZES[0])
-            elif SIZES[0] % SIZES[1] != 0:
-                live = live & (k < SIZES[0])
-            async_load((head, tail)[part].index(BLOCKS * stage + block), rows + k, live)
-    arrive_after_loads(full.index(stage), increment_count=False)
-
-
-@gluon.jit
-def _step_groups(
-    scaling, first_n, number, GROUP: gl.constexpr, SIZES: gl.constexpr, OUTPUT: gl.constexpr
-):
-    """A step's scales and zero points, for each half of each section."""
-    RAGGED_N: gl.constexpr = OUTPUT[0] % ((16 if OUTPUT[2] else 32) * gl.num_warps()) != 0
-    tile_n, first_k = _place(first_n, number, SIZES)
-    groups = ()
-    for section in gl.static_range(SIZES[1] // SECTION):
-        for half in gl.static_range(2):
-            own = load_groups(
-                scaling, _first_row(tile_n, half, OUTPUT), first_k + section * SECTION,
-                SIZES[3], SIZES[0], GROUP, RAGGED_N, SIZES[0] % SIZES[1] != 0,
-            )  # fmt: skip
-            groups = groups + (own,)  # noqa: RUF005 (Triton has no starred expressions)
-    return groups
 
 
 @gluon.jit
@@ -128,79 +50,112 @@ def _multiply(w, ring, block, sums, started):
         x = rows_of(ring[0], ring[1], block, part * MAIN, sums[part].shape[1]).permute((1, 0))
         left = gl.convert_layout(w, gl.DotOperandLayout(0, sums[part].type.layout, 2), True)
         product = warpgroup_mma(left, x, sums[part], use_acc=started, is_async=True)
-        issued = issued + (product,)  # noqa: RUF005
+        issued = issued + (product,)  # noqa: RUF005 (Triton has no starred expressions)
     return _wait(issued, len(issued))
 
 
 @gluon.jit
-def _finish(sums, terms, expert, first_row, SIZES: gl.constexpr, DTYPE: gl.constexpr):
-    """One half's sums, as [rows, columns] of the product."""
+def _load_ahead(
+    program, groups, stage, number, MOST_LEFT: gl.constexpr,
+    GROUP: gl.constexpr, SIZES: gl.constexpr, OUTPUT: gl.constexpr,
+):  # fmt: skip
+    """Refill the stage before this one, and give the next step's scales."""
+    ring, matrix, pointers, scaling, first_n, columns = program
+    STAGES: gl.constexpr = ring[3].shape[0]
+    steps = columns * ((SIZES[0] - 1) // SIZES[1] + 1)
+    # Triton 3.6 aborts on a copy in a branch that it can prove is never taken.
+    if MOST_LEFT >= STAGES - 1:
+        sync_warps()
+        ahead = number + STAGES - 1
+        if ahead < steps:
+            freed = gl.where(stage == 0, STAGES, stage) - 1
+            load_weights(ring, freed, matrix, first_n, ahead, SIZES, OUTPUT)
+            load_rows(ring, freed, pointers, ahead, SIZES)
+    if MOST_LEFT > 0:
+        following = gl.minimum(number + 1, steps - 1)
+        groups = step_groups(scaling, first_n, following, GROUP, SIZES, OUTPUT)
+    return groups
+
+
+@gluon.jit
+def _step(
+    state, program, column, step, BLOCKS: gl.constexpr,
+    CODE: gl.constexpr, GROUP: gl.constexpr, SIZES: gl.constexpr, OUTPUT: gl.constexpr,
+):  # fmt: skip
+    """Multiply the first BLOCKS blocks of a stage, and start the loads of later steps."""
+    low, high, groups, stage, phase = state
+    ring = program[0]
+    head, _, weights, full = ring
+    STEPS: gl.constexpr = (SIZES[0] - 1) // SIZES[1] + 1
+    # The most steps that can follow this one. Only the last of a tile is short.
+    MOST_LEFT: gl.constexpr = SIZES[2] * STEPS - (STEPS if SIZES[1] > BLOCKS * BLOCK else 1)
+    pairs = ()
+    for index in gl.static_range(len(groups)):
+        pairs = pairs + (as_pairs(groups[index], CODE, head.dtype),)  # noqa: RUF005
+    # No proxy fence follows. It would wait for the loads of the scales, and Triton's own pipelines
+    # multiply copied rows without one too.
+    mbarrier.wait(full.index(stage), phase)
+    for block in gl.static_range(BLOCKS):
+        started = step > 0 if block == 0 else True
+        rows = SIZES[1] // BLOCK * stage + block
+        scales = pairs[block * BLOCK // SECTION * 2], pairs[block * BLOCK // SECTION * 2 + 1]
+        w = widen(weights.index(2 * stage), scales[0], block, CODE, GROUP, head.dtype)
+        low = _multiply(w, ring, rows, low, started)
+        if block == 0:  # done here, this work is hidden behind a product
+            number = column * STEPS + step
+            groups = _load_ahead(program, groups, stage, number, MOST_LEFT, GROUP, SIZES, OUTPUT)
+        w = widen(weights.index(2 * stage + 1), scales[1], block, CODE, GROUP, head.dtype)
+        high = _multiply(w, ring, rows, high, started)
+    # With products in flight from one step to the next, ptxas would serialise them all.
+    low, high = _wait(low, 0), _wait(high, 0)
+    stage, phase = advance(stage, phase, full.shape[0])
+    return low, high, groups, stage, phase
+
+
+@gluon.jit
+def _finish(sums, terms, expert, row, SIZES: gl.constexpr, DTYPE: gl.constexpr):
+    """The sums of the half that begins at this weight row, as [rows, columns] of the product."""
     sums *= shortfall(DTYPE)
-    row = first_row + gl.arange(0, sums.shape[0], gl.SliceLayout(1, sums.type.layout))[:, None]
+    row += gl.arange(0, HALF, gl.SliceLayout(1, sums.type.layout))[:, None]
     sums = with_row_terms(sums, terms[0], terms[1], expert, row, True, SIZES[3], terms[2])
     return sums.permute(1, 0)
 
 
 @gluon.jit
 def _run(
-    c, destinations, tile, ring, sources, scaling, terms, groups, ROWS: gl.constexpr,
+    c, destinations, tile, program, terms, groups, ROWS: gl.constexpr,
     CODE: gl.constexpr, GROUP: gl.constexpr, SIZES: gl.constexpr, OUTPUT: gl.constexpr,
 ):  # fmt: skip
     """Multiply and store a program's tiles, of ROWS rows: a power of two, and perhaps one unit."""
-    expert, start, end, first_n, columns = tile
-    head, _, weights, full = ring
-    matrix, pointers = sources
-    STAGES: gl.constexpr = full.shape[0]
-    HALF: gl.constexpr = weights.shape[1]
-    BLOCKS: gl.constexpr = SIZES[1] // BLOCK
-    STEPS: gl.constexpr = (SIZES[0] - 1) // SIZES[1] + 1
+    expert, start, end = tile
+    ring, _, _, _, first_n, columns = program
     MAIN: gl.constexpr = ROWS - UNIT if ROWS & (ROWS - 1) else ROWS
-    DTYPE: gl.constexpr = head.dtype
+    DTYPE: gl.constexpr = ring[0].dtype
+    BLOCKS: gl.constexpr = SIZES[1] // BLOCK
+    ALL_BLOCKS: gl.constexpr = (SIZES[0] - 1) // BLOCK + 1
     stage = 0
     phase = 0
     for column in range(columns):
-        low = (accumulator(MAIN, HALF, True, 16),)
+        sums = (accumulator(MAIN, HALF, True, 16),)
         if ROWS > MAIN:
-            low = (low[0], accumulator(UNIT, HALF, True, 16))
-        high = low
-        for step in range(STEPS):
-            number = column * STEPS + step
-            pairs = ()
-            for index in gl.static_range(len(groups)):
-                pairs = pairs + (as_pairs(groups[index], CODE, DTYPE),)  # noqa: RUF005
-            following = gl.minimum(number + 1, columns * STEPS - 1)
-            # No proxy fence follows. It would wait for the loads of the scales, and Triton's own
-            # pipelines multiply copied rows without one too.
-            mbarrier.wait(full.index(stage), phase)
-            for block in gl.static_range(BLOCKS):
-                started = step > 0 if block == 0 else True
-                packed = weights.index(2 * stage).slice(block * WORDS, WORDS, dim=1)
-                w = widen(packed, pairs[block // 2 * 2], block % 2, CODE, GROUP, DTYPE)
-                low = _multiply(w, ring, BLOCKS * stage + block, low, started)
-                # Triton 3.6 aborts on a copy in a branch that it can prove is never taken.
-                if block == 0 and SIZES[2] * STEPS > 1:
-                    # Done here, this work is hidden behind a product.
-                    sync_warps()
-                    if number + STAGES - 1 < columns * STEPS:
-                        freed = gl.where(stage == 0, STAGES, stage) - 1
-                        ahead = number + STAGES - 1
-                        _load_weights(ring, freed, matrix, first_n, ahead, SIZES, OUTPUT)
-                        _load_rows(ring, freed, pointers, ahead, SIZES)
-                    groups = _step_groups(scaling, first_n, following, GROUP, SIZES, OUTPUT)
-                packed = weights.index(2 * stage + 1).slice(block * WORDS, WORDS, dim=1)
-                w = widen(packed, pairs[block // 2 * 2 + 1], block % 2, CODE, GROUP, DTYPE)
-                high = _multiply(w, ring, BLOCKS * stage + block, high, started)
-            # With products in flight from one step to the next, ptxas would serialise them all.
-            low, high = _wait(low, 0), _wait(high, 0)
-            stage, phase = advance(stage, phase, STAGES)
+            sums = (sums[0], accumulator(UNIT, HALF, True, 16))
+        state = (sums, sums, groups, stage, phase)
+        if ALL_BLOCKS >= BLOCKS:
+            for step in range(ALL_BLOCKS // BLOCKS):
+                state = _step(state, program, column, step, BLOCKS, CODE, GROUP, SIZES, OUTPUT)
+        if ALL_BLOCKS % BLOCKS != 0:
+            state = _step(
+                state, program, column, ALL_BLOCKS // BLOCKS, ALL_BLOCKS % BLOCKS,
+                CODE, GROUP, SIZES, OUTPUT,
+            )  # fmt: skip
+        low, high, groups, stage, phase = state
         tile_n = first_n + column
         for part in gl.static_range(len(low)):
-            rows = rows_to_store(
-                destinations, start + part * MAIN, end, low[part].shape[1], HALF, True
-            )
+            first = start + part * MAIN
+            rows = rows_to_store(destinations, first, end, low[part].shape[1], HALF, True)
             store_halves(
-                _finish(low[part], terms, expert, _first_row(tile_n, 0, OUTPUT), SIZES, DTYPE),
-                _finish(high[part], terms, expert, _first_row(tile_n, 1, OUTPUT), SIZES, DTYPE),
+                _finish(low[part], terms, expert, first_row(tile_n, 0, OUTPUT), SIZES, DTYPE),
+                _finish(high[part], terms, expert, first_row(tile_n, 1, OUTPUT), SIZES, DTYPE),
                 c, None, rows, tile_n, OUTPUT, True,
             )  # fmt: skip
 
@@ -216,7 +171,6 @@ def widening_gemm(
     PDL: gl.constexpr,
 ):  # fmt: skip
     """As `specialized_gemm`, with b described as words. A program takes RUN column tiles."""
-    HALF: gl.constexpr = 16 * gl.num_warps()
     BLOCKS: gl.constexpr = BLOCK_K // BLOCK
     STEPS: gl.constexpr = (K - 1) // BLOCK_K + 1
     TILES_N: gl.constexpr = (N - 1) // (HALF if GATED else 2 * HALF) + 1
@@ -225,7 +179,7 @@ def widening_gemm(
     OUTPUT: gl.constexpr = (N, ACTIVATION, GATED, EVICTION)
     SIZES: gl.constexpr = (K, BLOCK_K, RUN, 2 * N if GATED else N)
     DTYPE: gl.constexpr = a.dtype.element_ty
-    layout: gl.constexpr = gl.NVMMASharedLayout(128, 16, rank=2)
+    layout: gl.constexpr = gl.NVMMASharedLayout(ROW_BYTES, 16, rank=2)
     head = gl.allocate_shared_memory(DTYPE, [STAGES * BLOCKS, HEAD, BLOCK], layout)
     if BLOCK_M > HEAD:
         tail = gl.allocate_shared_memory(DTYPE, [STAGES * BLOCKS, UNIT, BLOCK], layout)
@@ -252,24 +206,24 @@ def widening_gemm(
         if BLOCK_M > HEAD:
             more = row_pointers(a, stride_a, order, start + HEAD, end, tail, TOP_K)
             pointers = (pointers[0], more)
-        groups = _step_groups(scaling, first_n, 0, GROUP, SIZES, OUTPUT)
+        groups = step_groups(scaling, first_n, 0, GROUP, SIZES, OUTPUT)
         ring, matrix = (head, tail, weights, full), (b, expert * expert_rows)
         first_steps = gl.minimum(STAGES - 1, columns * STEPS)
         sync_warps()
         for step in range(first_steps):
-            _load_weights(ring, step, matrix, first_n, step, SIZES, OUTPUT)
+            load_weights(ring, step, matrix, first_n, step, SIZES, OUTPUT)
         await_inputs(PDL and TOP_K == 0)
         for step in range(first_steps):
-            _load_rows(ring, step, pointers, step, SIZES)
+            load_rows(ring, step, pointers, step, SIZES)
+        program = (ring, matrix, pointers, scaling, first_n, columns)
         # A tile is rounded up to one of the three largest heights: each costs compile time.
         UNITS: gl.constexpr = (BLOCK_M - 1) // UNIT + 1
         units = gl.maximum(gl.cdiv(end - start, UNIT), UNITS - 2)
         for size in gl.static_range(max(UNITS - 2, 1), UNITS + 1):
             if units == size:
                 _run(
-                    c, destinations, (expert, start, end, first_n, columns), ring,
-                    (matrix, pointers), scaling, (b_factor, b_bias, FACTORS), groups,
-                    min(size * UNIT, BLOCK_M), CODE, GROUP, SIZES, OUTPUT,
+                    c, destinations, (expert, start, end), program, (b_factor, b_bias, FACTORS),
+                    groups, min(size * UNIT, BLOCK_M), CODE, GROUP, SIZES, OUTPUT,
                 )  # fmt: skip
     else:  # even with no tile at all, the next kernel must not overtake the one before
         await_inputs(PDL and TOP_K == 0)
