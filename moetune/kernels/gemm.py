@@ -45,6 +45,8 @@ class Gemm(NamedTuple):
     span: int | None = None  # in a scatter: column tiles to finish for all experts at a time
     zeroes: bool = False  # whether to zero the rows of c that no tile has
     extras: Extras = NO_EXTRAS  # of b
+    pending: Tensor | None = None  # Hopper: the two GEMMs of a layer run side by side
+    percent: int = 100  # of the multiprocessors, for persistent programs
 
 
 def _describe_weights(gemm: Gemm, config: GemmConfig) -> TensorDescriptor | None:
@@ -70,7 +72,7 @@ def _launch_specialized(gemm: Gemm, config: GemmConfig, device: Device, programs
         kernel, programs,
         a, weights, gemm.c, gemm.a_scale, gemm.b_scale, gemm.c_scale,
         gemm.extras.factor, gemm.extras.bias, gemm.destinations, gemm.span,
-        gemm.tiles, gemm.order, len(gemm.c), gemm.a.stride(0), expert_rows,
+        gemm.tiles, gemm.order, len(gemm.c), gemm.a.stride(0), expert_rows, gemm.pending,
         N=gemm.c.shape[1], K=gemm.b.shape[2], TOP_K=gemm.top_k,
         ACTIVATION=gemm.activation, GATED=gemm.gated, EVICTION=gemm.eviction,
         BLOCK_M=config.block_m, BLOCK_N=n, STAGES=config.stages, K_MAJOR=b is gemm.b,
@@ -84,6 +86,12 @@ def _launch_specialized(gemm: Gemm, config: GemmConfig, device: Device, programs
     )  # fmt: skip
 
 
+def stored_parts(config: GemmConfig, weights: WeightFormat, n: int, k: int) -> int:
+    """How often a Hopper kernel reports each row, with weights of n rows and k columns."""
+    run = widening_run(k) if weights.code and config.persistent else 1
+    return cdiv(n, run * config.block_n)
+
+
 def _launch_widening(gemm: Gemm, config: GemmConfig, device: Device, tiles_m: int) -> None:
     a, words = gemm.a, gemm.b.view(torch.int32)
     kernel, describe = widening_kernel(config.block_k // 2)
@@ -95,7 +103,7 @@ def _launch_widening(gemm: Gemm, config: GemmConfig, device: Device, tiles_m: in
         kernel, tiles_m * cdiv(width, run * config.width(gemm.gated)),
         a, weights, gemm.c, gemm.b_scale, *gemm.extras.tensors, gemm.destinations,
         gemm.span and cdiv(gemm.span, run), gemm.tiles, gemm.order, a.stride(0), expert_rows,
-        N=width, K=depth, TOP_K=gemm.top_k,
+        gemm.pending, N=width, K=depth, TOP_K=gemm.top_k,
         ACTIVATION=gemm.activation, GATED=gemm.gated, EVICTION=gemm.eviction,
         BLOCK_M=config.block_m, BLOCK_K=config.block_k, STAGES=config.stages, RUN=run,
         **gemm.extras.constants(gemm.weights), num_warps=config.warps,
@@ -119,7 +127,8 @@ def launch_gemm(gemm: Gemm, config: GemmConfig, device: Device) -> None:
     programs = tiles_m * cdiv(width, config.width(gemm.gated)) * config.splits
     persistent = bool(config.persistent) and not inline
     if persistent:
-        programs = min(programs, device.sm_count * programs_per_sm(config, device, gemm.weights))
+        places = device.sm_count * programs_per_sm(config, device, gemm.weights)
+        programs = min(programs, cdiv(places * gemm.percent, 100))
     if config.specialized:
         _launch_specialized(gemm, config, device, programs)
         return

@@ -9,7 +9,13 @@ from typing import Any
 import torch
 
 from moetune.kernels.launcher import FLOAT_OPTIONS
-from moetune.kernels.triton_api import HOPPER, OfflineDriver, hopper_kernel, widening_kernel
+from moetune.kernels.triton_api import (
+    HOPPER,
+    OfflineDriver,
+    hopper_descriptor,
+    hopper_kernel,
+    widening_kernel,
+)
 
 _SIZE = 512  # of every dimension
 _BLOCK_N = 256
@@ -55,11 +61,34 @@ def _compile_widening() -> None:
     kernel.warmup(grid=(1,), **arguments | FLOAT_OPTIONS | {"STAGES": 2, "RUN": 2})
 
 
+def _compile_training() -> None:
+    from moetune.kernels.jit.training.fused_gemm import fused_gemm
+    from moetune.kernels.jit.training.outer_specialized import specialized_outer
+
+    values, floats, indices = map(_empty, (torch.bfloat16, torch.float32, torch.int32))
+
+    def blocks(*block: int) -> Any:
+        strides = [_SIZE] * (len(block) - 1) + [1]
+        return hopper_descriptor(values, [_SIZE] * len(block), strides, list(block))
+
+    shared = {"a": values, "order": indices, "stride_a": _SIZE, "TOP_K": 2, "BLOCK_M": 128}
+    shared |= {"STAGES": 3, "PDL": True, "num_warps": 8, "maxnreg": 168, **FLOAT_OPTIONS}
+    fused_gemm.warmup(
+        grid=(1,), b=blocks(64, _BLOCK_N), z=values, activated=values, z_grad=values, dots=floats,
+        routing_weights=floats, scale=1.0, tiles=indices, expert_rows=_SIZE,
+        F=_SIZE, K=_SIZE, ACTIVATION="silu", **shared,
+    )  # fmt: skip
+    specialized_outer.warmup(
+        grid=(1,), b=blocks(1, 64, _BLOCK_N), c=blocks(1, 128, _BLOCK_N // 2), offsets=indices,
+        tiles=_SIZE, M=_SIZE, N=_SIZE, BLOCK_N=_BLOCK_N, BLOCK_K=64, TRANSPOSED=False, **shared,
+    )  # fmt: skip
+
+
 def compile_every_form() -> None:
     OfflineDriver(HOPPER).activate()
     up = {"TOP_K": 2, "ACTIVATION": "silu", "GATED": True}
-    _compile(torch.bfloat16, **up, BLOCK_M=96, SWAP=True)
-    _compile(torch.bfloat16, OVERLAP=True, ZEROES=True)
+    _compile(torch.bfloat16, **up, BLOCK_M=96, SWAP=True, pending=_empty(torch.int32))
+    _compile(torch.bfloat16, OVERLAP=True, ZEROES=True, pending=_empty(torch.int32))
     fp8 = torch.float8_e4m3fn
     scales = dict.fromkeys(("a_scale", "b_scale"), _empty(torch.float32))
     _compile(fp8, **up, **scales, c=_empty(fp8), c_scale=_empty(torch.float32), num_warps=4)
@@ -67,6 +96,7 @@ def compile_every_form() -> None:
     by_row = dict.fromkeys(("a_scale", "b_factor"), _empty(torch.float32))
     _compile(fp8, **up, **by_row, FACTORS=1, BLOCK_M=32, SWAP=True)
     _compile_widening()
+    _compile_training()
 
 
 if __name__ == "__main__":

@@ -8,11 +8,11 @@ from torch import Tensor
 from moetune.kernels import cache
 from moetune.kernels.call import LayerCall
 from moetune.kernels.direct import launch_down, launch_up
-from moetune.kernels.gemm import Gemm, launch_gemm, launch_whole, new_parts
+from moetune.kernels.gemm import Gemm, launch_gemm, launch_whole, new_parts, stored_parts
 from moetune.kernels.permute import cleared, combine
 from moetune.kernels.plan import LayerPlan, Step
 from moetune.kernels.quantize import new_quantized, quantize
-from moetune.kernels.schedule import Routes, Tilings, new_tiling, sort_routes
+from moetune.kernels.schedule import Routes, Tilings, new_pending, new_tiling, sort_routes
 from moetune.spec.sizes import cdiv
 
 
@@ -46,6 +46,8 @@ class _Run:
         self.destinations: Tensor | None = None  # for a scatter: each row's token and weight
         self.pinned = cache.NOTHING
         self.first_kept: int | None = None
+        self.pending: Tensor | None = None  # if the GEMMs are chained
+        self.running: Gemm | None = None  # a chained up GEMM, whose memory DOWN must not be given
 
     def sort(self) -> None:
         plan, call, count = self.plan, self.call, self.route_count
@@ -65,6 +67,11 @@ class _Run:
                 len(call.hidden), call.hidden.shape[1], call.weights, call.hidden
             )
             quantized = call.hidden, self.rows, self.scales
+        pending = None
+        if plan.chained:
+            self.pending = new_pending(count, self.position)
+            parts = stored_parts(plan.up, call.weights, call.w_up.shape[1], call.hidden.shape[1])
+            pending = self.pending, parts
         sort_routes(
             call.routes,
             self.position,
@@ -74,6 +81,7 @@ class _Run:
             pinned=self.pinned,
             destinations=destinations,
             quantized=quantized,
+            pending=pending,
         )
 
     def quantize(self) -> None:
@@ -104,6 +112,8 @@ class _Run:
             c_scale=scales,
             extras=call.up_extras,
         )
+        if plan.chained:
+            gemm = self.running = gemm._replace(pending=self.pending, percent=plan.sched.chain)
         self.up_launcher(gemm, plan.up, call.device)
         self.rows, self.scales = activated, scales
 
@@ -148,6 +158,7 @@ class _Run:
             destinations=self.destinations,
             span=span,
             extras=call.down_extras,
+            pending=self.pending,
         )
         launch_gemm(gemm, self.plan.down, call.device)
         self.rows, self.scales = into, None

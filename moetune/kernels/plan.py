@@ -66,6 +66,7 @@ class LayerPlan:
     up_quantizes: bool  # UP writes its result as FP8
     may_pin: bool  # SORT may hold the tokens in the L2 cache
     keeps_results: bool  # DOWN's last rows may wait in the L2 cache for COMBINE
+    chained: bool  # DOWN runs beside UP
 
 
 def runnable(
@@ -130,6 +131,8 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
         # Only the combine or the scatter lets go of the tokens again.
         may_pin=sorts and not down.direct and not weights.fp8_activations,
         keeps_results=not inline and Step.COMBINE in steps and down.splits == 1,
+        chained=bool(layer.sched.chain and up.specialized and down.specialized)
+        and steps[-3:] == [Step.UP, Step.DOWN, Step.COMBINE],
     )
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moetune.kernels import cache, checks
 from moetune.kernels.jit import schedule as jit
-from moetune.kernels.jit.tiles import TILE_FIELDS
+from moetune.kernels.jit.tiles import PENDING_ROWS, TILE_FIELDS
 from moetune.kernels.launcher import launch
 from moetune.spec import MAX_EXPERTS, Device, check_size
 from moetune.spec.sizes import cdiv, power_of_two
@@ -75,6 +75,11 @@ def new_tiling(
     return Tiling(table, config.block_m, config.granule(weights))
 
 
+def new_pending(rows: int, like: Tensor) -> Tensor:
+    """Room for the counters of jit/progress.py."""
+    return torch.empty(cdiv(rows, PENDING_ROWS.value), dtype=torch.int32, device=like.device)
+
+
 def bins(experts: int) -> int:
     return max(32, power_of_two(experts))
 
@@ -90,12 +95,14 @@ def sort_routes(
     pinned: cache.Pinned = cache.NOTHING,
     destinations: tuple[Tensor, float | None, Tensor] | None = None,
     quantized: tuple[Tensor, Tensor, Tensor] | None = None,
+    pending: tuple[Tensor, int] | None = None,
 ) -> None:
-    """Fill `position`, and either `tilings` or `totals` (each expert's start, size and offset).
+    """Fill `position`, and any `tilings` and `totals` (each expert's start, size and offset).
 
     Args:
         destinations: the routing weights, their factor, and room for rows' tokens and weights.
         quantized: the tokens, and room for their FP8 values and scales.
+        pending: from `new_pending`, and the parts in which the up GEMM stores a row.
     """
     count = routes.ids.numel()
     shared = {"E": routes.experts, "BINS": bins(routes.experts), **checks.dependent_launch(device)}
@@ -124,7 +131,7 @@ def sort_routes(
         jit.sort_routes, programs,
         *routes.arguments, counts, count, chunk, chunks, position, *tables,
         *(totals or (None, None, None)), *pinned,
-        weights, scale, routes.ids.shape[1], into, *tokens,
+        weights, scale, routes.ids.shape[1], into, *tokens, *(pending or (None, None)),
         BLOCK=config.block, PER_ROW=per_row, GROUPS=groups, SIDE=side,
         num_warps=config.threads // device.warp_size, **shared,
     )  # fmt: skip

@@ -5,6 +5,7 @@ apart, and tiles of one expert then read its weights from memory separately.
 """
 
 from moetune.kernels.jit.common import FP8_BLOCK
+from moetune.kernels.jit.progress import await_rows, show_to_copy_engine
 from moetune.kernels.jit.ring import ROW_BYTES, SHARE, UNIT, advance, post, regroup, rows_of
 from moetune.kernels.jit.terms import with_expert
 from moetune.kernels.jit.tiles import CLAIMED, FIXED, locate
@@ -66,7 +67,7 @@ def _load_weights(
 
 @gluon.jit
 def produce(
-    operands, order, tiles, tiles_m, span, ring, notes, scaling,
+    operands, order, tiles, tiles_m, span, ring, notes, scaling, pending,
     N: gl.constexpr, K: gl.constexpr, TOP_K: gl.constexpr, GATED: gl.constexpr,
     BLOCK_M: gl.constexpr, TILES_N: gl.constexpr, K_MAJOR: gl.constexpr, HAS_TERMS: gl.constexpr,
 ):  # fmt: skip
@@ -81,7 +82,9 @@ def produce(
     PAIRED: gl.constexpr = K_MAJOR and full.shape[0] >= _DEEP
     stage = 0
     phase = 1
-    number = gl.program_id(0)
+    # Beside the up GEMM, many programs start late, so none can have a tile set aside for it.
+    FOLLOWS: gl.constexpr = pending is not None and TOP_K == 0
+    number = gl.atomic_add(tiles + CLAIMED, 1, sem="relaxed") if FOLLOWS else gl.program_id(0)
     fixed = gl.load(tiles + FIXED) != 0
     while number < tiles_m * TILES_N:
         tile = locate(tiles, number, tiles_m, span, TILES_N)
@@ -95,8 +98,12 @@ def produce(
                 )
         if SCALED:
             a_scale, live, b_scale = _scale_pointers(scaling, order, tile, N, STEPS, TOP_K, GATED)
+        if FOLLOWS:
+            await_rows(pending, start, end)
         mbarrier.wait(empty.index(stage), phase)
         post(notes, stage, start, end, with_expert(tile_n, expert) if HAS_TERMS else tile_n)
+        if FOLLOWS:
+            show_to_copy_engine()
         for step in range(STEPS):
             k = step * head.shape[2]
             if PAIRED and step % 2 == 0:
@@ -128,9 +135,12 @@ def produce(
                 arrive_after_loads(ready, increment_count=False)
             stage, phase = advance(stage, phase, full.shape[0])
         # The next tile is claimed only now, so that tiles start in the order of their numbers.
-        if not fixed:
+        if FOLLOWS:
             number = gl.atomic_add(tiles + CLAIMED, 1, sem="relaxed")
-        number += gl.num_programs(0)
+        else:
+            if not fixed:
+                number = gl.atomic_add(tiles + CLAIMED, 1, sem="relaxed")
+            number += gl.num_programs(0)
     mbarrier.wait(empty.index(stage), phase)
     post(notes, stage, 0, 0, 0)
     mbarrier.arrive(full.index(stage))

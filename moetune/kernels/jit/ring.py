@@ -4,12 +4,48 @@ A ring is (head, tail, weights, full, empty): each stage's rows in two blocks, i
 barriers that pass it back and forth. Beside it, `notes` holds the tile that begins at each stage.
 """
 
-from moetune.kernels.triton_api import gl, gluon, mbarrier, reinterpret, sync_warps
+from moetune.kernels.triton_api import (
+    fence_async_shared,
+    gl,
+    gluon,
+    mbarrier,
+    reinterpret,
+    sync_warps,
+)
 
 UNIT = gl.constexpr(32)  # rows
 SHARE = gl.constexpr(64)  # rows of each FP8 consumer
 COPIERS = gl.constexpr(128)  # threads of a producer that copies rows or scales itself
 ROW_BYTES = gl.constexpr(128)  # of one step along K
+PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def new_ring(
+    b, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, STAGES: gl.constexpr, K_MAJOR: gl.constexpr,
+    FILLERS: gl.constexpr, READERS: gl.constexpr,
+):  # fmt: skip
+    """A ring for the weights that b describes, and its notes.
+
+    FILLERS and READERS count the arrivals that make a stage full and empty.
+    """
+    BLOCK_K: gl.constexpr = 8 * ROW_BYTES // b.dtype.primitive_bitwidth
+    HEAD: gl.constexpr = BLOCK_M - UNIT if BLOCK_M & (BLOCK_M - 1) else BLOCK_M
+    STORED: gl.constexpr = [BLOCK_N, BLOCK_K] if K_MAJOR else [BLOCK_K, BLOCK_N]
+    weights = gl.allocate_shared_memory(b.dtype, [STAGES, STORED[0], STORED[1]], b.layout)
+    head = gl.allocate_shared_memory(b.dtype, [STAGES, HEAD, BLOCK_K], b.layout)
+    if BLOCK_M > HEAD:
+        tail = gl.allocate_shared_memory(b.dtype, [STAGES, UNIT, BLOCK_K], b.layout)
+    else:
+        tail = head
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    notes = gl.allocate_shared_memory(gl.int32, [3 * STAGES, 1], PLAIN)
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(full.index(stage), count=FILLERS)
+        mbarrier.init(empty.index(stage), count=READERS)
+    fence_async_shared()
+    return (head, tail, weights, full, empty), notes
 
 
 @gluon.jit

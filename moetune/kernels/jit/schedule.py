@@ -6,7 +6,7 @@ import triton.language as tl
 from moetune.kernels.jit.cache import set_pinned
 from moetune.kernels.jit.common import await_inputs, larger, load_experts
 from moetune.kernels.jit.rows import quantize_groups
-from moetune.kernels.jit.tiles import store_destinations, write_tiles
+from moetune.kernels.jit.tiles import PENDING_ROWS, store_destinations, write_tiles
 
 STEP = tl.constexpr(1024)
 COUNT_ROWS = tl.constexpr(16)
@@ -37,14 +37,14 @@ def count_routes(
 @triton.jit(
     do_not_specialize=[
         "map_size", "routes", "chunk", "chunks", "up_m", "up_granule", "down_m", "down_granule",
-        "pinned_lines", "top_k", "groups",
+        "pinned_lines", "top_k", "groups", "parts",
     ]
 )  # fmt: skip
 def sort_routes(
     ids, expert_map, map_size, counts, routes, chunk, chunks,
     position, order, up_tiles, up_m, up_granule, down_tiles, down_m, down_granule,
     expert_starts, expert_sizes, expert_offsets, pinned, pinned_lines,
-    weights, scale, top_k, destinations, hidden, stride, groups, values, scales,
+    weights, scale, top_k, destinations, hidden, stride, groups, values, scales, pending, parts,
     E: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr,
     PER_ROW: tl.constexpr, GROUPS: tl.constexpr, SIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -91,16 +91,21 @@ def sort_routes(
         tl.store(order + sorted_row, first + lane, mask=local)
         write_tiles(up_tiles, starts, sizes, up_m, up_granule, programs, BINS)
         write_tiles(down_tiles, starts, sizes, down_m, down_granule, programs, BINS)
-    elif tl.program_id(0) == 0:
-        tl.store(expert_starts + bins, starts, mask=bins < E)
-        tl.store(expert_sizes + bins, sizes, mask=bins < E)
-        tl.store(expert_offsets + 1 + bins, starts + sizes, mask=bins < E)
-        tl.store(expert_offsets, 0)
+    if expert_starts is not None:  # noqa: SIM102 (as above)
+        if tl.program_id(0) == 0:
+            tl.store(expert_starts + bins, starts, mask=bins < E)
+            tl.store(expert_sizes + bins, sizes, mask=bins < E)
+            tl.store(expert_offsets + 1 + bins, starts + sizes, mask=bins < E)
+            tl.store(expert_offsets, 0)
     if destinations is not None:
         weight = tl.load(weights + first + lane, mask=local)
         if scale is not None:
             weight = weight.to(tl.float32) * scale
         store_destinations(destinations, sorted_row, (first + lane) // top_k, weight, local)
+    if pending is not None:
+        row = first + PENDING_ROWS * tl.arange(0, BLOCK // PENDING_ROWS)
+        rows = tl.minimum(tl.sum(sizes, 0) - row, PENDING_ROWS)
+        tl.store(pending + row // PENDING_ROWS, rows * parts, mask=rows > 0)
     if pinned is not None:
         set_pinned(pinned, pinned_lines, True)
 

@@ -16,6 +16,7 @@ CLAIMED = tl.constexpr(1)
 FIXED = tl.constexpr(2)
 USED = tl.constexpr(3)
 MAX_BAND = tl.constexpr(16)  # row tiles; a wave of tiles is then about as tall as it is wide
+PENDING_ROWS = tl.constexpr(32)  # rows that share a counter of progress.py
 
 
 @triton.jit

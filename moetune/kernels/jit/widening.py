@@ -16,8 +16,9 @@ These designs were measured on an H100, and did not pay:
 from moetune.kernels.jit.common import await_inputs
 from moetune.kernels.jit.epilogue import rows_to_store, store_halves
 from moetune.kernels.jit.fragments import BLOCK, SECTION, WORDS, as_pairs, shortfall, widen
-from moetune.kernels.jit.multiply import accumulator
+from moetune.kernels.jit.multiply import await_sums, new_sums
 from moetune.kernels.jit.producer import row_pointers
+from moetune.kernels.jit.progress import await_rows, end_last, report_rows, start_early
 from moetune.kernels.jit.ring import ROW_BYTES, UNIT, advance, rows_of
 from moetune.kernels.jit.row_terms import with_row_terms
 from moetune.kernels.jit.tiles import locate
@@ -29,16 +30,7 @@ from moetune.kernels.triton_api import (
     mbarrier,
     sync_warps,
     warpgroup_mma,
-    warpgroup_mma_wait,
 )
-
-
-@gluon.jit
-def _wait(sums, IN_FLIGHT: gl.constexpr):
-    if len(sums) > 1:
-        return warpgroup_mma_wait(IN_FLIGHT, deps=sums)
-    else:
-        return (warpgroup_mma_wait(IN_FLIGHT, deps=sums),)
 
 
 @gluon.jit
@@ -51,7 +43,7 @@ def _multiply(w, ring, block, sums, started):
         left = gl.convert_layout(w, gl.DotOperandLayout(0, sums[part].type.layout, 2), True)
         product = warpgroup_mma(left, x, sums[part], use_acc=started, is_async=True)
         issued = issued + (product,)  # noqa: RUF005 (Triton has no starred expressions)
-    return _wait(issued, len(issued))
+    return await_sums(issued, len(issued))
 
 
 @gluon.jit
@@ -107,7 +99,7 @@ def _step(
         w = widen(weights.index(2 * stage + 1), scales[1], block, CODE, GROUP, head.dtype)
         high = _multiply(w, ring, rows, high, started)
     # With products in flight from one step to the next, ptxas would serialise them all.
-    low, high = _wait(low, 0), _wait(high, 0)
+    low, high = await_sums(low, 0), await_sums(high, 0)
     stage, phase = advance(stage, phase, full.shape[0])
     return low, high, groups, stage, phase
 
@@ -136,9 +128,7 @@ def _run(
     stage = 0
     phase = 0
     for column in range(columns):
-        sums = (accumulator(MAIN, HALF, True, 16),)
-        if ROWS > MAIN:
-            sums = (sums[0], accumulator(UNIT, HALF, True, 16))
+        sums = new_sums(ROWS, HALF, True, 16)
         state = (sums, sums, groups, stage, phase)
         if ALL_BLOCKS >= BLOCKS:
             for step in range(ALL_BLOCKS // BLOCKS):
@@ -163,7 +153,7 @@ def _run(
 @gluon.jit(do_not_specialize=["span"])
 def widening_gemm(
     a, b, c, b_scale, b_zero, b_factor, b_bias, destinations, span,
-    tiles, order, stride_a, expert_rows,
+    tiles, order, stride_a, expert_rows, pending,
     N: gl.constexpr, K: gl.constexpr, TOP_K: gl.constexpr,
     ACTIVATION: gl.constexpr, GATED: gl.constexpr, EVICTION: gl.constexpr,
     CODE: gl.constexpr, GROUP: gl.constexpr, FACTORS: gl.constexpr,
@@ -193,6 +183,9 @@ def widening_gemm(
     fence_async_shared()
     # A down GEMM follows a kernel that awaited the tile table, so only its rows must wait.
     await_inputs(PDL and TOP_K > 0)
+    FOLLOWS: gl.constexpr = pending is not None and TOP_K == 0
+    if FOLLOWS:
+        start_early()
     tiles_m = gl.load(tiles)
     if gl.program_id(0) < tiles_m * RUNS:
         expert, start, end, run = locate(tiles, gl.program_id(0), tiles_m, span, RUNS)
@@ -212,7 +205,11 @@ def widening_gemm(
         sync_warps()
         for step in range(first_steps):
             load_weights(ring, step, matrix, first_n, step, SIZES, OUTPUT)
-        await_inputs(PDL and TOP_K == 0)
+        if FOLLOWS:
+            await_rows(pending, start, end)
+            sync_warps()
+        else:
+            await_inputs(PDL and TOP_K == 0)
         for step in range(first_steps):
             load_rows(ring, step, pointers, step, SIZES)
         program = (ring, matrix, pointers, scaling, first_n, columns)
@@ -225,5 +222,10 @@ def widening_gemm(
                     c, destinations, (expert, start, end), program, (b_factor, b_bias, FACTORS),
                     groups, min(size * UNIT, BLOCK_M), CODE, GROUP, SIZES, OUTPUT,
                 )  # fmt: skip
-    else:  # even with no tile at all, the next kernel must not overtake the one before
+        if pending is not None and TOP_K > 0:
+            sync_warps()
+            report_rows(pending, start, end)
+    elif not FOLLOWS:  # even with no tile at all, the next kernel must not overtake the one before
         await_inputs(PDL and TOP_K == 0)
+    if FOLLOWS:
+        end_last()

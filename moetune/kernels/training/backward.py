@@ -92,14 +92,14 @@ class _Backward:
             new_tiling(self.count, experts, self.dact, call.weights, ids),
             new_tiling(self.count, experts, self.dx, call.weights, ids),
         )
-        sort_routes(call.routes, self.position, SORT, call.device, tilings=self.tilings)
+        self.offsets = ids.new_empty(experts + 1, dtype=torch.int32)
+        totals = self.offsets.new_empty(experts), self.offsets.new_empty(experts), self.offsets
+        sort_routes(
+            call.routes, self.position, SORT, call.device, tilings=self.tilings, totals=totals
+        )
         self.routing = RowWeights(
             self.order, call.topk_weights, 1.0 if call.scale is None else call.scale
         )
-        self.offsets = ids.new_empty(experts + 1, dtype=torch.int32)
-        if _any(into.w_up, into.w_down, into.up_bias, into.down_bias):
-            totals = self.offsets.new_empty(experts), self.offsets.new_empty(experts), self.offsets
-            sort_routes(call.routes, self.position, SORT, call.device, totals=totals)
 
     def run(self, z: Tensor) -> None:
         call, into, device = self.call, self.into, self.call.device

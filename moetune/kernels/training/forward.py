@@ -1,5 +1,6 @@
 """The layer's forward pass in training: that of inference, but it keeps the pre-activation."""
 
+from dataclasses import replace
 from functools import lru_cache, partial
 
 from torch import Tensor
@@ -23,7 +24,7 @@ def forward(call: LayerCall, config: Config) -> tuple[Tensor, Tensor]:
     routes, (experts, up_width, width) = call.routes.ids.numel(), call.w_up.shape
     if config.get("up_block_m") == 1:  # the direct kernel has no pre-activation to keep
         config |= _tiled_up(call.device, experts, max(routes, 1), up_width, width, call.weights)
-    plan = plan_call(call, config)
+    plan = replace(plan_call(call, config), chained=False)  # its up GEMMs report no rows
     z = call.hidden.new_empty((routes, up_width))
     if routes == 0:
         return call.output().zero_(), z

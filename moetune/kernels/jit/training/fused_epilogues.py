@@ -4,7 +4,7 @@
 """
 
 from moetune.kernels.jit.epilogue import _store_half, halves, store_halves
-from moetune.kernels.jit.training.pairs import from_pairs, to_pairs
+from moetune.kernels.jit.pairs import from_pairs, to_pairs
 from moetune.kernels.jit.training.slopes import backpropagate
 from moetune.kernels.triton_api import gl, gluon
 

@@ -1,17 +1,17 @@
 """The Hopper GEMM on gathered rows, with training's epilogues. The producer is the usual one."""
 
 from moetune.kernels.jit.common import await_inputs
-from moetune.kernels.jit.consumers import _units
-from moetune.kernels.jit.multiply import accumulator, await_stage, multiply
+from moetune.kernels.jit.consumers import height_in_units
+from moetune.kernels.jit.multiply import await_sums, multiply_stage, new_sums
 from moetune.kernels.jit.producer import produce
-from moetune.kernels.jit.ring import COPIERS, UNIT, advance, receive, release, rows_of
+from moetune.kernels.jit.ring import COPIERS, UNIT, new_ring, receive, release
 from moetune.kernels.jit.training.fused_epilogues import (
     prefetch_preactivation,
     row_weights,
     store_gradients,
     store_with_preactivation,
 )
-from moetune.kernels.triton_api import fence_async_shared, gl, gluon, mbarrier, warpgroup_mma_wait
+from moetune.kernels.triton_api import gl, gluon
 
 BLOCK_N = gl.constexpr(256)
 BLOCK_K = gl.constexpr(64)
@@ -24,50 +24,35 @@ def _consume_run(
     ROWS: gl.constexpr, BLOCK_M: gl.constexpr, K: gl.constexpr, OUTPUT: gl.constexpr,
 ):  # fmt: skip
     """As the run of jit/consumers.py. The weights lie along K only in the forward pass."""
-    head, tail, weights, full, empty = ring
+    _, _, _, full, empty = ring
     FORWARD: gl.constexpr = len(routing) == 0
     STEPS: gl.constexpr = K // BLOCK_K
     EXTRA: gl.constexpr = ROWS & (ROWS - 1) != 0
     MAIN: gl.constexpr = ROWS - UNIT if EXTRA else ROWS
     SWAP: gl.constexpr = MAIN < BLOCK_N // 2
-    while _units(tile, BLOCK_M) == ROWS // UNIT:
+    while height_in_units(tile, BLOCK_M) == ROWS // UNIT:
         start, end, tile_n = tile
         extra_tile = (start + MAIN, end, tile_n)
-        acc = accumulator(MAIN, BLOCK_N, SWAP, 16)
-        if EXTRA:
-            extra = accumulator(UNIT, BLOCK_N, True, 16)
+        sums = new_sums(ROWS, BLOCK_N, SWAP, 16)
         if not FORWARD:
             shares = row_weights(routing, tile, MAIN, SWAP)
             if EXTRA:
                 extra_shares = row_weights(routing, extra_tile, UNIT, True)
         for step in range(STEPS):
-            await_stage(full, stage, phase, True)
-            x, w = rows_of(head, tail, stage, 0, MAIN), weights.index(stage)
-            issued = multiply(x, w, acc, step > 0, SWAP, FORWARD)
-            if EXTRA:
-                x = rows_of(head, tail, stage, MAIN, UNIT)
-                also = multiply(x, w, extra, step > 0, True, FORWARD)
-                acc, extra = warpgroup_mma_wait(2, deps=[issued, also])
-            else:
-                acc = warpgroup_mma_wait(1, deps=[issued])
-            release(empty, stage, step > 0)
-            stage, phase = advance(stage, phase, full.shape[0])
+            sums, stage, phase = multiply_stage(ring, sums, stage, phase, step, SWAP, FORWARD, True)
             if not FORWARD:  # noqa: SIM102 (the outer test is made at compile time)
                 if step == max(STEPS - _PREFETCH_STEPS, 0):
                     prefetch_preactivation(results[0], tile, ROWS, BLOCK_N, OUTPUT)
-        if EXTRA:
-            acc, extra = warpgroup_mma_wait(0, deps=[acc, extra])
-        else:
-            acc = warpgroup_mma_wait(0, deps=[acc])
+        sums = await_sums(sums, 0)
         release(empty, stage, True)
         if FORWARD:
             if EXTRA:
-                store_with_preactivation(extra, results, extra_tile, OUTPUT, True)
-            store_with_preactivation(acc, results, tile, OUTPUT, SWAP)
+                store_with_preactivation(sums[1], results, extra_tile, OUTPUT, True)
+            store_with_preactivation(sums[0], results, tile, OUTPUT, SWAP)
         else:
             if EXTRA:
-                store_gradients(extra, results, extra_shares, extra_tile, OUTPUT, True)
-            store_gradients(acc, results, shares, tile, OUTPUT, SWAP)
+                store_gradients(sums[1], results, extra_shares, extra_tile, OUTPUT, True)
+            store_gradients(sums[0], results, shares, tile, OUTPUT, SWAP)
         tile = receive(notes, full, stage, phase)
     return tile, stage, phase
 
@@ -81,7 +66,7 @@ def _consume(
     tile = receive(notes, ring[3], stage, phase)
     while tile[0] < tile[1]:
         for size in gl.static_range(BLOCK_M // UNIT - 2, BLOCK_M // UNIT + 1):
-            if _units(tile, BLOCK_M) == size:
+            if height_in_units(tile, BLOCK_M) == size:
                 tile, stage, phase = _consume_run(
                     results, routing, tile, ring, notes, stage, phase,
                     size * UNIT, BLOCK_M, K, OUTPUT,
@@ -103,34 +88,18 @@ def fused_gemm(
     FORWARD: gl.constexpr = routing_weights is None
     WIDTH: gl.constexpr = BLOCK_N // 2 if FORWARD else BLOCK_N
     TILES_N: gl.constexpr = (F + WIDTH - 1) // WIDTH
-    HEAD: gl.constexpr = 128
     OUTPUT: gl.constexpr = (F, ACTIVATION, True, "")
-    STORED: gl.constexpr = [BLOCK_N, BLOCK_K] if FORWARD else [BLOCK_K, BLOCK_N]
-    weights = gl.allocate_shared_memory(b.dtype, [STAGES, STORED[0], STORED[1]], b.layout)
-    head = gl.allocate_shared_memory(b.dtype, [STAGES, HEAD, BLOCK_K], b.layout)
-    if BLOCK_M > HEAD:
-        tail = gl.allocate_shared_memory(b.dtype, [STAGES, UNIT, BLOCK_K], b.layout)
-    else:
-        tail = head
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    notes = gl.allocate_shared_memory(gl.int32, [3 * STAGES, 1], plain)
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=1 + COPIERS)
-        mbarrier.init(empty.index(stage), count=1)
-    fence_async_shared()
+    ring, notes = new_ring(b, BLOCK_M, BLOCK_N, STAGES, FORWARD, 1 + COPIERS, 1)
     await_inputs(PDL)
     tiles_m = gl.load(tiles)
     if gl.program_id(0) < tiles_m * TILES_N:
-        ring = (head, tail, weights, full, empty)
         operands = (a, stride_a, b, expert_rows)
         routing = () if FORWARD else (order, routing_weights, scale)
         gl.warp_specialize(
             [
                 (_consume, ((z, activated, z_grad, dots), routing, ring, notes,
                             BLOCK_M, K, OUTPUT)),
-                (produce, (operands, order, tiles, tiles_m, None, ring, notes, (),
+                (produce, (operands, order, tiles, tiles_m, None, ring, notes, (), None,
                            F, K, TOP_K, FORWARD, BLOCK_M, TILES_N, FORWARD, False)),
             ],
             [4],

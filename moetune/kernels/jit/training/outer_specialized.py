@@ -11,9 +11,9 @@ axis for the group's start and one for the row within the group, where these row
 from moetune.kernels.jit.common import await_inputs
 from moetune.kernels.jit.epilogue import halves
 from moetune.kernels.jit.multiply import accumulator, await_stage
+from moetune.kernels.jit.pairs import from_pairs, to_pairs
 from moetune.kernels.jit.ring import COPIERS, advance, release
 from moetune.kernels.jit.training.outer import corner
-from moetune.kernels.jit.training.pairs import from_pairs, to_pairs
 from moetune.kernels.triton_api import (
     arrive_after_loads,
     async_load,

@@ -1,0 +1,58 @@
+"""Lets a down GEMM run beside its up GEMM, and take each row as soon as it is whole.
+
+`pending` has a counter for each block of sorted rows: its rows times the parts in which the up GEMM
+stores each. A down GEMM starts only once every program of the up GEMM has, so what it waits for is
+always under way.
+"""
+
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from moetune.kernels.jit.tiles import PENDING_ROWS
+from moetune.kernels.triton_api import gl, gluon
+
+_SPIN = gl.constexpr(
+    "{ .reg .pred p; again: ld.acquire.gpu.global.b32 $0, [$1]; setp.ne.b32 p, $0, 0; "
+    "@p nanosleep.u32 100; @p bra again; }"
+)
+
+
+@gluon.jit
+def _blocks(start):
+    """Enough for any tile."""
+    lane = gl.arange(0, 8, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    return start // PENDING_ROWS + lane
+
+
+@gluon.jit
+def report_rows(pending, start, end):
+    """One part of these rows is stored. The warps that stored it must have met since."""
+    block = _blocks(start)
+    first = block * PENDING_ROWS
+    rows = gl.minimum(end, first + PENDING_ROWS) - gl.maximum(start, first)
+    gl.atomic_add(pending + block, -rows, mask=rows > 0, sem="release")
+
+
+@gluon.jit
+def await_rows(pending, start, end):
+    """The warps must meet before they read the rows."""
+    counters = pending + gl.minimum(_blocks(start), (end - 1) // PENDING_ROWS)
+    gl.inline_asm_elementwise(_SPIN, "=r,l", [counters.to(gl.int64)], gl.int32, False, 1)
+
+
+@gluon.jit
+def show_to_copy_engine():
+    """What this thread has seen of other programs' stores, tensor copies now see too."""
+    gl.inline_asm_elementwise("fence.proxy.async.global;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def start_early():
+    """In place of `await_inputs`. The up GEMM has awaited all inputs but the rows."""
+    gdc_launch_dependents()
+
+
+@gluon.jit
+def end_last():
+    """The next kernel awaits only this one, which so must not end before the up GEMM."""
+    if gl.program_id(0) == gl.num_programs(0) - 1:
+        gdc_wait()

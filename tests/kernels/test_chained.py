@@ -1,0 +1,98 @@
+"""A down GEMM that runs beside its up GEMM. Fresh rows are NaN, so one that is read early shows."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moetune.kernels.launcher import listing_launches
+from moetune.kernels.layer import fused_experts
+from moetune.ops import reference
+from moetune.targets.native.config import LayerConfig, SchedConfig
+from moetune.targets.native.limits import SPECIALIZED_FP8
+from moetune.targets.native.space import widening_config
+from moetune.weights import BLOCK_FP8
+from tests.kernels.cases import (
+    GEMMS,
+    HOPPER,
+    assert_close,
+    layer_inputs,
+    random_ids,
+    shuffled_ids,
+    sizes_around_tile_edges,
+)
+from tests.kernels.quantized import QuantizedLayer
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")]
+
+EXPERTS, TOP_K, HIDDEN, FFN = 32, 3, 1024, 384
+KINDS = {
+    "wide": (GEMMS["specialized"], GEMMS["overlap"]),
+    "unlike": (GEMMS["deep"], GEMMS["specialized-swap"]),
+    "fp8_block": (SPECIALIZED_FP8, SPECIALIZED_FP8),
+    "int4_g32": (widening_config(16, 256, 2), widening_config(96, 128, 3, persistent=1)),
+}
+
+
+def layer_of(kind, tokens):
+    """The expert ids, a function of the config that runs the layer, and a check of its result."""
+    if kind == "int4_g32":
+        layer = QuantizedLayer(kind, tokens, EXPERTS, TOP_K, HIDDEN, FFN, biased=True)
+        return layer.ids, layer.run, layer.assert_right
+    inputs, scales = layer_inputs(tokens, EXPERTS, TOP_K, HIDDEN, FFN), {}
+    exact = list(inputs)
+    if kind == "fp8_block":
+        for place, name in ((1, "w_up_scale"), (2, "w_down_scale")):
+            inputs[place], scales[name] = BLOCK_FP8.quantize(exact[place])[:2]
+
+    def check(out):
+        if scales:
+            assert reference.output_error(out, reference.fused_experts(*exact)) < 0.15
+        else:
+            assert_close(out, reference.fused_experts(*exact))
+
+    return inputs[4], lambda config: fused_experts(*inputs, config, **scales), check
+
+
+def config(kind, chain):
+    return LayerConfig(SchedConfig(64, 128, quantize=1, chain=chain), *KINDS[kind]).flat()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("chain", [1, 66, 100])
+def test_every_group_size_gives_the_bits_of_the_unchained_layer(kind, chain):
+    sizes = sizes_around_tile_edges(KINDS[kind][0].block_m)
+    ids, run, check = layer_of(kind, sum(sizes) // TOP_K)
+    ids.copy_(shuffled_ids(sizes, TOP_K))
+    out = run(config(kind, chain))
+    check(out)
+    assert torch.equal(out, run(config(kind, 0)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_graph_of_many_waves_follows_any_routing(kind):
+    ids, run, _ = layer_of(kind, 6000)
+    run(config(kind, 66))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outs = [run(config(kind, 66)) for _ in range(3)]
+    uniform = random_ids(*ids.shape, EXPERTS)
+    # To one expert, with half of the routes dropped, and with all of them dropped.
+    for routing in (uniform, 0 * uniform, uniform - EXPERTS // 2, uniform - EXPERTS):
+        ids.copy_(routing)
+        expected = run(config(kind, 0))
+        for _ in range(10):
+            graph.replay()
+            assert all(torch.equal(out, expected) for out in outs)
+
+
+def test_only_two_hopper_gemms_with_a_combine_are_chained():
+    inputs, (up, down) = layer_inputs(99, EXPERTS, 2, HIDDEN, FFN), KINDS["unlike"]
+
+    def chained_launches(down):
+        with listing_launches() as launches:
+            fused_experts(*inputs, LayerConfig(SchedConfig(64, 128, chain=66), up, down).flat())
+        named = [dict(zip(one.kernel.arg_names, one.arguments, strict=False)) for one in launches]
+        return sum(arguments.get("pending") is not None for arguments in named)
+
+    assert chained_launches(down) == 3
+    assert chained_launches(replace(down, scatter=1)) == chained_launches(GEMMS["tma"]) == 0
