@@ -92,6 +92,52 @@ def _row_of(position, route, live):
     return (route if position is None else tl.load(position + route, live, 0)).to(tl.int64)
 
 
+@triton.jit
+def multiply_up(
+    a, b, c, b_scale, b_zero, b_factor, b_bias, position, expert, route, column,
+    stride_a, stride_be, stride_bn, stride_bk,
+    N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, INTERLEAVED: tl.constexpr,
+    CODE: tl.constexpr, GROUP: tl.constexpr, WORDS: tl.constexpr, FACTORS: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, SIDE: tl.constexpr,
+):  # fmt: skip
+    """Compute and store WIDTH activated values of one route, from `column` on."""
+    HALVES: tl.constexpr = 2 if GATED else 1
+    n = column + tl.arange(0, WIDTH)
+    first = tl.arange(0, HALVES)[:, None, None] * N
+    # Rows past N wrap around, which is cheaper than a mask. Their results are never stored.
+    rows = (first + (n if N % WIDTH == 0 else n % N)[None, :, None]).to(tl.int64)
+    if INTERLEAVED:
+        rows = 2 * (rows - first) + first // N
+    w_rows = b + expert * stride_be + rows * stride_bn
+    scale_rows = None
+    if SIDE > 0:
+        block_row = (expert * HALVES * N + first + column) // SIDE
+        scale_rows = b_scale + block_row * (K // SIDE)
+    x_row = a + (route // TOP_K).to(tl.int64) * stride_a
+    sums = tl.zeros([HALVES, WIDTH, BLOCK_K // RUN], tl.float32)
+    live = tl.full([1, 1, 1], True, tl.int1)
+    for first_k in range(0, K, BLOCK_K):
+        if CODE == "":
+            sums += _products(x_row, w_rows, scale_rows, stride_bk, live, first_k, K, BLOCK_K, SIDE)
+        else:
+            sums += _packed_products(
+                x_row, w_rows, b_scale, b_zero, expert * HALVES * N + rows, stride_bk, live,
+                first_k, K, BLOCK_K, CODE, GROUP, WORDS,
+            )  # fmt: skip
+    totals = tl.sum(sums, 2)
+    if b_factor is not None or b_bias is not None:
+        own = rows.reshape(HALVES, WIDTH)
+        totals = with_row_terms(totals, b_factor, b_bias, expert, own, True, HALVES * N, FACTORS)
+    if GATED:
+        gate, up = totals.T.split()
+        result = activate(gate, up, ACTIVATION)
+    else:
+        result = activate(totals.reshape(WIDTH), None, ACTIVATION)
+    row = _row_of(position, route, True)
+    tl.store(c + row * N + n, result.to(c.dtype.element_ty), n < N)
+
+
 @triton.jit(do_not_specialize=["map_size", "routes"])
 def direct_up(
     a, b, c, b_scale, b_zero, b_factor, b_bias, position, ids, expert_map, map_size, routes,
@@ -102,7 +148,6 @@ def direct_up(
     WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, SIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """c[row of route] = activation(a[token] @ b[expert].T). With no `position`, row is route."""
-    HALVES: tl.constexpr = 2 if GATED else 1
     # Neighbouring programs take different routes, so that two routes of one expert read its
     # weights at the same time.
     route, column = tl.program_id(0) % routes, tl.program_id(0) // routes * WIDTH
@@ -111,43 +156,11 @@ def direct_up(
     await_inputs(PDL)
     expert = load_experts(ids, expert_map, map_size, route, True, E).to(tl.int64)
     if expert < E:
-        n = column + tl.arange(0, WIDTH)
-        first = tl.arange(0, HALVES)[:, None, None] * N
-        # Rows past N wrap around, which is cheaper than a mask. Their results are never stored.
-        rows = (first + (n if N % WIDTH == 0 else n % N)[None, :, None]).to(tl.int64)
-        if INTERLEAVED:
-            rows = 2 * (rows - first) + first // N
-        w_rows = b + expert * stride_be + rows * stride_bn
-        scale_rows = None
-        if SIDE > 0:
-            block_row = (expert * HALVES * N + first + column) // SIDE
-            scale_rows = b_scale + block_row * (K // SIDE)
-        x_row = a + (route // TOP_K).to(tl.int64) * stride_a
-        sums = tl.zeros([HALVES, WIDTH, BLOCK_K // RUN], tl.float32)
-        live = tl.full([1, 1, 1], True, tl.int1)
-        for first_k in range(0, K, BLOCK_K):
-            if CODE == "":
-                sums += _products(
-                    x_row, w_rows, scale_rows, stride_bk, live, first_k, K, BLOCK_K, SIDE
-                )
-            else:
-                sums += _packed_products(
-                    x_row, w_rows, b_scale, b_zero, expert * HALVES * N + rows, stride_bk, live,
-                    first_k, K, BLOCK_K, CODE, GROUP, WORDS,
-                )  # fmt: skip
-        totals = tl.sum(sums, 2)
-        if b_factor is not None or b_bias is not None:
-            own = rows.reshape(HALVES, WIDTH)
-            totals = with_row_terms(
-                totals, b_factor, b_bias, expert, own, True, HALVES * N, FACTORS
-            )
-        if GATED:
-            gate, up = totals.T.split()
-            result = activate(gate, up, ACTIVATION)
-        else:
-            result = activate(totals.reshape(WIDTH), None, ACTIVATION)
-        row = _row_of(position, route, True)
-        tl.store(c + row * N + n, result.to(c.dtype.element_ty), n < N)
+        multiply_up(
+            a, b, c, b_scale, b_zero, b_factor, b_bias, position, expert, route, column,
+            stride_a, stride_be, stride_bn, stride_bk, N, K, TOP_K, ACTIVATION, GATED, INTERLEAVED,
+            CODE, GROUP, WORDS, FACTORS, WIDTH, BLOCK_K, SIDE,
+        )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["map_size", "tokens"])
@@ -160,7 +173,7 @@ def direct_down(
 ):  # fmt: skip
     """c[token] = the weighted sum over its routes of a[row of route] @ b[expert].T.
 
-    It must follow a kernel that awaited `ids`, because it reads them before it waits itself.
+    It reads `ids` before it waits, so the kernel before must have awaited or published them.
     """
     token, column = tl.program_id(0) % tokens, tl.program_id(0) // tokens * WIDTH
     n = column + tl.arange(0, WIDTH)
