@@ -11,6 +11,7 @@ from moetune.kernels import checks
 from moetune.kernels.projection import NO_EXTRAS, Extras, checked_projection
 from moetune.kernels.quantize import FP8, format_of
 from moetune.kernels.schedule import Routes
+from moetune.kernels.topk import Router
 from moetune.spec import ACTIVATIONS, CLAMPED_SWIGLUS, Device, check_choice, is_gated
 from moetune.weights import WeightFormat
 
@@ -33,6 +34,7 @@ class LayerCall(NamedTuple):
     device: Device
     up_extras: Extras
     down_extras: Extras
+    router: Router | None = None  # if given, the layer fills `topk_weights` and the ids itself
 
     @property
     def ffn(self) -> int:
@@ -60,10 +62,12 @@ def checked_call(
     weights: WeightFormat | None = None,
     up_extras: Extras = NO_EXTRAS,
     down_extras: Extras = NO_EXTRAS,
+    router: Router | None = None,
 ) -> LayerCall:
     """The arguments of `moetune.fused_experts`, and of `Experts`. A bad one is refused by name.
 
-    Unless `weights` names the format, the tensors say it.
+    Unless `weights` names the format, the tensors say it. With a `router`, the routing tensors
+    are those of its `new_routes`.
     """
     in_kernels = kernel_activation(activation, limit)
     gated = is_gated(activation)
@@ -71,6 +75,9 @@ def checked_call(
     routes = Routes.checked(hidden, topk_ids, len(w_down), expert_map)
     checks.check_tensor("topk_weights", topk_weights, topk_ids.shape, checks.FLOATS, hidden)
     checks.check_number("scale", scale)
+    if router is not None:
+        shape = gating_shape(hidden, w_down, expert_map)
+        checks.check_tensor("gating", router.gating, shape, checks.FLOATS, hidden)
     if out is not None:
         _check_out(out, hidden)
     weights = weights or format_of(w_down, w_down_scale)
@@ -97,7 +104,13 @@ def checked_call(
         device,
         up_extras,
         down_extras,
+        router,
     )
+
+
+def gating_shape(hidden: Tensor, w_down: Tensor, expert_map: Tensor | None) -> tuple[int, ...]:
+    """With more logits, the routes to the surplus experts would contribute zero without a word."""
+    return *hidden.shape[:1], *(w_down if expert_map is None else expert_map).shape[:1]
 
 
 def _check_weights(

@@ -5,6 +5,7 @@ from torch import Tensor
 from moetune.kernels import checks
 from moetune.kernels.call import LayerCall
 from moetune.kernels.jit.direct import direct_down, direct_up
+from moetune.kernels.jit.direct_routing import direct_up_routing
 from moetune.kernels.launcher import launch
 from moetune.kernels.projection import Extras
 from moetune.spec.sizes import cdiv, power_of_two
@@ -46,6 +47,26 @@ def launch_up(call: LayerCall, position: Tensor | None, config: GemmConfig) -> T
         direct_up, count * cdiv(ffn, width),
         hidden, weights, out, call.w_up_scale, *extras.tensors, position, *routes.arguments, count,
         hidden.stride(0), *weights.stride(),
+        N=ffn, ACTIVATION=call.activation, GATED=call.gated, WIDTH=width,
+        INTERLEAVED=extras.interleaved, **_settings(call, weights, extras, config),
+    )  # fmt: skip
+    return out
+
+
+def launch_up_routing(call: LayerCall, config: GemmConfig) -> Tensor:
+    """As `launch_up` with no `position`. It also writes the call's routing weights and ids."""
+    hidden, router, weights, extras = call.hidden, call.router, call.w_up, call.up_extras
+    assert router is not None
+    (tokens, choices), ffn, width = router.gating.shape, call.ffn, config.width(call.gated)
+    count = tokens * router.top_k
+    out = hidden.new_empty((count, ffn))
+    launch(
+        direct_up_routing, cdiv(tokens, config.warps) + count * cdiv(ffn, width),
+        hidden, weights, out, call.w_up_scale, *extras.tensors, router.gating, router.padding,
+        call.topk_weights, call.routes.ids, call.routes.expert_map, tokens,
+        router.gating.stride(0), hidden.stride(0), *weights.stride(),
+        CHOICES=choices, RENORMALIZE=router.renormalize, BLOCK_T=config.warps,
+        BLOCK_E=power_of_two(choices), SLOTS=power_of_two(router.top_k),
         N=ffn, ACTIVATION=call.activation, GATED=call.gated, WIDTH=width,
         INTERLEAVED=extras.interleaved, **_settings(call, weights, extras, config),
     )  # fmt: skip

@@ -52,5 +52,7 @@ def plan_call(call: LayerCall, config: Config) -> LayerPlan:
         and hopper_takes(call.weights, call.down_extras, call.hidden.dtype)
         and hopper_serves_down(call.hidden, call.w_down, bool(asked.down.scatter)),
         call.up_extras.interleaved,
+        routes_itself=call.router is not None,
+        plain_router=call.router is not None and call.router.is_plain,
     )
     return plan_layer(problem, config, call.device)

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from moetune.kernels import cache
 from moetune.kernels.call import LayerCall
-from moetune.kernels.direct import launch_down, launch_up
+from moetune.kernels.direct import launch_down, launch_up, launch_up_routing
 from moetune.kernels.gemm import Gemm, launch_gemm, launch_whole, new_parts
 from moetune.kernels.permute import cleared, combine
 from moetune.kernels.plan import LayerPlan, Step
 from moetune.kernels.quantize import new_quantized, quantize
 from moetune.kernels.schedule import Routes, Tilings, new_tiling, sort_routes
+from moetune.kernels.topk import launch_topk
 from moetune.spec.sizes import cdiv
 
 
@@ -46,6 +47,11 @@ class _Run:
         self.destinations: Tensor | None = None  # for a scatter: each row's token and weight
         self.pinned = cache.NOTHING
         self.first_kept: int | None = None
+
+    def route(self) -> None:
+        call = self.call
+        assert call.router is not None
+        launch_topk(call.router, call.topk_weights, call.routes.ids, call.device)
 
     def sort(self) -> None:
         plan, call, count = self.plan, self.call, self.route_count
@@ -110,6 +116,9 @@ class _Run:
     def up_direct(self) -> None:
         self.rows = launch_up(self.call, self.position, self.plan.up)
 
+    def up_routing(self) -> None:
+        self.rows = launch_up_routing(self.call, self.plan.up)
+
     def down(self) -> None:
         plan, call = self.plan, self.call
         if plan.down.splits > 1:
@@ -168,10 +177,12 @@ class _Run:
 
 
 _LAUNCHERS = {
+    Step.ROUTE: _Run.route,
     Step.SORT: _Run.sort,
     Step.QUANTIZE_TOKENS: _Run.quantize,
     Step.UP: _Run.up,
     Step.UP_DIRECT: _Run.up_direct,
+    Step.UP_ROUTING: _Run.up_routing,
     Step.QUANTIZE_ACTIVATED: _Run.quantize,
     Step.DOWN: _Run.down,
     Step.DOWN_DIRECT: _Run.down_direct,

@@ -18,10 +18,12 @@ from moetune.weights import WeightFormat
 class Step(Enum):
     """One kernel, with the small launches that serve only it."""
 
+    ROUTE = "route"  # from logits to ids and weights
     SORT = "sort"  # the routes by expert, and the tile tables
     QUANTIZE_TOKENS = "quantize_tokens"
     UP = "up"
     UP_DIRECT = "up_direct"
+    UP_ROUTING = "up_routing"  # ROUTE and UP_DIRECT in one
     QUANTIZE_ACTIVATED = "quantize_activated"
     DOWN = "down"  # writes a row for each route, which COMBINE sums
     DOWN_DIRECT = "down_direct"  # sums the routes itself
@@ -53,6 +55,8 @@ class LayerProblem(NamedTuple):
     hopper_serves_up: bool
     hopper_serves_down: bool
     interleaved: bool = False  # gate and up rows alternate
+    routes_itself: bool = False  # the call brings logits, and no ids
+    plain_router: bool = False  # see `Router.is_plain`
 
 
 @dataclass(frozen=True)
@@ -119,6 +123,10 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
     if down_reads_fp8 and not up_quantizes:
         steps.append(Step.QUANTIZE_ACTIVATED)
     steps += _down_steps(down)
+    if problem.plain_router and is_direct(config):
+        steps[0] = Step.UP_ROUTING
+    elif problem.routes_itself:
+        steps.insert(0, Step.ROUTE)
     return LayerPlan(
         tuple(steps),
         layer.sched,
@@ -131,6 +139,11 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
         may_pin=sorts and not down.direct and not weights.fp8_activations,
         keeps_results=not inline and Step.COMBINE in steps and down.splits == 1,
     )
+
+
+def is_direct(config: Config) -> bool:
+    """Whether both GEMMs are direct. Any other layer sorts first, and needs its ids for that."""
+    return config.get("up_block_m") == config.get("down_block_m") == 1
 
 
 def _down_steps(down: GemmConfig) -> list[Step]:

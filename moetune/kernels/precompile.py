@@ -16,6 +16,7 @@ from moetune.kernels.layer import plan_call
 from moetune.kernels.layer_steps import run_plan
 from moetune.kernels.packing import pack
 from moetune.kernels.projection import Extras
+from moetune.kernels.topk import Router
 from moetune.kernels.triton_api import INTERPRETED, missing_binary
 from moetune.spec import Config, Device
 
@@ -44,7 +45,14 @@ def without_memory(call: LayerCall) -> LayerCall:
         out=None,
         up_extras=_extras_like(call.up_extras),
         down_extras=_extras_like(call.down_extras),
+        router=call.router and _router_like(call.router),
     )
+
+
+def _router_like(router: Router) -> Router:
+    gating, bias, padding = map(_stand_in, (router.gating, router.bias, router.padding))
+    assert gating is not None
+    return router._replace(gating=gating, bias=bias, padding=padding)
 
 
 def _extras_like(extras: Extras) -> Extras:
@@ -52,12 +60,17 @@ def _extras_like(extras: Extras) -> Extras:
     return Extras(zero, factor, bias, extras.interleaved)
 
 
+def _with_rows(like: Tensor, rows: int) -> Tensor:
+    return like.new_empty_strided((rows, like.shape[1]), like.stride())
+
+
 def layer_launches(like: LayerCall, tokens: int, config: Config) -> list[Launch]:
     """What a call `without_memory` would launch if it had this many tokens."""
-    hidden, routes = like.hidden, (tokens, like.routes.ids.shape[1])
-    rows = hidden.new_empty_strided((tokens, hidden.shape[1]), hidden.stride())
+    routes = tokens, like.routes.ids.shape[1]
+    router = like.router and like.router._replace(gating=_with_rows(like.router.gating, tokens))
     call = like._replace(
-        hidden=rows,
+        hidden=_with_rows(like.hidden, tokens),
+        router=router,
         topk_weights=like.topk_weights.new_empty(routes),
         routes=like.routes._replace(ids=like.routes.ids.new_empty(routes)),
     )

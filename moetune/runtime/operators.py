@@ -13,6 +13,7 @@ from moetune.kernels import activation as activation_kernel
 from moetune.kernels import grouped_mm as grouped_mm_kernel
 from moetune.kernels import layer, schedule, topk
 from moetune.kernels import permute as permute_kernel
+from moetune.kernels.call import gating_shape
 from moetune.kernels.checks import FLOATS, check_tensor
 from moetune.kernels.projection import NO_EXTRAS, Extras
 from moetune.kernels.training.outer import grouped_mm_over_rows
@@ -36,6 +37,7 @@ def run_layer(
     w_down_scale: Tensor | None, config: str | None, limit: float | None, scale: float,
     ep_size: int | None, out: Tensor | None = None, *, weights: WeightFormat | None = None,
     up_extras: Extras = NO_EXTRAS, down_extras: Extras = NO_EXTRAS,
+    router: topk.Router | None = None,
 ) -> Tensor:  # fmt: skip
     if config is None:
         ranks = active.ranks_of(w_down, expert_map, ep_size)
@@ -61,6 +63,7 @@ def run_layer(
         weights=weights,
         up_extras=up_extras,
         down_extras=down_extras,
+        router=router,
     )
     if recording.recorder is not None:
         recording.recorder.record(hidden, w_down, topk_ids, expert_map)
@@ -108,16 +111,11 @@ def copy_into(out: Tensor, result: Tensor) -> Tensor:
     return out.copy_(result)
 
 
-def _gating_shape(hidden: Tensor, w_down: Tensor, expert_map: Tensor | None) -> tuple[int, ...]:
-    """With more logits, the routes to the surplus experts would contribute zero without a word."""
-    return *hidden.shape[:1], *(w_down if expert_map is None else expert_map).shape[:1]
-
-
 def _train_moe(
     hidden: Tensor, gating: Tensor, w_gate_up: Tensor, w_down: Tensor, *args: Any
 ) -> Tensor:
     routing, layer_options = args[:6], args[6:]
-    if gating.shape != (wanted := _gating_shape(hidden, w_down, layer_options[1])):
+    if gating.shape != (wanted := gating_shape(hidden, w_down, layer_options[1])):
         raise InputError(f"gating must have shape {list(wanted)}, not {list(gating.shape)}")
     weights, ids = fused_topk(gating, *routing)
     return _train_experts(hidden, w_gate_up, w_down, weights, ids, *layer_options, None)
@@ -137,13 +135,11 @@ def fused_moe(
     w_down_scale: Tensor | None = None, config: str | None = None, limit: float | None = None,
     scale: float = 1.0,
 ) -> Tensor:  # fmt: skip
-    check_tensor("gating", gating, _gating_shape(hidden, w_down, expert_map), FLOATS, hidden)
-    weights, ids = topk.fused_topk(
-        gating, top_k, scoring, renormalize, bias=bias, groups=groups, top_groups=top_groups
-    )
+    check_tensor("gating", gating, gating_shape(hidden, w_down, expert_map), FLOATS, hidden)
+    router = topk.checked_router(gating, top_k, scoring, renormalize, bias, groups, top_groups)
     return run_layer(
-        hidden, w_gate_up, w_down, weights, ids,
-        activation, expert_map, w_gate_up_scale, w_down_scale, config, limit, scale, None,
+        hidden, w_gate_up, w_down, *router.new_routes(), activation, expert_map,
+        w_gate_up_scale, w_down_scale, config, limit, scale, None, router=router,
     )  # fmt: skip
 
 

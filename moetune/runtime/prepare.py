@@ -13,6 +13,7 @@ from moetune.kernels import checks
 from moetune.kernels.call import checked_call
 from moetune.kernels.plan import Batch
 from moetune.kernels.precompile import compile_launches, layer_launches, without_memory
+from moetune.kernels.topk import checked_router
 from moetune.kernels.triton_api import load_onto_gpu
 from moetune.runtime import active, ops
 from moetune.runtime.config_text import config_text, parse_config_text
@@ -105,6 +106,9 @@ def warmup(
     for weights_as, ids_as in {(weights.dtype, ids.dtype), (weights_dtype, ids_dtype)}:
         given = weights.to(weights_as), ids.to(ids_as)
         warm_up_like(counts, hidden, w_gate_up, w_down, *given, **options)
+    if expert_map is not None or experts == len(w_down):  # `fused_moe` takes no local ids
+        router = checked_router(gating, top_k, **routing)
+        warm_up_like(counts, hidden, w_gate_up, w_down, weights, ids, router=router, **options)
 
 
 def token_counts(tokens: int | Iterable[int]) -> list[int]:

@@ -112,5 +112,9 @@ def _form_of(call: LayerCall) -> str:
         call.hidden, call.w_up, call.w_down, call.topk_weights, routes.ids, routes.expert_map,
         call.w_up_scale, call.w_down_scale, *call.up_extras.tensors, *call.down_extras.tensors,
     )  # fmt: skip
-    layouts = [None if one is None else (one.dtype, one.stride()) for one in tensors]
+    layouts = [_layout(one) for one in (*tensors, *(call.router or ()))]
     return repr((layouts, call.activation, call.scale is None, call.up_extras.interleaved))
+
+
+def _layout(value: object) -> object:
+    return (value.dtype, value.stride()) if isinstance(value, torch.Tensor) else value

@@ -73,6 +73,10 @@ def build_stages(device):
     ids = empty(500, 8, dtype=torch.int64)
     topk.fused_topk(empty(5, 160), 6)
     topk.fused_topk(empty(5, 48), 5, "sigmoid", True, bias=empty(48), groups=6, top_groups=2)
+    direct = LayerConfig(SchedConfig(64, 128), DIRECT, DIRECT).flat()
+    for dtype, padding in ((torch.bfloat16, empty(2, dtype=torch.bool)), (torch.float32, None)):
+        router = topk.checked_router(empty(2, 72, dtype=dtype), 6, padding=padding)
+        call_layer(Shape(72, 6, 512, 128), 2, direct, router=router)
     permute.permute(empty(500, 7168), ids, 48, expert_map=empty(384, dtype=torch.int32))
     schedule.schedule_tiles(empty(7, dtype=torch.int64), 140, 16)
     activation.silu_and_mul(empty(4, 66))

@@ -61,7 +61,7 @@ def compiling_for(device):
         yield kernels
 
 
-def call_layer(shape, tokens, config, extras=False, activation=None):
+def call_layer(shape, tokens, config, extras=False, activation=None, **options):
     """With `extras`, the layer has biases, and whatever else its format may have."""
     weights, experts = shape.weights, shape.experts
     dtype = getattr(torch, weights.token_dtype)
@@ -94,4 +94,5 @@ def call_layer(shape, tokens, config, extras=False, activation=None):
         weights=weights,
         up_extras=up_extras,
         down_extras=down_extras,
+        **options,
     )

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 PORTABLE = {
     "combine_rows", "count_routes", "gate_rows", "grouped_gemm", "list_tiles", "route_tokens",
     "scatter_rows", "sort_routes", "tile_groups", "direct_up", "direct_down", "finish_splits",
-    "clear_rows",
+    "clear_rows", "direct_up_routing",
 }  # fmt: skip
 
 

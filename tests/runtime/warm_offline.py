@@ -10,6 +10,7 @@ import torch
 import moetune
 from moetune.kernels import cache, checks, triton_api
 from moetune.kernels.launcher import listing_launches
+from moetune.kernels.topk import checked_router
 from moetune.runtime import prepare
 from moetune.spec.devices import find_device
 
@@ -27,6 +28,10 @@ def arguments(tokens):
     )
 
 
+def logits(tokens):
+    return torch.empty(tokens, EXPERTS, dtype=torch.bfloat16)
+
+
 if __name__ == "__main__":
     triton_api.OfflineDriver(triton_api.HOPPER).activate()
     cache_hits = []
@@ -36,12 +41,16 @@ if __name__ == "__main__":
         mock.patch.object(prepare, "load_onto_gpu"),
         mock.patch.object(cache, "first_kept_row", lambda *_: 0),  # as with a GPU's alignment
     ):
-        prepare.warm_up_like(range(1, MOST_TOKENS + 1), *arguments(7), limit=7.0, scale=2.5)
+        counts = range(1, MOST_TOKENS + 1)
+        for router in (None, checked_router(logits(7), TOP_K)):
+            prepare.warm_up_like(counts, *arguments(7), router=router, limit=7.0, scale=2.5)
         assert len(cache_hits) > 6
         assert all(cache_hits), "this process had to compile"
         for tokens in range(1, MOST_TOKENS + 1):
             with listing_launches() as launches:
                 moetune.fused_experts(*arguments(tokens), limit=7.0, scale=2.5)
+                hidden, w_up, w_down, *_ = arguments(tokens)
+                moetune.fused_moe(hidden, logits(tokens), w_up, w_down, TOP_K, limit=7.0, scale=2.5)
             assert launches
             for kernel, positional, named in launches:
                 assert not triton_api.missing_binary(kernel, *positional, **named), (tokens, kernel)
