@@ -12,9 +12,13 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import (
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
 from moetune.errors import MoetuneError
+from moetune.integrations.vllm import routing
 from moetune.integrations.vllm.activations import GPT_OSS, our_activation
 from moetune.integrations.vllm.operands import format_of, operands
 from moetune.integrations.vllm.refusal import UnsupportedLayerError
+from moetune.kernels.plan import is_direct
+from moetune.runtime import active
+from moetune.runtime.config_text import config_text
 from moetune.runtime.operators import run_layer
 from moetune.runtime.prepare import warm_up_like
 from moetune.spec import MAX_TOKENS
@@ -41,6 +45,7 @@ class MoetuneExperts(FusedMoEExpertsModular):  # type: ignore[misc]
         super().__init__(moe_config, quant_config)
         self._most_tokens = _most_tokens(moe_config)
         self._warm_dtypes: set[tuple[torch.dtype, torch.dtype]] = set()
+        self._warm_logits: set[tuple[torch.dtype, int]] = set()  # by type and stride
         self._weights = format_of(quant_config)
         # Only 16-bit weights are left so: servers update those without processing them again.
         self._alternating = moe_config.activation.value == GPT_OSS and self._weights is None
@@ -98,7 +103,26 @@ class MoetuneExperts(FusedMoEExpertsModular):  # type: ignore[misc]
             self._settle_activation(activation)
             warm_up_like(range(1, self._most_tokens + 1), *tensors, **options | self._activation)
             self._warm_dtypes.add(dtypes)
-        run_layer(*tensors, config=None, scale=1.0, out=output, **options | self._activation)
+        options |= self._activation
+        if (offer := routing.offer_to(self)) is not None:
+            self._warm_up_routing(offer, tensors[:3], options)
+            if offer.route_by_engine is not None:
+                _route_and_run(offer, tensors, output, options)
+                return
+        run_layer(*tensors, config=None, scale=1.0, out=output, **options)
+
+    def _warm_up_routing(
+        self, offer: routing.Offer, tensors: tuple[Tensor, ...], options: dict[str, Any]
+    ) -> None:
+        logits = offer.logits
+        if (form := (logits.dtype, logits.stride(0))) in self._warm_logits:
+            return
+        counts = range(1, min(self._most_tokens, routing.MOST_TOKENS) + 1)
+        # The profiling pass does not show whether later ones will mark their padding.
+        for padding in (None, logits.new_empty(len(logits), dtype=torch.bool)):
+            router = offer.router(padding)
+            warm_up_like(counts, *tensors, *router.new_routes(), router=router, **options)
+        self._warm_logits.add(form)
 
     def _settle_activation(self, activation: Any) -> None:
         """A model may alter a layer after it was taken. Stopping beats a different answer."""
@@ -114,6 +138,26 @@ class MoetuneExperts(FusedMoEExpertsModular):  # type: ignore[misc]
                 f"the model changed an MoE layer after moetune had taken it: {reason}. "
                 "Unset MOETUNE_PLUGIN"
             ) from None
+
+
+def _route_and_run(
+    offer: routing.Offer, tensors: tuple[Tensor, ...], output: Tensor, options: dict[str, Any]
+) -> None:
+    """Run a call whose routing is still to be done. Only the direct kernels gain by doing it."""
+    hidden, w_up, w_down, weights, ids = tensors
+    if ids is not offer.unwritten_ids or offer.route_by_engine is None:
+        raise MoetuneError(
+            "vLLM used a layer's expert ids before moetune had chosen them. Unset MOETUNE_PLUGIN"
+        )
+    layer = [options[name] for name in ("activation", "w_down_scale", "ep_size", "weights")]
+    config = active.current().config_for(w_down, ids.shape, *layer)
+    router = offer.router(offer.padding()) if is_direct(config) else None
+    if router is None or not router.is_plain:
+        router, (weights, ids) = None, offer.route_by_engine()
+    run_layer(
+        hidden, w_up, w_down, weights, ids,
+        config=config_text(config), scale=1.0, out=output, router=router, **options,
+    )  # fmt: skip
 
 
 def _most_tokens(moe: Any) -> int:

@@ -13,6 +13,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.weight_cache.protocol import WeightCacheKey
 
 from moetune.integrations.layer_report import LayerReport
+from moetune.integrations.vllm import routing
 from moetune.integrations.vllm.experts import MoetuneExperts
 from moetune.integrations.vllm.four_bit import keep_checkpoint_layout
 from moetune.integrations.vllm.loaded_model import report_after_loading
@@ -24,6 +25,7 @@ from moetune.weights import WeightFormat
 
 def attach() -> None:
     _choose_experts_for_new_layers()
+    routing.attach(MoetuneExperts)
     _keep_cached_weights_apart()
     report_after_loading("moetune's kernels", _note)
 

@@ -33,12 +33,13 @@ if not GPU:
     CpuPlatform.check_and_update_config = lambda *_: None  # it would ask for a CPU build
     vllm.platforms._current_platform = CpuPlatform()
 
-from vllm.config import VllmConfig, set_current_vllm_config  # noqa: E402
+from vllm.config import VllmConfig, get_current_vllm_config, set_current_vllm_config  # noqa: E402
 from vllm.distributed import init_distributed_environment, initialize_model_parallel  # noqa: E402
 from vllm.forward_context import set_forward_context  # noqa: E402
 from vllm.model_executor.layers import fused_moe as moe  # noqa: E402
 from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager  # noqa: E402
 from vllm.model_executor.layers.fused_moe.experts import triton_moe  # noqa: E402
+from vllm.model_executor.layers.fused_moe.router import fused_topk_router  # noqa: E402
 from vllm.model_executor.layers.quantization import fp8  # noqa: E402
 from vllm.model_executor.model_loader import utils as loading  # noqa: E402
 from vllm.plugins import load_general_plugins  # noqa: E402
@@ -247,6 +248,74 @@ def run_after_a_change():
     run(layer, draw_call(layer, 1))
 
 
+def record_ids(runner):
+    runner.router.set_capture_fn(lambda ids: None)
+
+
+def replay_ids(runner):
+    runner.router._routing_replay_out = torch.empty(64, 2, dtype=torch.int16, device=DEVICE)
+
+
+def balance_load(runner):
+    """EPLB, with each expert in its own place."""
+    runner.router.eplb_state = mock.Mock()
+    runner.router._apply_eplb_mapping = lambda ids: ids
+
+
+def score_by_sigmoid(runner):
+    runner.router.scoring_func = "sigmoid"
+
+
+ROUTED = {
+    "plain": {},
+    "ep_rank": {"ranks": EP_RANK},
+    "fp8": {"block": [128, 128]},
+    "tiled": {"direct": False},
+    "many_tokens": {"tokens": 17, "direct": False},
+    "weights_on_input": {"top_k": 1, "on_input": True},
+    "captured": {"change": record_ids},
+    "replayed": {"change": replay_ids},
+    "eplb": {"change": balance_load},
+    "sigmoid": {"change": score_by_sigmoid},
+}
+
+
+def top_k_in_torch(hidden_states, gating_output, topk, renormalize, scoring_func, **_):
+    logits = gating_output.float()
+    weights, ids = (logits.softmax(1) if scoring_func == "softmax" else logits.sigmoid()).topk(topk)
+    return weights / weights.sum(1, keepdim=True), ids.int(), None
+
+
+def run_from_logits(name, tokens=3, direct=True, change=None, **fields):
+    """Through vLLM's runner and router, with the last token marked as padding."""
+    from moetune.runtime import active
+    from tests.kernels.cases import layer_config
+
+    layer = build(f"routed.{name}", **fields)
+    exact, router = load(layer), fused_topk_router.FusedTopKRouter(layer.top_k, EXPERTS)
+    runner = moe.MoERunner(layer.layer_name, layer.moe_config, router, layer)
+    if change:
+        change(runner)
+    hidden = draw_call(layer, tokens)[0]
+    logits = (torch.rand(tokens, EXPERTS).argsort() / 4).to(DTYPE)  # no two are equal
+    logits[0, 2] = 2  # which the EP rank holds
+    config = layer_config("direct" if direct else "pointer")
+    engines_top_k = fused_topk_router.fused_topk if GPU else top_k_in_torch
+    padding = torch.arange(tokens, device=DEVICE) == tokens - 1
+    with (
+        mock.patch.object(fused_topk_router, "fused_topk", wraps=engines_top_k) as top_k,
+        mock.patch.object(active.Active, "config_for", lambda *_: config),
+        set_forward_context(None, get_current_vllm_config(), is_padding=padding),
+    ):
+        result = runner._forward_impl(hidden.to(DEVICE), logits.to(DEVICE), None)
+    *routes, _ = top_k_in_torch(hidden, logits, layer.top_k, True, router.scoring_func)
+    return {
+        "engine_routed": top_k.call_count,
+        "error": error(result[:-1], reference(layer, exact, hidden, *routes)[:-1]),
+        "skipped_padding": bool(result[-1].eq(0).all()),
+    }
+
+
 def probe_kernels():
     layers, facts = torch.nn.ModuleDict(), {}
 
@@ -261,6 +330,7 @@ def probe_kernels():
     facts |= {name: attempt(take, name) for name in RUN}
     facts |= {name: attempt(leave, name) for name in LEAVE}
     facts |= {"gathered": attempt(largest_warmed_batch), "changed": attempt(run_after_a_change)}
+    facts["routed"] = {name: attempt(run_from_logits, name, **ROUTED[name]) for name in ROUTED}
     return layers, facts
 
 

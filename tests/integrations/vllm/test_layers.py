@@ -79,6 +79,22 @@ def test_a_layer_that_the_model_changes_later_stops_the_engine(kernels):
     assert "MoetuneError: the model changed an MoE layer" in kernels["changed"]["failure"]
 
 
+@pytest.mark.parametrize("name", ["plain", "ep_rank", "fp8"])
+def test_a_few_tokens_are_routed_by_our_first_kernel(kernels, name):
+    facts = succeeded(kernels["routed"][name])
+    assert facts["engine_routed"] == 0 and facts["skipped_padding"]
+    assert facts["error"] < 0.02
+
+
+@pytest.mark.parametrize(
+    "name", ["tiled", "many_tokens", "weights_on_input", "captured", "replayed", "eplb", "sigmoid"]
+)
+def test_the_engine_routes_whatever_our_first_kernel_cannot(kernels, name):
+    facts = succeeded(kernels["routed"][name])
+    assert facts["engine_routed"] == 1
+    assert facts["error"] < 0.02
+
+
 @pytest.fixture(scope="module")
 def tables(tmp_path_factory):
     """What the layers ran with, and the misses that reached the service."""
