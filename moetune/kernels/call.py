@@ -35,6 +35,7 @@ class LayerCall(NamedTuple):
     up_extras: Extras
     down_extras: Extras
     router: Router | None = None  # if given, the layer fills `topk_weights` and the ids itself
+    batch_invariant: bool = False
 
     @property
     def ffn(self) -> int:
@@ -43,6 +44,12 @@ class LayerCall(NamedTuple):
     def output(self) -> Tensor:
         """Where the result goes."""
         return self.hidden.new_empty(self.hidden.shape) if self.out is None else self.out
+
+    def made_batch_invariant(self) -> "LayerCall":
+        """The same call, for a result that depends on neither the batch nor how it is stored."""
+        router = self.router and self.router._replace(gating=checks.as_if_fresh(self.router.gating))
+        hidden = checks.as_if_fresh(self.hidden)
+        return self._replace(hidden=hidden, router=router, batch_invariant=True)
 
 
 def checked_call(
@@ -63,6 +70,7 @@ def checked_call(
     up_extras: Extras = NO_EXTRAS,
     down_extras: Extras = NO_EXTRAS,
     router: Router | None = None,
+    batch_invariant: bool = False,
 ) -> LayerCall:
     """The arguments of `moetune.fused_experts`, and of `Experts`. A bad one is refused by name.
 
@@ -88,7 +96,7 @@ def checked_call(
         "w_down", w_down, w_down_scale, down_extras, weights
     )
     w_up_scale, up_extras = checked_projection("w_gate_up", w_up, w_up_scale, up_extras, weights)
-    return LayerCall(
+    call = LayerCall(
         checks.with_dense_rows(hidden),
         w_up,
         w_down,
@@ -106,6 +114,7 @@ def checked_call(
         down_extras,
         router,
     )
+    return call.made_batch_invariant() if batch_invariant else call
 
 
 def gating_shape(hidden: Tensor, w_down: Tensor, expert_map: Tensor | None) -> tuple[int, ...]:

@@ -94,6 +94,16 @@ def with_dense_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
+def as_if_fresh(rows: Tensor) -> Tensor:
+    """The matrix itself if it lies in memory as a new one would, else a copy that does.
+
+    Strides and alignment decide which kernel reads it, and how threads share its sums.
+    """
+    if rows.stride() == (rows.shape[1], 1) and rows.data_ptr() % 16 == 0:
+        return rows
+    return rows.new_empty(rows.shape).copy_(rows)
+
+
 def dependent_launch(device: Device) -> dict[str, bool]:
     """Launch arguments that let a kernel start while the one before it ends (Hopper and newer)."""
     return {"PDL": True, "launch_pdl": True} if device.capability >= 90 else {"PDL": False}

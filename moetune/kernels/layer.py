@@ -11,6 +11,7 @@ from moetune.kernels.call import LayerCall, checked_call
 from moetune.kernels.layer_steps import run_plan
 from moetune.kernels.plan import Batch, LayerPlan, LayerProblem, Step, plan_layer
 from moetune.spec import Config
+from moetune.targets.native.invariance import LayerSizes, invariant_config
 from moetune.targets.native.limits import checked_layer_config
 
 
@@ -31,14 +32,23 @@ def fused_experts(
     been launched.
     """
     call = checked_call(hidden, w_up, w_down, topk_weights, topk_ids, **options)
+    return run_call(call, config, after_step)
+
+
+def run_call(
+    call: LayerCall, config: Config, after_step: Callable[[Step], None] | None = None
+) -> Tensor:
     plan = plan_call(call, config)
-    if topk_ids.numel() == 0:
+    if call.routes.ids.numel() == 0:
         return call.output().zero_()
-    with checks.on_device_of(hidden):
+    with checks.on_device_of(call.hidden):
         return run_plan(plan, call, after_step)
 
 
 def plan_call(call: LayerCall, config: Config) -> LayerPlan:
+    if call.batch_invariant:
+        sizes = LayerSizes(call.routes.experts, call.hidden.shape[1], call.ffn, call.gated)
+        config = invariant_config(config, call.device, call.weights, sizes, call.routes.ids.numel())
     asked = checked_layer_config(config, call.device, call.weights)
     # Looking at the tensors costs host time, so it is done only where the answer matters.
     problem = LayerProblem(
@@ -54,5 +64,6 @@ def plan_call(call: LayerCall, config: Config) -> LayerPlan:
         call.up_extras.interleaved,
         routes_itself=call.router is not None,
         plain_router=call.router is not None and call.router.is_plain,
+        batch_invariant=call.batch_invariant,
     )
     return plan_layer(problem, config, call.device)

@@ -9,6 +9,7 @@ from moetune.kernels import cache
 from moetune.kernels.call import LayerCall
 from moetune.kernels.direct import launch_down, launch_up, launch_up_routing
 from moetune.kernels.gemm import Gemm, launch_gemm, launch_whole, new_parts
+from moetune.kernels.jit.gemm import AS_ON_HOPPER
 from moetune.kernels.permute import cleared, combine
 from moetune.kernels.plan import LayerPlan, Step
 from moetune.kernels.quantize import new_quantized, quantize
@@ -103,7 +104,7 @@ class _Run:
             top_k=call.routes.ids.shape[1],
             order=self.order,
             position=self.position if plan.inline else None,
-            activation=call.activation,
+            activation=(AS_ON_HOPPER.value if plan.activates_as_hopper else "") + call.activation,
             gated=call.gated,
             a_scale=self.scales,
             b_scale=call.w_up_scale,

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from moetune.spec import Config, Device
 from moetune.targets.native.config import GemmConfig, SchedConfig
+from moetune.targets.native.invariance import has_free_tiles
 from moetune.targets.native.limits import INLINE_ROUTES, UNCOUNTED_ROUTES, checked_layer_config
 from moetune.targets.native.resources import portable
 from moetune.weights import WeightFormat
@@ -57,6 +58,7 @@ class LayerProblem(NamedTuple):
     interleaved: bool = False  # gate and up rows alternate
     routes_itself: bool = False  # the call brings logits, and no ids
     plain_router: bool = False  # see `Router.is_plain`
+    batch_invariant: bool = False  # the config is then from `invariant_config`
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class LayerPlan:
     up_quantizes: bool  # UP writes its result as FP8
     may_pin: bool  # SORT may hold the tokens in the L2 cache
     keeps_results: bool  # DOWN's last rows may wait in the L2 cache for COMBINE
+    activates_as_hopper: bool  # the portable UP must match the Hopper kernel's bits
 
 
 def runnable(
@@ -114,7 +117,9 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
     whole_groups = group is not None and (
         bool(up.specialized) or (up.width(problem.gated) == group and up.splits == 1)
     )
-    up_quantizes = down_reads_fp8 and whole_groups and not up.direct
+    # It would quantise its fp32 sums, where narrower tiles have to round them to 16 bits first.
+    up_quantizes = down_reads_fp8 and whole_groups and not (up.direct or problem.batch_invariant)
+    mixes_kernels = problem.batch_invariant and has_free_tiles(device, weights)
 
     steps = [Step.SORT] if sorts else []
     if up_reads_fp8 and not sort_quantizes:
@@ -138,6 +143,7 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
         # Only the combine or the scatter lets go of the tokens again.
         may_pin=sorts and not down.direct and not weights.fp8_activations,
         keeps_results=not inline and Step.COMBINE in steps and down.splits == 1,
+        activates_as_hopper=mixes_kernels and not up.specialized,
     )
 
 

@@ -92,8 +92,13 @@ class Active:
     """Configs for tensors, from one source."""
 
     def __init__(
-        self, location: str | None, routing: str | None = None, deterministic: bool = True
+        self,
+        location: str | None,
+        routing: str | None = None,
+        deterministic: bool = True,
+        batch_invariant: bool = False,
     ) -> None:
+        self.batch_invariant = batch_invariant
         self._unordered = not deterministic
         self._memo: _Memo = {}
         self._compiled: _Memo = {}  # the latest answer to each call, even if the table has changed
@@ -282,6 +287,11 @@ def current() -> Active:
     if _active is None:
         _active = Active(settings.source())
     return _active
+
+
+def is_batch_invariant() -> bool:
+    """Whether `configure` asked for that."""
+    return _active is not None and _active.batch_invariant
 
 
 def replace(active: Active | None) -> None:

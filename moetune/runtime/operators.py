@@ -14,7 +14,7 @@ from moetune.kernels import grouped_mm as grouped_mm_kernel
 from moetune.kernels import layer, schedule, topk
 from moetune.kernels import permute as permute_kernel
 from moetune.kernels.call import gating_shape
-from moetune.kernels.checks import FLOATS, check_tensor
+from moetune.kernels.checks import FLOATS, as_if_fresh, check_tensor
 from moetune.kernels.projection import NO_EXTRAS, Extras
 from moetune.kernels.training.outer import grouped_mm_over_rows
 from moetune.runtime import active, recording, stage_gradients
@@ -37,7 +37,7 @@ def run_layer(
     w_down_scale: Tensor | None, config: str | None, limit: float | None, scale: float,
     ep_size: int | None, out: Tensor | None = None, *, weights: WeightFormat | None = None,
     up_extras: Extras = NO_EXTRAS, down_extras: Extras = NO_EXTRAS,
-    router: topk.Router | None = None,
+    router: topk.Router | None = None, batch_invariant: bool = False,
 ) -> Tensor:  # fmt: skip
     if config is None:
         ranks = active.ranks_of(w_down, expert_map, ep_size)
@@ -64,6 +64,7 @@ def run_layer(
         up_extras=up_extras,
         down_extras=down_extras,
         router=router,
+        batch_invariant=batch_invariant or active.is_batch_invariant(),
     )
     if recording.recorder is not None:
         recording.recorder.record(hidden, w_down, topk_ids, expert_map)
@@ -185,6 +186,9 @@ def fused_topk(
     gating: Tensor, top_k: int, scoring: str = "softmax", renormalize: bool = False,
     bias: Tensor | None = None, groups: int = 1, top_groups: int = 1,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
+    if active.is_batch_invariant():
+        check_tensor("gating", gating, (None, None), FLOATS)
+        gating = as_if_fresh(gating)
     return topk.fused_topk(
         gating, top_k, scoring, renormalize, bias=bias, groups=groups, top_groups=top_groups
     )

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,15 +12,15 @@ from torch import Tensor
 from moetune.errors import InputError, NoGpuError
 from moetune.kernels import checks
 from moetune.kernels.call import checked_call
-from moetune.kernels.plan import Batch
 from moetune.kernels.precompile import compile_launches, layer_launches, without_memory
 from moetune.kernels.topk import checked_router
 from moetune.kernels.triton_api import load_onto_gpu
 from moetune.runtime import active, ops
 from moetune.runtime.config_text import config_text, parse_config_text
 from moetune.runtime.resolver import Resolution
-from moetune.runtime.warm_layer import configs_at
-from moetune.spec import MAX_TOKENS, Value, check_size, settings
+from moetune.runtime.warm_layer import binaries_of, configs_at
+from moetune.spec import MAX_TOKENS, Value, check_size, is_gated, settings
+from moetune.targets.native.invariance import LayerSizes, invariant_config
 
 WARMED_TOKENS = 16384  # the largest batch of vLLM's defaults
 _ROUTING_OPTIONS = ("scoring", "renormalize", "bias", "groups", "top_groups")
@@ -30,6 +31,7 @@ def configure(
     *,
     routing: str | None = None,
     deterministic: bool = True,
+    batch_invariant: bool = False,
 ) -> None:
     """Take configs from a service's URL, a database or a table file, and read it now.
 
@@ -40,9 +42,14 @@ def configure(
 
     Unless `deterministic`, the layer may add a token's routes in any order. That is faster in
     prefill, but the last bits of a result then differ from call to call.
+
+    With `batch_invariant`, the layer gives a token the same bits whatever else is in its batch.
     """
-    if not isinstance(deterministic, bool):
-        raise InputError(f"deterministic must be True or False, not {deterministic!r}")
+    for name, switch in (("deterministic", deterministic), ("batch_invariant", batch_invariant)):
+        if not isinstance(switch, bool):
+            raise InputError(f"{name} must be True or False, not {switch!r}")
+    if batch_invariant and not deterministic:
+        raise InputError("batch_invariant needs a fixed order of sums, so deterministic=True")
     if source is not None and not (isinstance(source, str | os.PathLike) and os.fspath(source)):
         raise InputError(f"the source must be a URL or a path, not {source!r}")
     location = settings.source() if source is None else os.fspath(source)
@@ -53,7 +60,7 @@ def configure(
         device = checks.current_device()
     except NoGpuError:
         device = checks.INTERPRETER
-    chosen = active.Active(location, routing, deterministic)
+    chosen = active.Active(location, routing, deterministic, batch_invariant)
     chosen.resolver.open(device)
     active.replace(chosen)
 
@@ -71,7 +78,13 @@ def explain(
     check_size("top_k", top_k, MAX_TOKENS)
     check_size("tokens", tokens, MAX_TOKENS)
     layer = active.LayerKey.of(w_down, w_down_scale, top_k, activation, ep_size)
-    return active.current().explain(w_down, layer, tokens)
+    found = active.current().explain(w_down, layer, tokens)
+    if not active.is_batch_invariant():
+        return found
+    (experts, hidden, ffn), device = layer.sizes, checks.tensor_device(w_down)
+    sizes = LayerSizes(experts, hidden, ffn, is_gated(activation))
+    config = invariant_config(found.config, device, layer.weights, sizes, tokens * top_k)
+    return replace(found, config=config, reason=f"{found.reason}; made batch-invariant")
 
 
 @torch.no_grad()
@@ -131,6 +144,7 @@ def warm_up_like(
     w_down_scale: Tensor | None = None,
     config: Mapping[str, Value] | None = None,
     ep_size: int | None = None,
+    batch_invariant: bool = False,
     **options: Any,
 ) -> None:
     """Compile all that calls of `fused_experts` like this one need, at each of these token counts.
@@ -138,6 +152,7 @@ def warm_up_like(
     The arguments are only looked at. For a shape that is warm already, this costs next to nothing.
     """
     options |= {"w_up_scale": w_gate_up_scale, "w_down_scale": w_down_scale}
+    options["batch_invariant"] = batch_invariant or active.is_batch_invariant()
     tensors = hidden, w_gate_up, w_down, topk_weights, topk_ids
     call = checked_call(*tensors, activation=activation, **options)
     current, ranks = active.current(), active.ranks_of(w_down, call.routes.expert_map, ep_size)
@@ -145,7 +160,7 @@ def warm_up_like(
     layer = active.LayerKey.of(w_down, w_down_scale, top_k, activation, ranks, call.weights)
     if config is not None:
         chosen, like = parse_config_text(config_text(config)), without_memory(call)
-        batches = {Batch.of(count * layer.top_k): count for count in tokens}
+        batches = {binaries_of(chosen, count * layer.top_k): count for count in tokens}
         launches = [one for n in batches.values() for one in layer_launches(like, n, chosen)]
     elif (warm := current.warm_layer(layer)).needs(call, tokens):
         launches = warm.add(call, configs_at(tokens, partial(current.explain, w_down, layer)))

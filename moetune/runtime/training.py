@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moetune.errors import InputError
 from moetune.kernels.call import LayerCall, checked_call
+from moetune.kernels.layer import run_call
 from moetune.kernels.projection import NO_EXTRAS, Extras
 from moetune.kernels.training.backward import Gradients, backward, new_gradient
 from moetune.kernels.training.forward import forward
@@ -113,10 +114,13 @@ def experts_forward(
         chosen = active.current().config_for(w_down, topk_ids.shape, activation, None, ranks)
     else:
         chosen = parse_config_text(config)
-    results = forward(call, chosen)
+    out, z = forward(call, chosen)
+    if active.is_batch_invariant():
+        # Training's kernels round the pre-activation. RL wants the bits that inference gave.
+        out = run_call(call.made_batch_invariant(), chosen)
     if recording.recorder is not None:
         recording.recorder.record(hidden, w_down, topk_ids, expert_map)
-    return results
+    return out, z
 
 
 def are_floats(w_down: Tensor, *quantization: Tensor | None) -> bool:

@@ -14,12 +14,17 @@ from moetune.kernels.precompile import compile_launches, layer_launches, without
 from moetune.runtime.resolver import Resolution
 from moetune.runtime.sources import log
 from moetune.spec import Config
+from moetune.targets.native.invariance import routes_class
 
 _BACKGROUND_PROCESSES = 2  # the server needs the other cores
 _PROBE_RATIO = 1.1
 
-# Calls with one config and one class of batch size launch the same binaries.
-_Binaries = tuple[Config, Batch]
+_Binaries = tuple[Config, Batch, int]
+
+
+def binaries_of(config: Config, routes: int) -> _Binaries:
+    """Equal for calls of one form that launch the same binaries."""
+    return config, Batch.of(routes), routes_class(config, routes)
 
 
 class WarmLayer:
@@ -47,7 +52,7 @@ class WarmLayer:
         self._ready, self._started = set(examples), set()
         return [
             launch
-            for (config, _), tokens in examples.items()
+            for (config, *_), tokens in examples.items()
             for launch in self._launches(tokens, config)
         ]
 
@@ -63,7 +68,7 @@ class WarmLayer:
         return self._warmed[tokens][0]
 
     def _binaries(self, tokens: int, config: Config) -> _Binaries:
-        return config, Batch.of(tokens * self._top_k)
+        return binaries_of(config, tokens * self._top_k)
 
     def _launches(self, tokens: int, config: Config) -> list[Launch]:
         forms = list(self._forms.values())
@@ -113,7 +118,8 @@ def _form_of(call: LayerCall) -> str:
         call.w_up_scale, call.w_down_scale, *call.up_extras.tensors, *call.down_extras.tensors,
     )  # fmt: skip
     layouts = [_layout(one) for one in (*tensors, *(call.router or ()))]
-    return repr((layouts, call.activation, call.scale is None, call.up_extras.interleaved))
+    switches = call.scale is None, call.up_extras.interleaved, call.batch_invariant
+    return repr((layouts, call.activation, switches))
 
 
 def _layout(value: object) -> object:

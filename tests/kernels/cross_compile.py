@@ -69,6 +69,13 @@ def build_other_formats(device):
         call_layer(shape, 64, rules.default_config(device, shape, 4096), activation="swiglu_step")
 
 
+def build_batch_invariant(device):
+    """From the direct config of one token, which is the furthest from an invariant one."""
+    for dtype in ["bf16"] + ["fp8_block", "fp8_block64"] * (device.capability == 90):
+        shape = Shape(256, 8, 7168, 256, dtype)
+        call_layer(shape, 1, rules.default_config(device, shape, 1), batch_invariant=True)
+
+
 def build_stages(device):
     ids = empty(500, 8, dtype=torch.int64)
     topk.fused_topk(empty(5, 160), 6)
@@ -90,6 +97,12 @@ if __name__ == "__main__":
         build_layers(device, kernels)
         build_other_formats(device)
         build_stages(device)
+        usual = len(kernels)
+        build_batch_invariant(device)
+    if device.capability == 90:
+        gemms = [one.asm["ptx"] for one in kernels[usual:] if one.name == "grouped_gemm"]
+        assert all("rcp.approx.ftz" in up for up in gemms[::2]), "not Hopper's activation"
+        assert not any("mma.sync" in fp8 for fp8 in gemms[2:]), "not Hopper's FP8 instruction"
     code = "".join(kernel.asm["ptx" if device.capability else "amdgcn"] for kernel in kernels)
     found = {
         "kernels": sorted({kernel.name for kernel in kernels}),

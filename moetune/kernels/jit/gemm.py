@@ -11,6 +11,13 @@ from moetune.kernels.jit.tiles import USED, load_destinations, locate, zero_unus
 from moetune.targets.native import limits
 
 INLINE_ROUTES = tl.constexpr(limits.INLINE_ROUTES)
+# Before an activation's name, this asks for the instructions that the Hopper kernels use for it.
+AS_ON_HOPPER = tl.constexpr("ptx ")
+
+
+@triton.constexpr_function
+def _without_prefix(activation):
+    return activation.removeprefix(AS_ON_HOPPER.value)
 
 
 @triton.jit
@@ -143,6 +150,7 @@ def grouped_gemm(
     WIDTH: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     TILES_N: tl.constexpr = (N + WIDTH - 1) // WIDTH
     B_ROWS: tl.constexpr = 2 * N if GATED else N
+    FUNCTION: tl.constexpr = _without_prefix(ACTIVATION)
     if tiles is None:
         lane = tl.arange(0, INLINE_ROUTES)
         experts = load_experts(ids, expert_map, map_size, lane, lane < routes, E)
@@ -219,9 +227,9 @@ def grouped_gemm(
 
         if INTERLEAVED:
             pairs = (acc.T if SWAP else acc).reshape(BLOCK_M, WIDTH // 2, 2).split()
-            result = activate(pairs[0], pairs[1], ACTIVATION)
+            result = activate(pairs[0], pairs[1], FUNCTION, FUNCTION != ACTIVATION)
         else:
-            result = activate(acc, up if GATED else None, ACTIVATION)
+            result = activate(acc, up if GATED else None, FUNCTION, FUNCTION != ACTIVATION)
             if SWAP:
                 result = result.T
         _store(
