@@ -46,7 +46,8 @@ class KernelsHook:
     def _warm_up_once(self, call: ExpertsCall, weights: WeightFormat) -> str | None:
         """Compile for every batch size. Gives the reason if our kernels refuse the layer."""
         ids, w_down = call.topk_ids, call.w2
-        layer = w_down.data_ptr(), w_down.shape, ids.shape[1], ids.dtype, call.topk_weights.dtype
+        form = ids.shape[1], ids.dtype, call.topk_weights.dtype, server.is_batch_invariant()
+        layer = w_down.data_ptr(), w_down.shape, *form
         if layer not in self._refusals:
             tensors = call.hidden_states, call.w1, w_down, call.topk_weights, ids
             tokens = range(1, server.token_limit() + 1)
@@ -123,6 +124,7 @@ def _options(call: ExpertsCall, weights: WeightFormat) -> dict[str, Any]:
         "down_extras": _extras(call.b2, False),
         "scale": 1.0 if call.routed_scaling_factor is None else call.routed_scaling_factor,
         "ep_size": server.ep_size(call),
+        "batch_invariant": server.is_batch_invariant(),
         "w_gate_up_scale": _our_scales(call.w1_scale, call.block_shape, weights),
         "w_down_scale": _our_scales(call.w2_scale, call.down_block_shape(), weights),
     }

@@ -13,13 +13,18 @@ from moetune.spec import MAX_TOKENS
 _MOST_REQUESTS = 4096  # where SGLang chooses `max_running_requests` itself
 
 
-def why_kernel_is_fixed() -> str | None:
-    """Why SGLang relies on the very bits that its own kernel and config give, if it does."""
-    if (
+def is_batch_invariant() -> bool:
+    """Whether a token's result must not depend on its batch."""
+    return bool(
         runtime_context.get_exec().deterministic.enable_deterministic_inference
         or batch_invariant_ops.is_batch_invariant_mode_enabled()
-    ):
-        return "deterministic inference is on"
+    )
+
+
+def why_kernel_is_fixed() -> str | None:
+    """Why SGLang relies on the very bits that its own kernel and config give, if it does."""
+    if runtime_context.get_exec().deterministic.rl_on_policy_target is not None:
+        return "--rl-on-policy-target asks for the bits of a trainer's kernel"
     if triton_utils.get_config() or triton_utils.get_config_lookup():
         return "the caller has fixed the kernel's config"
     return None

@@ -48,6 +48,8 @@ class TablesHook:
             return f"its activation is {call.describe_activation()}"
         if call.fuse_swiglu_interleaved:
             return "its gate and up rows are interleaved"
+        if server.is_batch_invariant():  # rows differ from one batch size to the next
+            return "deterministic inference is on"
         experts, hidden, elements = call.w2.shape
         sizes = experts, call.topk_ids.shape[1], hidden, elements * weights.per_element
         layer = EngineLayer(*sizes, weights.name, activation, server.ep_size(call))

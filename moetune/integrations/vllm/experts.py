@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.model_executor.layers.fused_moe.modular_kernel import (
     FusedMoEActivationFormat,
     FusedMoEExpertsModular,
@@ -46,10 +47,16 @@ class MoetuneExperts(FusedMoEExpertsModular):  # type: ignore[misc]
         self._most_tokens = _most_tokens(moe_config)
         self._warm_dtypes: set[tuple[torch.dtype, torch.dtype]] = set()
         self._warm_logits: set[tuple[torch.dtype, int]] = set()  # by type and stride
+        self._batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
         self._weights = format_of(quant_config)
         # Only 16-bit weights are left so: servers update those without processing them again.
         self._alternating = moe_config.activation.value == GPT_OSS and self._weights is None
         self._activation: dict[str, Any] = {}  # settled at the first call
+
+    @property
+    def routes_in_moetune(self) -> bool:
+        """Not if every batch must be routed alike: our weights' last bits are not the engine's."""
+        return not (self._batch_invariant or active.is_batch_invariant())
 
     @staticmethod
     def activation_format() -> Any:
@@ -98,6 +105,7 @@ class MoetuneExperts(FusedMoEExpertsModular):  # type: ignore[misc]
         # These are the layer's own parameters, which EPLB and reloads change in place.
         options = operands(self.quant_config, self._weights, self._alternating)
         options |= {"expert_map": expert_map, "ep_size": self.moe_config.ep_size}
+        options["batch_invariant"] = self._batch_invariant
         if (dtypes := (topk_weights.dtype, topk_ids.dtype)) not in self._warm_dtypes:
             # The engine's profiling pass is the first to show what the router gives.
             self._settle_activation(activation)
@@ -112,7 +120,7 @@ class MoetuneExperts(FusedMoEExpertsModular):  # type: ignore[misc]
         run_layer(*tensors, config=None, scale=1.0, out=output, **options)
 
     def _warm_up_routing(
-        self, offer: routing.Offer, tensors: tuple[Tensor, ...], options: dict[str, Any]
+        self, offer: routing.Offer, tensors: tuple[Tensor, Tensor, Tensor], options: dict[str, Any]
     ) -> None:
         logits = offer.logits
         if (form := (logits.dtype, logits.stride(0))) in self._warm_logits:

@@ -25,7 +25,7 @@ from moetune.weights import WeightFormat
 
 def attach() -> None:
     _choose_experts_for_new_layers()
-    routing.attach(MoetuneExperts)
+    routing.attach()
     _keep_cached_weights_apart()
     report_after_loading("moetune's kernels", _note)
 

@@ -53,14 +53,14 @@ def offer_to(experts: object) -> Offer | None:
     return offer if offer is not None and offer.experts is experts else None
 
 
-def attach(experts_class: type) -> None:
+def attach() -> None:
     run_experts, route = MoERunner._apply_quant_method, FusedTopKRouter._compute_routing
 
     @wraps(run_experts)
     def apply_quant_method(
         self: Any, hidden_states: Tensor, router_logits: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
-        earlier = _offer.set(_offer_of(self, router_logits, experts_class))
+        earlier = _offer.set(_offer_of(self, router_logits))
         try:
             return run_experts(self, hidden_states, router_logits, *args, **kwargs)
         finally:
@@ -82,22 +82,22 @@ def attach(experts_class: type) -> None:
     FusedTopKRouter._compute_routing = compute_routing
 
 
-def _offer_of(runner: Any, logits: Tensor, experts_class: type) -> Offer | None:
+def _offer_of(runner: Any, logits: Tensor) -> Offer | None:
     """Asked at each call, since a server turns capture on after it has built its layers."""
     layer, router = runner.routed_experts, runner.router
     kernel = getattr(layer.quant_method, "moe_kernel", None)
+    experts = getattr(kernel, "fused_experts", None)
     # Classes are matched exactly, since a model's subclass may use the routes in its own way.
     if (
         type(runner) is not MoERunner
         or type(router) is not FusedTopKRouter
-        or kernel is None
-        or type(kernel.fused_experts) is not experts_class
+        or not getattr(experts, "routes_in_moetune", False)
         or router.scoring_func != "softmax"
         or logits.shape[1:] != (layer.global_num_experts,)
         or _reads_routes_first(layer, router, kernel)
     ):
         return None
-    return Offer(kernel.fused_experts, logits, router.top_k, router.renormalize)
+    return Offer(experts, logits, router.top_k, router.renormalize)
 
 
 def _reads_routes_first(layer: Any, router: Any, kernel: Any) -> bool:

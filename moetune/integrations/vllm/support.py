@@ -46,8 +46,6 @@ def _check_deployment(moe: Any) -> None:
         raise UnsupportedLayerError(f"--moe-backend {moe.moe_backend} was asked for")
     if moe.is_lora_enabled:
         raise UnsupportedLayerError("LoRA is on")
-    if envs.VLLM_BATCH_INVARIANT:
-        raise UnsupportedLayerError("VLLM_BATCH_INVARIANT is set, and we choose kernels by batch")
     ranks = moe.moe_parallel_config
     dispatches = ranks.use_all2all_kernels and not ranks.use_ag_rs_all2all_kernels
     if dispatches or ranks.use_passthrough_all2all:

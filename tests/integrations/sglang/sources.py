@@ -43,6 +43,9 @@ def source_file(module):
     return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
 
 
+ON_POLICY = Namespace(enable_deterministic_inference=True, rl_on_policy_target="fsdp")
+
+
 class Server:
     """The settings that the stand-ins answer from."""
 
@@ -50,7 +53,9 @@ class Server:
         self.reset()
 
     def reset(self):
-        self.deterministic = Namespace(enable_deterministic_inference=False)
+        self.deterministic = Namespace(
+            enable_deterministic_inference=False, rl_on_policy_target=None
+        )
         self.moe = Namespace(enable_fused_moe_sum_all_reduce=False)
         self.moe_ep_size, self.tp_group, self.attention_replicas = 1, "the TP group", 1
         self.chunk, self.max_prefill_tokens, self.context_len = 16, 20, 24

@@ -9,7 +9,7 @@ from torch.nn import Parameter, functional
 
 from moetune.errors import MoetuneError
 from tests.integrations.sglang.layers import DEVICE, Layer, copy_of, error
-from tests.integrations.sglang.sources import TRITON_MOE, needs_sources
+from tests.integrations.sglang.sources import ON_POLICY, TRITON_MOE, needs_sources
 
 pytestmark = [needs_sources, pytest.mark.usefixtures("server")]
 
@@ -163,14 +163,14 @@ def test_mxfp4_stays_packed_in_its_own_memory(start_sglang, monkeypatch, server,
     assert their_gemm.call_count == 0
     assert [parameter.data_ptr() for parameter in layer.parameters()] == addresses
     assert hasattr(layer, "_derived_weight_cache_error") == bool(fields)
-    server.batch_invariant = True
-    with pytest.raises(MoetuneError, match="now cannot run it: deterministic"):
+    server.deterministic = ON_POLICY
+    with pytest.raises(MoetuneError, match="now cannot run it: --rl-on-policy-target"):
         method.apply(layer, batch)
 
 
 @pytest.mark.parametrize(
     ("fields", "settings"),
-    [({"activation": "situ"}, {}), ({}, {"enable_lora": True}), ({}, {"batch_invariant": True})],
+    [({"activation": "situ"}, {}), ({}, {"enable_lora": True}), ({}, {"deterministic": ON_POLICY})],
 )
 def test_sglang_widens_the_mxfp4_that_we_would_not_run(
     start_sglang, monkeypatch, server, fields, settings

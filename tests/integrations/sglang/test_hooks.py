@@ -61,6 +61,7 @@ def test_an_omitted_argument_means_to_us_what_it_means_to_sglang(server):
         ("model_executor.model_runner", "self.is_draft_worker ="),
         ("model_executor.model_runner", "self.model ="),
         ("model_executor.model_runner_components.weight_updater", '"_derived_weight_cache_error"'),
+        ("model_executor.forward_batch_info", "get_exec().deterministic.rl_on_policy_target"),
         ("arg_groups.fields.lora", "enable_lora:"),
         ("arg_groups.fields.lora", "lora_paths:"),
         ("layers.moe.moe_runner.runner", "self.fused_func ="),

@@ -8,9 +8,10 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from moetune.runtime import operators, prepare
+from moetune.runtime import active, operators, prepare
 from tests.integrations.sglang.layers import DEVICE, Layer, copy_of, error
-from tests.integrations.sglang.sources import TRITON_MOE, ModelRunner, needs_sources
+from tests.integrations.sglang.sources import ON_POLICY, TRITON_MOE, ModelRunner, needs_sources
+from tests.kernels.cases import layer_config
 
 pytestmark = [needs_sources, pytest.mark.usefixtures("server")]
 
@@ -211,8 +212,7 @@ def test_what_we_cannot_run_exactly_stays_with_sglang(
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"deterministic": Namespace(enable_deterministic_inference=True)}, "deterministic"),
-        ({"batch_invariant": True}, "deterministic"),
+        ({"deterministic": ON_POLICY}, "--rl-on-policy-target"),
         ({"aiter": True}, "AITER"),
     ],
 )
@@ -222,6 +222,24 @@ def test_some_settings_of_the_server_keep_its_kernel(
     vars(server).update(settings)
     assert reason in log_line(Model(Layer(routed_scaling_factor=2.0)))
     sglangs_layer.assert_called_once()
+
+
+@pytest.mark.parametrize("switch", ["the flag", "the mode", None])
+def test_deterministic_inference_gets_the_batch_invariant_layer(
+    start_sglang, server, monkeypatch, switch
+):
+    their_gemm = start_sglang("kernels")
+    server.deterministic.enable_deterministic_inference = switch == "the flag"
+    server.batch_invariant = switch == "the mode"
+    configs = {1: layer_config("direct"), 5: layer_config("split", down="pointer")}
+    monkeypatch.setattr(active.Active, "config_for", lambda _, w, routes, *__: configs[routes[0]])
+    layer = Layer()
+    batch = layer.batch(5)
+    together = layer(copy_of(batch))
+    alone = [layer(copy_of(part[token : token + 1] for part in batch)) for token in range(5)]
+    assert error(together, layer.expected(batch)) < 0.003
+    assert torch.equal(torch.cat(alone), together) == (switch is not None)
+    assert their_gemm.call_count == 0
 
 
 def test_a_deferred_sum_and_a_fixed_config_stay_with_sglang(sglangs_layer):

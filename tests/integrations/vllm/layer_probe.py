@@ -316,6 +316,24 @@ def run_from_logits(name, tokens=3, direct=True, change=None, **fields):
     }
 
 
+def run_batch_invariant():
+    """Each token alone has the direct config, and the batch a tiled one."""
+    from moetune.runtime import active
+    from tests.kernels.cases import layer_config
+
+    def config_for(_, w_down, routes, *__):
+        return layer_config("direct" if routes[0] == 1 else "pointer")
+
+    with mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT="1"):
+        facts, layer = run_from_logits("invariant"), build("invariant")
+        load(layer)
+        call = draw_call(layer, 5)
+        with mock.patch.object(active.Active, "config_for", config_for):
+            alone = [run(layer, [part[token : token + 1] for part in call]) for token in range(5)]
+            facts["same_bits"] = torch.equal(torch.cat(alone), run(layer, call))
+    return facts | {"experts": layer.quant_method.experts_cls.__name__}
+
+
 def probe_kernels():
     layers, facts = torch.nn.ModuleDict(), {}
 
@@ -331,6 +349,7 @@ def probe_kernels():
     facts |= {name: attempt(leave, name) for name in LEAVE}
     facts |= {"gathered": attempt(largest_warmed_batch), "changed": attempt(run_after_a_change)}
     facts["routed"] = {name: attempt(run_from_logits, name, **ROUTED[name]) for name in ROUTED}
+    facts["invariant"] = attempt(run_batch_invariant)
     return layers, facts
 
 

@@ -95,6 +95,13 @@ def test_the_engine_routes_whatever_our_first_kernel_cannot(kernels, name):
     assert facts["error"] < 0.02
 
 
+def test_the_engines_switch_gives_the_batch_invariant_layer_and_keeps_its_router(kernels):
+    facts = succeeded(kernels["invariant"])
+    assert facts["experts"] == "MoetuneExperts" and facts["same_bits"]
+    assert facts["engine_routed"] == 1
+    assert facts["error"] < 0.02
+
+
 @pytest.fixture(scope="module")
 def tables(tmp_path_factory):
     """What the layers ran with, and the misses that reached the service."""
