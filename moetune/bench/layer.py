@@ -1,6 +1,7 @@
 """`bench layer`: the whole expert layer, routing given, beside its peers."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from importlib import import_module
@@ -16,12 +17,14 @@ from moetune.spec import Config, Origin, Shape
 from moetune.table.query import Query
 from moetune.targets import NATIVE, get_target
 from moetune.targets.native import binding as native
+from moetune.targets.native.invariance import LayerSizes, invariant_config
 from moetune.tuner.routing import Routing
 from moetune.tuner.workers.cuda import Card
 from moetune.tuner.workers.workload import Workload, Workloads
 from moetune.weights import MXFP4
 
 UNORDERED = f"{OURS}-unordered"
+USUAL = f"{OURS}-usual"  # runs where ours is the batch-invariant layer
 VLLM = "moetune.bench.vllm_peers"
 PEERS = {
     "vllm": VLLM,
@@ -32,6 +35,7 @@ PEERS = {
     "tileops": "tileops.moe",
     **dict.fromkeys(quantized_peers.BACKENDS, quantized_peers.MODULE),
 }
+INVARIANT_PEERS = {"vllm-invariant": VLLM}
 
 
 def run(
@@ -42,29 +46,35 @@ def run(
     wanted: Sequence[str] | None,
     unordered: bool = False,
     as_gpt_oss: bool = False,
+    batch_invariant: bool = False,
 ) -> None:
     """`location` is where our configs and vLLM's tuned rows come from, as for `configure`.
 
     With `unordered`, the layer that need not repeat bit for bit runs too, as one more contender.
     With `as_gpt_oss`, MXFP4 layers have that model's biases and gate, and routing is timed too.
+    With `batch_invariant`, ours is that layer, and the only peer is vLLM with its own switch on.
     """
     card, device = report.card, report.card.device
     for shape, _ in layers:
         get_target(NATIVE).check_shape(shape)
     profiles = {routing.name for _, routing in layers}
     resolvers = {name: Resolver.read_once(location, device, name) for name in profiles}
-    peers = report.import_peers(PEERS, wanted)
-    for shape, routing in layers:
-        resolver = resolvers[routing.name]
-        workloads = Workloads(shape, routing, 0, device, card.place)
-        repacked = quantized_peers.QuantizedPeers(shape)
-        for count in tokens:
-            work = workloads[count]
-            if as_gpt_oss and shape.weights is MXFP4:
-                work = gpt_oss.workload_like(shape, work)
-            case = _Case(card, shape, routing.name, work, resolver, repacked)
-            report.add(case.measure([OURS, *([UNORDERED] if unordered else []), *peers]))
-        del workloads, repacked, work, case  # before the next layer's weights are drawn
+    peers = report.import_peers(INVARIANT_PEERS if batch_invariant else PEERS, wanted)
+    names = [OURS, *[UNORDERED] * unordered, *[USUAL] * batch_invariant, *peers]
+    with ExitStack() as settings:
+        if batch_invariant and peers:
+            settings.enter_context(import_module(VLLM).batch_invariance())
+        for shape, routing in layers:
+            resolver = resolvers[routing.name]
+            workloads = Workloads(shape, routing, 0, device, card.place)
+            repacked = quantized_peers.QuantizedPeers(shape)
+            for count in tokens:
+                work = workloads[count]
+                if as_gpt_oss and shape.weights is MXFP4:
+                    work = gpt_oss.workload_like(shape, work)
+                case = _Case(card, shape, routing.name, work, resolver, repacked, batch_invariant)
+                report.add(case.measure(names))
+            del workloads, repacked, work, case  # before the next layer's weights are drawn
 
 
 @dataclass
@@ -77,6 +87,7 @@ class _Case:
     work: Workload
     resolver: Resolver
     repacked: quantized_peers.QuantizedPeers
+    batch_invariant: bool = False
     details: dict[str, Any] = field(default_factory=dict)
 
     def measure(self, names: Sequence[str]) -> Row:
@@ -84,10 +95,14 @@ class _Case:
         found = self._resolve(shape)
         self.details |= {"config": dict(found.config), "source": found.source}
         contenders: dict[str, Callable[[LayerInputs], Call]] = {
-            OURS: partial(self._ours, config=found.config),
+            OURS: partial(
+                self._invariant if self.batch_invariant else self._ours, config=found.config
+            ),
+            USUAL: partial(self._ours, config=found.config),
             UNORDERED: self._unordered,
             "vllm": lambda inputs: import_module(VLLM).experts_function(shape, inputs),
-            "vllm-serving": lambda inputs: import_module(VLLM).experts_class(shape, None, inputs),
+            "vllm-serving": self._vllm_serving,
+            "vllm-invariant": self._vllm_serving,
             "vllm-tuned": self._vllm_tuned,
             "torch": lambda inputs: partial(torch_peers.layer, shape, inputs),
             "flashinfer": lambda inputs: self._flashinfer.bind(inputs),
@@ -120,6 +135,17 @@ class _Case:
         if isinstance(inputs, gpt_oss.GptOssInputs):
             return gpt_oss.bind(self.shape, inputs, config)
         return native.bind(self.shape, inputs, config)
+
+    def _invariant(self, inputs: LayerInputs, config: Config) -> Call:
+        shape, routes = self.shape, inputs.topk_ids.numel()
+        sizes = LayerSizes(shape.experts, shape.hidden, shape.ffn, shape.gated)
+        config = invariant_config(config, self.card.device, shape.weights, sizes, routes)
+        self.details["invariant_config"] = dict(config)
+        return partial(native.bind(shape, inputs, config), batch_invariant=True)
+
+    def _vllm_serving(self, inputs: LayerInputs) -> Call:
+        call: Call = import_module(VLLM).experts_class(self.shape, None, inputs)
+        return call
 
     def _unordered(self, inputs: LayerInputs) -> Call:
         config = self._resolve(self.shape.in_variant(self.shape.ep_size, unordered=True)).config

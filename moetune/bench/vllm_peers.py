@@ -1,5 +1,8 @@
 """vLLM's own functions as contenders. Importing this needs vLLM."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -13,9 +16,11 @@ from moetune.targets.vllm.package import PACKAGE
 
 with PACKAGE.importing():
     from vllm.model_executor.layers.fused_moe.activation import MoEActivation
-    from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
+    from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts, get_moe_configs
     from vllm.model_executor.layers.fused_moe.moe_permute_unpermute import moe_permute
     from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
+
+_INVARIANCE_SWITCH = "VLLM_BATCH_INVARIANT"
 
 
 def _check_shape(shape: Shape) -> None:
@@ -39,6 +44,22 @@ def experts_class(shape: Shape, config: Config | None, inputs: LayerInputs) -> C
     """`TritonExperts`, which vLLM serves with: as shipped, or with a row of ours."""
     _check_shape(shape)
     return target.bind(shape, inputs, config)
+
+
+@contextmanager
+def batch_invariance() -> Iterator[None]:
+    """Turn vLLM's own switch on. It then serves with `TritonExperts`, and reads no table."""
+    before = os.environ.get(_INVARIANCE_SWITCH)
+    os.environ[_INVARIANCE_SWITCH] = "1"
+    get_moe_configs.cache_clear()  # it remembers what it answered under the other setting
+    try:
+        yield
+    finally:
+        get_moe_configs.cache_clear()
+        if before is None:
+            del os.environ[_INVARIANCE_SWITCH]
+        else:
+            os.environ[_INVARIANCE_SWITCH] = before
 
 
 def routed_layer(shape: Shape, inputs: LayerInputs, gating: Tensor) -> Tensor:

@@ -66,6 +66,13 @@ def layer(
             "Default layer: gpt-oss-120b's.",
         ),
     ] = False,
+    batch_invariant: Annotated[
+        bool,
+        typer.Option(
+            "--batch-invariant",
+            help="Time the batch-invariant layer, beside the usual one and vllm-invariant.",
+        ),
+    ] = False,
     peers: Peers = None,
     db: Db = None,
     out: Out = _OUT,
@@ -79,6 +86,8 @@ def layer(
     """
     from moetune.tuner.routing import parse_routing
 
+    if batch_invariant and (unordered or gpt_oss):
+        raise InputError("--batch-invariant goes with neither --unordered nor --gpt-oss")
     chosen, counts = _layers(shape, shapes, tokens)
     if gpt_oss:
         if chosen is cases.REFERENCE_LAYERS:
@@ -88,7 +97,8 @@ def layer(
     with _measuring("layer", out) as report:
         from moetune.bench.layer import run
 
-        run(report, layers, counts, db or settings.source(), _names(peers), unordered, gpt_oss)
+        source = db or settings.source()
+        run(report, layers, counts, source, _names(peers), unordered, gpt_oss, batch_invariant)
     _publish(report, out, as_json)
 
 

@@ -4,6 +4,7 @@ import itertools
 import json
 import sys
 import types
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -74,7 +75,13 @@ def vllm_rows(monkeypatch):
         rows.append(row)
         return lambda: torch_peers.layer(shape, inputs)
 
-    module.experts_class = experts
+    @contextmanager
+    def batch_invariance():
+        rows.append("switched on")
+        yield
+        rows.append("switched off")
+
+    module.experts_class, module.batch_invariance = experts, batch_invariance
     module.experts_function = lambda shape, inputs: lambda: torch_peers.layer(shape, inputs)
     monkeypatch.setitem(sys.modules, "moetune.bench.vllm_peers", module)
     return rows
@@ -97,6 +104,19 @@ def test_layer_uses_stored_rows_and_reports_ratios(bench, vllm_rows, tmp_path):
     assert tuned["TFLOPS"] == pytest.approx(2 * 16 * 64 * 96 / 100e6)
     assert "vllm-tuned was not timed on 1 rows" in text
     assert "flashinfer was not run" in text
+
+
+def test_the_batch_invariant_layer_is_timed_beside_vllm_with_its_switch_on(
+    bench, vllm_rows, cli, tmp_path
+):
+    with Store(tmp_path / "t.db") as store:
+        store.offer([entry(8, config(stages=1, block_m=1))], force=True)
+    found, _ = bench("layer", *LAYER, "--batch-invariant", "--db", tmp_path / "t.db")
+    [row] = found["results"]
+    assert row["speedup"] == {"moetune-usual": 2, "vllm-invariant": 3}
+    assert row["config"]["up_block_m"] == 1 < row["invariant_config"]["up_block_m"]
+    assert vllm_rows == ["switched on", None, "switched off"]
+    assert cli("bench", "layer", "--batch-invariant", "--unordered").code == 2
 
 
 @pytest.mark.parametrize("stored", [config(), config(stages=1, block_m=1)], ids=["tiled", "direct"])

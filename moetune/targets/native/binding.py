@@ -14,7 +14,7 @@ from moetune.spec import Config, Shape
 from moetune.targets.native.grouped_mm_rules import parse_gemm_config
 
 
-def bind(shape: Shape, inputs: LayerInputs | GemmInputs, config: Config) -> Callable[[], Tensor]:
+def bind(shape: Shape, inputs: LayerInputs | GemmInputs, config: Config) -> Callable[..., Tensor]:
     if isinstance(inputs, BackwardInputs):
         return partial(_all_gradients, shape, inputs, config)
     if isinstance(inputs, GemmInputs):
