@@ -7,12 +7,14 @@ from torch import Tensor
 
 from moetune.kernels import cache
 from moetune.kernels.call import LayerCall
-from moetune.kernels.direct import launch_down, launch_up
+from moetune.kernels.direct import launch_down, launch_up, launch_up_routing
 from moetune.kernels.gemm import Gemm, launch_gemm, launch_whole, new_parts, stored_parts
+from moetune.kernels.jit.gemm import AS_ON_HOPPER
 from moetune.kernels.permute import cleared, combine
 from moetune.kernels.plan import LayerPlan, Step
 from moetune.kernels.quantize import new_quantized, quantize
 from moetune.kernels.schedule import Routes, Tilings, new_pending, new_tiling, sort_routes
+from moetune.kernels.topk import launch_topk
 from moetune.spec.sizes import cdiv
 
 
@@ -48,6 +50,11 @@ class _Run:
         self.first_kept: int | None = None
         self.pending: Tensor | None = None  # if the GEMMs are chained
         self.running: Gemm | None = None  # a chained up GEMM, whose memory DOWN must not be given
+
+    def route(self) -> None:
+        call = self.call
+        assert call.router is not None
+        launch_topk(call.router, call.topk_weights, call.routes.ids, call.device)
 
     def sort(self) -> None:
         plan, call, count = self.plan, self.call, self.route_count
@@ -105,7 +112,7 @@ class _Run:
             top_k=call.routes.ids.shape[1],
             order=self.order,
             position=self.position if plan.inline else None,
-            activation=call.activation,
+            activation=(AS_ON_HOPPER.value if plan.activates_as_hopper else "") + call.activation,
             gated=call.gated,
             a_scale=self.scales,
             b_scale=call.w_up_scale,
@@ -119,6 +126,9 @@ class _Run:
 
     def up_direct(self) -> None:
         self.rows = launch_up(self.call, self.position, self.plan.up)
+
+    def up_routing(self) -> None:
+        self.rows = launch_up_routing(self.call, self.plan.up)
 
     def down(self) -> None:
         plan, call = self.plan, self.call
@@ -179,10 +189,12 @@ class _Run:
 
 
 _LAUNCHERS = {
+    Step.ROUTE: _Run.route,
     Step.SORT: _Run.sort,
     Step.QUANTIZE_TOKENS: _Run.quantize,
     Step.UP: _Run.up,
     Step.UP_DIRECT: _Run.up_direct,
+    Step.UP_ROUTING: _Run.up_routing,
     Step.QUANTIZE_ACTIVATED: _Run.quantize,
     Step.DOWN: _Run.down,
     Step.DOWN_DIRECT: _Run.down_direct,

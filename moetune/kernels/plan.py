@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from moetune.spec import Config, Device
 from moetune.targets.native.config import GemmConfig, SchedConfig
+from moetune.targets.native.invariance import has_free_tiles
 from moetune.targets.native.limits import INLINE_ROUTES, UNCOUNTED_ROUTES, checked_layer_config
 from moetune.targets.native.resources import portable
 from moetune.weights import WeightFormat
@@ -18,10 +19,12 @@ from moetune.weights import WeightFormat
 class Step(Enum):
     """One kernel, with the small launches that serve only it."""
 
+    ROUTE = "route"  # from logits to ids and weights
     SORT = "sort"  # the routes by expert, and the tile tables
     QUANTIZE_TOKENS = "quantize_tokens"
     UP = "up"
     UP_DIRECT = "up_direct"
+    UP_ROUTING = "up_routing"  # ROUTE and UP_DIRECT in one
     QUANTIZE_ACTIVATED = "quantize_activated"
     DOWN = "down"  # writes a row for each route, which COMBINE sums
     DOWN_DIRECT = "down_direct"  # sums the routes itself
@@ -53,6 +56,9 @@ class LayerProblem(NamedTuple):
     hopper_serves_up: bool
     hopper_serves_down: bool
     interleaved: bool = False  # gate and up rows alternate
+    routes_itself: bool = False  # the call brings logits, and no ids
+    plain_router: bool = False  # see `Router.is_plain`
+    batch_invariant: bool = False  # the config is then from `invariant_config`
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,7 @@ class LayerPlan:
     may_pin: bool  # SORT may hold the tokens in the L2 cache
     keeps_results: bool  # DOWN's last rows may wait in the L2 cache for COMBINE
     chained: bool  # DOWN runs beside UP
+    activates_as_hopper: bool  # the portable UP must match the Hopper kernel's bits
 
 
 def runnable(
@@ -111,7 +118,9 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
     whole_groups = group is not None and (
         bool(up.specialized) or (up.width(problem.gated) == group and up.splits == 1)
     )
-    up_quantizes = down_reads_fp8 and whole_groups and not up.direct
+    # It would quantise its fp32 sums, where narrower tiles have to round them to 16 bits first.
+    up_quantizes = down_reads_fp8 and whole_groups and not (up.direct or problem.batch_invariant)
+    mixes_kernels = problem.batch_invariant and has_free_tiles(device, weights)
 
     steps = [Step.SORT] if sorts else []
     if up_reads_fp8 and not sort_quantizes:
@@ -120,6 +129,10 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
     if down_reads_fp8 and not up_quantizes:
         steps.append(Step.QUANTIZE_ACTIVATED)
     steps += _down_steps(down)
+    if problem.plain_router and is_direct(config):
+        steps[0] = Step.UP_ROUTING
+    elif problem.routes_itself:
+        steps.insert(0, Step.ROUTE)
     return LayerPlan(
         tuple(steps),
         layer.sched,
@@ -133,7 +146,13 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
         keeps_results=not inline and Step.COMBINE in steps and down.splits == 1,
         chained=bool(layer.sched.chain and up.specialized and down.specialized)
         and steps[-3:] == [Step.UP, Step.DOWN, Step.COMBINE],
+        activates_as_hopper=mixes_kernels and not up.specialized,
     )
+
+
+def is_direct(config: Config) -> bool:
+    """Whether both GEMMs are direct. Any other layer sorts first, and needs its ids for that."""
+    return config.get("up_block_m") == config.get("down_block_m") == 1
 
 
 def _down_steps(down: GemmConfig) -> list[Step]:
