@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import zip_longest
 
 from moetune.spec import Config, Origin, Status, Value
@@ -22,7 +22,7 @@ _NEIGHBOURS = 2  # token counts on each side whose fastest configs are tried bef
 _TICK_S = 0.25  # the longest wait between reports of progress
 
 # The search ends early enough for the finals, which are expected to take this many samples for
-# each token count, none shorter than this. They never get more than their share of the budget.
+# each token count, none shorter than this. No more than their share of the budget is kept.
 _FINAL_SAMPLES = 300
 _MIN_SAMPLE_US = 300.0
 _FINALS_SETUP_S = 0.5
@@ -31,10 +31,11 @@ _FINALS_SHARE = 0.25
 _DRAIN_SHARE = 0.15  # for the trials in flight
 _REQUIRED_SHARE = 0.5  # for the first trials of finalists that have had none
 
-_GRACE = 0.04  # the share of the budget by which the finals may overrun, rather than be lost
 _EXIT_S = 0.6  # of the budget is kept for Python's exit, but no more than these shares of it:
 _EXIT_SHARE = 0.04
 _REPLAY_EXIT_SHARE = 0.1
+
+_JobSource = Callable[[TokenState], Job | None]
 
 
 class Driver:
@@ -62,15 +63,19 @@ class Driver:
 
     def run(self) -> None:
         costs, start = self._backend.costs, time.monotonic()
-        self._loop(self._search_job, lambda: self._end - self._reserve_s())
+        self._loop([self._search_job], lambda: self._end - self._reserve_s())
         closed = time.monotonic()
         costs.search_s = closed - start
         # A recording answers at once, so its verdicts need no deadline.
         left_s = math.inf if self._replayed else self._end - closed
         self._drain(closed + _DRAIN_SHARE * left_s)
         self._close_searches()
-        self._loop(self._required_job, lambda: closed + _REQUIRED_SHARE * left_s)
-        self._loop(self._final_job, lambda: closed + left_s + _GRACE * self._budget_s)
+        # Finals fill the time in which other token counts wait for a compiler.
+        self._loop([self._required_job, self._final_job], lambda: closed + _REQUIRED_SHARE * left_s)
+        for state in self._states.values():
+            state.drop_untried_challengers()
+        # No deadline may cost a token count its result. The workers' own limits bound each job.
+        self._loop([self._rescue_job, self._final_job], lambda: math.inf)
         costs.finals_s = time.monotonic() - closed
 
     def _close_searches(self) -> None:
@@ -98,23 +103,21 @@ class Driver:
             else min(needed_s + _FINALS_SETUP_S, _FINALS_SHARE * self._budget_s)
         )
 
-    def _loop(
-        self, next_job: Callable[[TokenState], Job | None], deadline: Callable[[], float]
-    ) -> None:
-        """Hand out jobs in turn until none is left or the time is up."""
+    def _loop(self, sources: Sequence[_JobSource], deadline: Callable[[], float]) -> None:
+        """Hand out jobs until none is left or the time is up. Earlier sources go first."""
         backend = self._backend
         try:
             while (left_s := deadline() - time.monotonic()) > 0:
-                self._dispatch(next_job)
+                self._dispatch(sources)
                 # The rest happens while the GPUs work.
                 compile_s = backend.costs.compile_cpu_s / max(1, backend.costs.kernels_compiled)
                 in_time, was_hungry = left_s > compile_s, self._hungry
                 self._hungry = backend.build(self._wanted(search=in_time)) and in_time
                 if self._hungry and not was_hungry:
-                    self._dispatch(next_job)
+                    self._dispatch(sources)
                 self._recorder.commit()
                 self._tick()
-                if not backend.busy() or (next_job != self._search_job and self._settled()):
+                if not backend.busy() or self._nothing_awaited():
                     return
                 for state in self._states.values():
                     if state.outdated and not self._replayed:
@@ -124,22 +127,31 @@ class Driver:
         finally:
             self._recorder.commit()
 
-    def _settled(self) -> bool:
-        """Whether only compilers are busy, and with nothing that is required."""
-        return all(self._backend.idle_gpus()) and not any(
-            self._backend.readiness(tokens, config) == Readiness.BUILDING
-            for tokens, config in self._wanted(search=False)
+    def _nothing_awaited(self) -> bool:
+        """Whether only compilers are busy, and with nothing that is still to be tried."""
+        return (
+            all(self._backend.idle_gpus())
+            and not any(state.proposals for state in self._states.values())
+            and not self._is_building(self._wanted(search=False))
         )
 
-    def _dispatch(self, next_job: Callable[[TokenState], Job | None]) -> None:
+    def _is_building(self, configs: Iterable[tuple[int, Config]]) -> bool:
+        return any(self._backend.readiness(*one) == Readiness.BUILDING for one in configs)
+
+    def _dispatch(self, sources: Sequence[_JobSource]) -> None:
         for gpu, idle in enumerate(self._backend.idle_gpus()):
-            queue = self._queues[gpu]
-            for _ in range(len(queue) if idle else 0):
+            if idle and (job := self._next_job(self._queues[gpu], sources)):
+                self._backend.submit(gpu, job)
+
+    def _next_job(self, queue: deque[TokenState], sources: Sequence[_JobSource]) -> Job | None:
+        """A GPU's token counts take turns."""
+        for source in sources:
+            for _ in range(len(queue)):
                 state = queue[0]
                 queue.rotate(-1)
-                if state.tokens in self._states and (job := next_job(state)):
-                    self._backend.submit(gpu, job)
-                    break
+                if state.tokens in self._states and (job := source(state)):
+                    return job
+        return None
 
     def _wanted(self, search: bool) -> Iterator[tuple[int, Config]]:
         """Configs in the order that their kernels should be compiled."""
@@ -226,12 +238,20 @@ class Driver:
             return self._measure(state, ready)
         return self._dry_run(state, familiar[:_FAMILIAR_BATCH]) if familiar else None
 
+    def _rescue_job(self, state: TokenState) -> Job | None:
+        state.replace_failed_contenders()
+        return self._required_job(state)
+
     def _final_job(self, state: TokenState) -> Job | None:
-        untried = state.incumbent is not None and state.incumbent not in state.latencies_us
-        if untried or not state.contenders:
+        if state.owed or not state.contenders:
+            return None
+        if self._is_building((state.tokens, config) for config in state.contenders):
             return None
         rounds_left = math.ceil(len(self._states) / len(self._queues))
-        return Retime(state.tokens, state.contenders, (self._end - time.monotonic()) / rounds_left)
+        seconds = (self._end - time.monotonic()) / rounds_left
+        if seconds <= 0 and not self._replayed:
+            state.finalists = 1
+        return Retime(state.tokens, state.contenders, seconds)
 
     def _take(self, job: Job, result: Result) -> None:
         state = self._states[job.tokens]

@@ -21,6 +21,7 @@ from moetune.tuner.token_state import TokenState
 
 _OLD_FINALISTS = 3
 _STARTUP_SHARE = 0.75  # of the budget, above which the user is told
+_OVERRUN = 1.1  # the same, for the whole run
 _COMPILE_COST = 3  # in trials; low, because compiling overlaps with measuring
 
 
@@ -68,6 +69,11 @@ def run_session(
         recorder.warnings.append(
             f"start-up took {costs.startup_s:.1f} s of the {budget_s:g} s, "
             "so little was searched; raise --budget"
+        )
+    elif budget_s and costs.total_s > _OVERRUN * budget_s:
+        recorder.warnings.append(
+            f"checking a result for every token count took the run to {costs.total_s:.1f} s of "
+            f"the {budget_s:g} s; raise --budget"
         )
     warnings = list(dict.fromkeys([*setup.warnings, *recorder.warnings]))
     return TuneReport(run, results, missing, recorder.failures, warnings, costs)
@@ -146,6 +152,5 @@ def _add_searches(
 
 
 def _why_missing(state: TokenState) -> str:
-    if state.last_fault and (state.unblamed or not state.contenders):
-        return f"no config could be verified; the last failure was {state.last_fault}"
-    return "the budget ended before its finals; run the command again to resume, or raise --budget"
+    last = f"; the last failure was {state.last_fault}" if state.last_fault else ""
+    return f"no config could be verified{last}"

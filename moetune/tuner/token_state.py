@@ -9,6 +9,7 @@ from moetune.spec import Config, Entry, Status
 from moetune.tuner.search import Search
 
 _FINALISTS = 5
+_RESCUES = 8  # further configs for a token count whose every contender has failed
 _RENEW_AFTER = 1 / 6  # the share of the proposals that is tried before they are ranked again
 
 
@@ -37,6 +38,8 @@ class TokenState:
     outdated: bool = True  # the proposals are due to be ranked again
     unblamed: list[Config | None] = field(default_factory=list)  # what ran in successive faults
     last_fault: str = ""
+    finalists: int = _FINALISTS  # how many of the fastest are contenders
+    rescues: int = 0
 
     def note(self, config: Config, status: Status, latency_us: float | None) -> None:
         """Take in a config's first trial."""
@@ -58,10 +61,14 @@ class TokenState:
         self.outdated |= self.window - len(self.proposals) >= _RENEW_AFTER * self.window
 
     @property
+    def owed(self) -> int:
+        """How many required configs have had no trial."""
+        return sum(config not in self.latencies_us for config in self.required)
+
+    @property
     def room(self) -> float:
         """How many more configs the search may choose."""
-        owed = sum(config not in self.latencies_us for config in self.required)
-        return self.cap - len(self.latencies_us) - owed
+        return self.cap - len(self.latencies_us) - self.owed
 
     @property
     def hopeless(self) -> bool:
@@ -87,11 +94,27 @@ class TokenState:
                 self.required.append(config)
         self.search_closed = True
 
+    def drop_untried_challengers(self) -> None:
+        """Out of time, only the incumbent and the default are still owed a trial."""
+        kept = {self.incumbent, self.default, *self.latencies_us}
+        self.required = [config for config in self.required if config in kept]
+
+    def replace_failed_contenders(self) -> None:
+        """If none is left for the finals, require the fastest other config, or else a new one."""
+        if self.owed or self.contenders or self.rescues >= _RESCUES:
+            return
+        ran = {config: us for config, us in self.latencies_us.items() if us is not None}
+        spares = sorted(ran, key=ran.__getitem__)
+        if not spares and self.search and self.room > 0:
+            spares = self.search.propose(1)
+        self.required += spares[:1]
+        self.rescues += 1
+
     @property
     def contenders(self) -> list[Config]:
         """The incumbent, the default, and the fastest of the other required configs."""
         ran = {c: us for c in self.required if (us := self.latencies_us.get(c)) is not None}
-        chosen = {self.incumbent, self.default, *sorted(ran, key=ran.__getitem__)[:_FINALISTS]}
+        chosen = {self.incumbent, self.default, *sorted(ran, key=ran.__getitem__)[: self.finalists]}
         return [config for config in ran if config in chosen]
 
     def disqualify(self, config: Config, status: Status) -> None:

@@ -11,7 +11,7 @@ import pytest
 from moetune.errors import InputError
 from moetune.files.text import MIB
 from moetune.formats.sweep import read_sweep
-from moetune.spec import Config, Origin, Status
+from moetune.spec import DEFAULT_TOKENS, Config, Origin, Status
 from moetune.tuner.revalidate import Revalidator
 from moetune.tuner.workers.messages import Limits
 from moetune.tuner.workers.processes import only_gpu
@@ -134,10 +134,48 @@ def test_budget_is_kept(rig, store):
     rig.options = {"pause_s": 0.1}
     start = time.monotonic()
     report = rig.tune(store, tokens=(1, 2, 4, 8), budget_s=4.0, trials=None)
-    assert time.monotonic() - start < 4.4
-    assert report.results or report.missing
-    assert len(report.results) + len(report.missing) == 4
-    assert (store.run(report.run.id).finished_at is None) == bool(report.missing)
+    assert report.costs.search_s < 3.5
+    # Finals that start late have two contenders, each of which pauses.
+    assert time.monotonic() - start < 4.4 + 4 * 2 * 0.1
+    assert (len(report.results), report.missing) == (4, {})
+    assert store.run(report.run.id).finished_at is not None
+
+
+@pytest.mark.parametrize("budget_s", [0.001, 1.0])
+def test_every_token_count_gets_a_checked_result_however_short_the_budget(
+    rig, store, tmp_path, budget_s
+):
+    rig.options = {"pause_s": 0.05, "log": str(log := tmp_path / "log")}
+    report = rig.tune(store, tokens=DEFAULT_TOKENS[:12], budget_s=budget_s, trials=None)
+    assert [entry.key.tokens for entry in report.entries] == list(DEFAULT_TOKENS[:12])
+    checked = [(launch["tokens"], launch["config"]) for launch in launches(log)]
+    for entry in report.entries:
+        assert store.best(entry.key) == entry
+        assert entry.latency_us == pytest.approx(true_us(entry.config, entry.key.tokens))
+        assert checked.count((entry.key.tokens, entry.config)) >= 2  # its trial and its finals
+    assert "raise --budget" in report.warnings[-1]
+
+
+def test_a_run_with_no_time_keeps_the_stored_winner(rig, store):
+    rig.tune(store)
+    (result,) = rig.tune(store, budget_s=0.001, trials=None).results
+    assert (result.verdict, result.entry.config, result.trials) == ("tie", BEST, 2)
+
+
+@pytest.mark.parametrize("fault", ["wrong", "race"])
+def test_a_run_with_no_time_replaces_a_default_that_fails(rig, store, fault):
+    rig.options = {"faults": {"16": fault}}
+    (entry,) = rig.tune(store, budget_s=0.001, trials=None).entries
+    assert entry.config["up_size"] != 16
+    assert store.best(entry.key) == entry
+
+
+def test_a_run_with_no_time_gives_up_if_nothing_is_right(rig, store):
+    rig.options = {"faults": dict.fromkeys(("16", "32", "64", "128", "256"), "wrong")}
+    report = rig.tune(store, budget_s=0.001, trials=None)
+    assert "wrong_output" in report.missing[4]
+    assert 1 < len(report.failures) < 10
+    assert not store.table().entries
 
 
 def test_workers_are_recycled(rig, store, tmp_path):
