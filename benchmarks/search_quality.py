@@ -2,7 +2,8 @@
 
     python benchmarks/search_quality.py [--trials 20] [--seeds 10] [--target vllm] [SWEEP ...]
 
-Every method measures the engine's default first, and only distinct configs count as trials.
+Every method measures the engine's default first, and only distinct configs count as trials. The
+last method takes as many as the early stop lets it.
 """
 
 import argparse
@@ -10,7 +11,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 
 from moetune.cli.output import print_table
 from moetune.formats.sweep import Sweep, read_sweep
@@ -20,6 +21,7 @@ from moetune.targets import get_target
 from moetune.tuner.search import Search, connect
 from moetune.tuner.search.fit import fit_prior
 from moetune.tuner.search.priors import SWEEPS_DIR, Prior, sweep_files
+from moetune.tuner.stopping import StopRule
 
 Tried = dict[int, list[Config]]  # by token count
 Method = Callable[[Sweep, int, int], Tried]  # (sweep, trials, seed)
@@ -40,24 +42,47 @@ def default(sweep: Sweep, tokens: int) -> Config:
     return config if config in recorded else next(iter(recorded))
 
 
+def connected_searches(sampler: str, prior: Prior | None, sweep: Sweep, seed: int) -> list[Search]:
+    problem = get_target(sweep.target), cautious_device(sweep.device), sweep.shape
+    options = {"seed": seed, "prior": prior, "sampler": sampler}
+    searches = [
+        Search(*problem, t, default(sweep, t), {"config": candidates(sweep, t)}, **options)
+        for t in sweep.tokens
+    ]
+    connect(searches)
+    return searches
+
+
 def search(
     sampler: str, prior_for: Callable[[Sweep], Prior | None], sweep: Sweep, trials: int, seed: int
 ) -> Tried:
     """The token counts take turns, as in a run."""
-    problem = get_target(sweep.target), cautious_device(sweep.device), sweep.shape
     tried = {tokens: [default(sweep, tokens)] for tokens in sweep.tokens}
     latencies_us = {tokens: sweep.latencies_us(tokens) for tokens in sweep.tokens}
-    options = {"seed": seed, "prior": prior_for(sweep), "sampler": sampler}
-    searches = [
-        Search(*problem, tokens, configs[0], {"config": candidates(sweep, tokens)}, **options)
-        for tokens, configs in tried.items()
-    ]
-    connect(searches)
+    searches = connected_searches(sampler, prior_for(sweep), sweep, seed)
     for step in range(trials):
         for one in searches:
             configs = tried[one.tokens]
             configs += one.propose(1) if step else []
             one.tell(configs[-1], latencies_us[one.tokens].get(configs[-1]))
+    return tried
+
+
+def until_settled(prior: Prior, sweep: Sweep, seed: int) -> Tried:
+    """The same, until the stop rule leaves no token count anything to try."""
+    tried: Tried = {tokens: [] for tokens in sweep.tokens}
+    latencies_us = {tokens: sweep.latencies_us(tokens) for tokens in sweep.tokens}
+    rules = {one: StopRule(one) for one in connected_searches("model", prior, sweep, seed)}
+    searching = True
+    while searching:
+        searching = False
+        for one, rule in rules.items():
+            for config in rule.propose(1) if tried[one.tokens] else [one.space.base]:
+                searching = True
+                tried[one.tokens].append(config)
+                one.tell(config, latency_us := latencies_us[one.tokens].get(config))
+                if latency_us is not None:
+                    rule.note(latency_us)
     return tried
 
 
@@ -77,15 +102,17 @@ def methods(sweeps: Sequence[Sweep]) -> dict[str, Method]:
     def without(*ids: int) -> Prior:
         return fit_prior([sweep for sweep in sweeps if id(sweep) not in ids])
 
+    def without_shape(sweep: Sweep) -> Prior:
+        return without(*(id(other) for other in sweeps if other.shape == sweep.shape))
+
     return {
         "default alone": lambda sweep, _, seed: random_search(sweep, 1, seed),
         "random": random_search,
         "tpe": partial(search, "tpe", lambda _: None),
         "model, cost model unfitted": partial(guided, lambda _: Prior()),
         "model, sweep left out": partial(guided, lambda sweep: without(id(sweep))),
-        "model, shape left out": partial(
-            guided, lambda sweep: without(*(id(s) for s in sweeps if s.shape == sweep.shape))
-        ),
+        "model, shape left out": partial(guided, without_shape),
+        "the same, early stop": lambda s, _, seed: until_settled(without_shape(s), s, seed),
     }
 
 
@@ -100,17 +127,19 @@ def main() -> None:
     sweeps = {name: sweep for name, sweep in every.items() if sweep.target == args.target}
     rows = []
     for name, method in methods(list(sweeps.values())).items():
-        runs = [
-            [list(ratios(s, method(s, args.trials, seed))) for seed in range(args.seeds)]
-            for s in sweeps.values()
-        ]
+        seeds = range(args.seeds)
+        tried = [(s, [method(s, args.trials, seed) for seed in seeds]) for s in sweeps.values()]
+        runs = [[list(ratios(sweep, one)) for one in own] for sweep, own in tried]
+        trials = fmean(len(configs) for _, own in tried for one in own for configs in one.values())
         cells = [_summary(found) for found in runs]
         shown = cells if len(cells) <= 4 else []
-        rows.append((name, *shown, _summary([run for found in runs for run in found])))
+        rows.append(
+            (name, f"{trials:.0f}", *shown, _summary([run for found in runs for run in found]))
+        )
     print_table(
-        ("method", *(sweeps if len(sweeps) <= 4 else ()), "all"),
+        ("method", "trials", *(sweeps if len(sweeps) <= 4 else ()), "all"),
         rows,
-        f"Percent above the optimum after {args.trials} trials: geomean (worst of any seed)",
+        "Percent above the optimum: geomean (worst of any seed)",
     )
 
 

@@ -7,7 +7,14 @@ import typer
 
 from moetune.cli.options import Db, Json
 from moetune.cli.output import note, print_json, say
-from moetune.cli.tuning import Gpus, parse_gpus, print_report, progress_bar, require_complete
+from moetune.cli.tuning import (
+    EarlyStop,
+    Gpus,
+    parse_gpus,
+    print_report,
+    progress_bar,
+    require_complete,
+)
 from moetune.errors import InputError
 from moetune.spec import check_choice
 from moetune.tuner.request import TuneRequest, parse_duration_s
@@ -25,8 +32,9 @@ def ship_tables(
         bool, typer.Option(help="With --no-tune, only write what the database holds; needs no GPU.")
     ] = True,
     budget: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Wall clock for each layer. Default: 55s.")
+        str | None, typer.Option(metavar="TIME", help="Time limit for each layer. Default: 55s.")
     ] = None,
+    early_stop: EarlyStop = None,
     gpus: Gpus = "0",
     out: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Default: the package's own folder.")
@@ -44,7 +52,9 @@ def ship_tables(
         check_choice("a layer", name, tuple(shipped.LAYERS))
     budget_s = None if budget is None else parse_duration_s(budget)
     requests = {
-        name: TuneRequest(shipped.LAYERS[name], budget_s=budget_s, gpus=parse_gpus(gpus))
+        name: TuneRequest(
+            shipped.LAYERS[name], budget_s=budget_s, gpus=parse_gpus(gpus), early_stop=early_stop
+        )
         for name in (layers or shipped.LAYERS if tune else ())
     }
     if tune:

@@ -17,6 +17,7 @@ from moetune.cli.script_flags import TOKEN_FLAGS
 from moetune.cli.shape import ShapeFlags, with_shape
 from moetune.cli.shape_flags import show_notes
 from moetune.cli.tuning import (
+    EarlyStop,
     Gpus,
     TargetOrPlace,
     parse_gpus,
@@ -70,11 +71,12 @@ def tune(
     unordered: Unordered = False,
     budget: Annotated[
         str | None,
-        _option(metavar="TIME", text="Wall clock for each shape. Default: 55s; 80s for an engine."),
+        _option(metavar="TIME", text="Time limit for each shape. Default: 55s; 80s for an engine."),
     ] = None,
     trials: Annotated[
         int | None, _option(metavar="N", text="The most configs to try at each token count.")
     ] = None,
+    early_stop: EarlyStop = None,
     sampler: Annotated[
         str | None,
         _option(
@@ -164,6 +166,7 @@ def tune(
         gpus=parse_gpus(gpus),
         replay=replay[0] if replay else None,
         sampler=sampler,
+        early_stop=early_stop,
     )
     requests = [replace(first, replay=path) for path in dict.fromkeys(replay or ())]
     requests = requests or [replace(first, shape=one, tokens=own) for one, own in cases.items()]

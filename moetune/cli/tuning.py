@@ -11,6 +11,7 @@ from moetune.cli.output import print_table, progress_console, say_wrapped, warn
 from moetune.errors import MoetuneError
 from moetune.spec import Origin, Status
 from moetune.targets import load_target
+from moetune.tuner.ending import Ending
 from moetune.tuner.request import checked_gpus, parse_numbers
 
 if TYPE_CHECKING:
@@ -19,6 +20,16 @@ if TYPE_CHECKING:
 Gpus = Annotated[
     str,
     typer.Option("--gpus", metavar="I,...|all", help="Which of the visible GPUs, counted from 0."),
+]
+
+EarlyStop = Annotated[
+    bool | None,
+    typer.Option(
+        "--early-stop/--no-early-stop",
+        help="Stop once no config is likely to win by more than the noise. "
+        "Default: on, unless trials are capped or replayed.",
+        show_default=False,
+    ),
 ]
 
 TargetOrPlace = Annotated[
@@ -31,6 +42,12 @@ TargetOrPlace = Annotated[
 ]
 
 _COLUMNS = ("T", "default us", "tuned us", "floor us", "speedup", "verdict", "trials", "config")
+_ENDINGS = {
+    Ending.BUDGET: "the budget ran out",
+    Ending.TRIALS: "the cap on trials was reached",
+    Ending.SETTLED: "no config was likely to win by more than the noise",
+    Ending.EXHAUSTED: "no config was left to try",
+}
 
 
 def target_name(text: str | None) -> str | None:
@@ -85,6 +102,8 @@ def print_report(report: "TuneReport", warnings_only: bool) -> None:
     say_wrapped(
         f"Trials: {', '.join(counts) or 'none'}" + (f" ({resumed:,} resumed)" if resumed else "")
     )
+    if report.ending:
+        say_wrapped(f"Search ended: {_why_ended(report)}")
     if run.origin == Origin.MEASURED:
         say_wrapped(
             f"Time: {costs.total_s:.1f} s (start-up {costs.startup_s:.1f}, search "
@@ -92,6 +111,18 @@ def print_report(report: "TuneReport", warnings_only: bool) -> None:
             f"trials; {costs.kernels_compiled} kernels compiled in {costs.compile_cpu_s:.0f} CPU "
             f"seconds; {costs.cache_misses} cache misses; {costs.restarts} worker restarts"
         )
+
+
+def _why_ended(report: "TuneReport") -> str:
+    """Each reason, with its token counts unless it holds for all."""
+    reasons = []
+    for ending, text in _ENDINGS.items():
+        counts = [str(r.entry.key.tokens) for r in report.results if r.ending == ending]
+        if len(counts) == len(report.results):
+            return text
+        if counts:
+            reasons.append(f"{text} at T={','.join(counts)}")
+    return "; ".join(reasons)
 
 
 def require_complete(reports: Sequence["TuneReport"]) -> None:

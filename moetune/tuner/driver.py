@@ -51,6 +51,10 @@ class Driver:
         """Times are on the monotonic clock. `budget_s` may be infinite."""
         self._backend, self._recorder, self._tick = backend, recorder, tick
         self._states = {state.tokens: state for state in states}  # those not finished
+        self._neighbours = {
+            state.tokens: states[max(0, index - _NEIGHBOURS) : index + _NEIGHBOURS + 1]
+            for index, state in enumerate(states)
+        }
         self._budget_s, self._replayed = budget_s, backend.origin == Origin.REPLAYED
         exit_share = _REPLAY_EXIT_SHARE if self._replayed else _EXIT_SHARE
         self._end = started_at + budget_s - min(_EXIT_S, exit_share * budget_s)
@@ -63,13 +67,16 @@ class Driver:
 
     def run(self) -> None:
         costs, start = self._backend.costs, time.monotonic()
-        self._loop([self._search_job], lambda: self._end - self._reserve_s())
+        self._loop([self._search_job, self._early_final_job], self._search_deadline)
         closed = time.monotonic()
         costs.search_s = closed - start
+        for state in self._states.values():
+            state.note_ending()
         # A recording answers at once, so its verdicts need no deadline.
         left_s = math.inf if self._replayed else self._end - closed
         self._drain(closed + _DRAIN_SHARE * left_s)
-        self._close_searches()
+        for state in self._states.values():
+            self._close_search(state)
         # Finals fill the time in which other token counts wait for a compiler.
         self._loop([self._required_job, self._final_job], lambda: closed + _REQUIRED_SHARE * left_s)
         for state in self._states.values():
@@ -78,13 +85,11 @@ class Driver:
         self._loop([self._rescue_job, self._final_job], lambda: math.inf)
         costs.finals_s = time.monotonic() - closed
 
-    def _close_searches(self) -> None:
-        """Each token count also tries its neighbours' leaders, as the next run would."""
-        states = list(self._states.values())
-        leaders = [state.leader for state in states]
-        for index, state in enumerate(states):
-            near = filter(None, leaders[max(0, index - _NEIGHBOURS) : index + _NEIGHBOURS + 1])
-            state.close_search([c for c in near if self._backend.admit(state.tokens, c)])
+    def _close_search(self, state: TokenState) -> None:
+        """It also tries its neighbours' leaders, as the next run would."""
+        if not state.search_closed:
+            leaders = filter(None, (near.leader for near in self._neighbours[state.tokens]))
+            state.close_search([c for c in leaders if self._backend.admit(state.tokens, c)])
 
     def _drain(self, deadline: float) -> None:
         """Let the last trials end. One that hangs must not use up the time of the finals."""
@@ -92,6 +97,9 @@ class Driver:
             for job, result in self._backend.wait(min(left_s, _TICK_S)):
                 self._take(job, result)
         self._backend.abandon()
+
+    def _search_deadline(self) -> float:
+        return self._end - self._reserve_s()
 
     def _reserve_s(self) -> float:
         timed = (state for state in self._states.values() if state.anchor)
@@ -238,6 +246,19 @@ class Driver:
             return self._measure(state, ready)
         return self._dry_run(state, familiar[:_FAMILIAR_BATCH]) if familiar else None
 
+    def _early_final_job(self, state: TokenState) -> Job | None:
+        """Once its neighbours have nothing more to teach it, a settled search need not wait."""
+        if not state.search_closed:
+            if not all(near.settled for near in self._neighbours[state.tokens]):
+                return None
+            state.note_ending()
+            self._close_search(state)
+        if job := self._required_job(state):
+            return job
+        # Finals that outlast the search would be abandoned with its last trials.
+        in_time = time.monotonic() + self._finals_allowance_s() <= self._search_deadline()
+        return self._final_job(state) if in_time else None
+
     def _rescue_job(self, state: TokenState) -> Job | None:
         state.replace_failed_contenders()
         return self._required_job(state)
@@ -247,11 +268,14 @@ class Driver:
             return None
         if self._is_building((state.tokens, config) for config in state.contenders):
             return None
-        rounds_left = math.ceil(len(self._states) / len(self._queues))
-        seconds = (self._end - time.monotonic()) / rounds_left
+        seconds = self._finals_allowance_s()
         if seconds <= 0 and not self._replayed:
             state.finalists = 1
-        return Retime(state.tokens, state.contenders, seconds)
+        return Retime(state.tokens, state.contenders, seconds, state.stop_rule is not None)
+
+    def _finals_allowance_s(self) -> float:
+        """One token count's share of the time that is left."""
+        return (self._end - time.monotonic()) / math.ceil(len(self._states) / len(self._queues))
 
     def _take(self, job: Job, result: Result) -> None:
         state = self._states[job.tokens]

@@ -12,6 +12,8 @@ from moetune.table.promotion import wins
 # Another process lays out memory differently, which moves times by more than one run's scatter.
 MIN_NOISE = 0.01
 _STANDARD_ERRORS = 2
+_FINE_ENOUGH = MIN_NOISE / 4  # further rounds would take little off the noise
+_ROUNDS_TO_JUDGE = 15  # fewer say too little of their own scatter
 _DEVIATIONS_PER_MAD = 1.4826
 _MEDIAN_ERROR = 1.2533  # a median's standard error over a mean's
 
@@ -43,6 +45,21 @@ def decide(samples_us: Mapping[Config, Sequence[float]], incumbent: Config | Non
     return Decision(held, Verdict.TIE, latencies_us, noise_us)
 
 
+def is_clear(samples_us: Mapping[Config, Sequence[float]]) -> bool:
+    """Whether each config's gap to the fastest is known closely, or is well beyond the noise."""
+    if len(next(iter(samples_us.values()))) < _ROUNDS_TO_JUDGE:
+        return False
+    latencies_us = _levelled(samples_us)
+    fastest = min(latencies_us, key=latencies_us.__getitem__)
+    best_us = latencies_us[fastest]
+    for config, times_us in samples_us.items():
+        doubt = _doubt_us(times_us, samples_us[fastest]) / best_us
+        gap = latencies_us[config] / best_us - 1
+        if doubt > _FINE_ENOUGH and gap - doubt <= MIN_NOISE + doubt:
+            return False
+    return True
+
+
 def _paces_us(samples_us: Mapping[Config, Sequence[float]]) -> list[float]:
     return [fmean(round_us) for round_us in zip(*samples_us.values(), strict=True)]
 
@@ -67,8 +84,13 @@ def _levelled(samples_us: Mapping[Config, Sequence[float]]) -> dict[Config, floa
 def _noise_us(rival_us: Sequence[float], held_us: Sequence[float]) -> float:
     if len(held_us) == 1:
         return 0.0
+    return MIN_NOISE * median(held_us) + _doubt_us(rival_us, held_us)
+
+
+def _doubt_us(rival_us: Sequence[float], held_us: Sequence[float]) -> float:
+    """How far the median of the paired differences may be off."""
     differences = [a - b for a, b in zip(rival_us, held_us, strict=True)]
     middle = median(differences)
     deviation = _DEVIATIONS_PER_MAD * median(abs(d - middle) for d in differences)
     error_us = _MEDIAN_ERROR * deviation / math.sqrt(len(differences))
-    return MIN_NOISE * median(held_us) + _STANDARD_ERRORS * error_us
+    return _STANDARD_ERRORS * error_us

@@ -41,6 +41,7 @@ class Retime:
     tokens: int
     configs: Sequence[Config]
     seconds: float
+    until_clear: bool = False  # end once further rounds would not change the verdict
 
 
 Job = DryRun | Measure | Retime

@@ -107,7 +107,9 @@ class RunRecorder:
             run_id=self._run.id,
         )
         stored = self._save(state, entry)
-        self.results.append(TokenResult(entry, verdict, state.statuses, state.resumed, stored))
+        self.results.append(
+            TokenResult(entry, verdict, state.statuses, state.resumed, stored, state.ending)
+        )
 
     def _allowed(self, state: TokenState, rounds: Rounds) -> list[Config]:
         """The finalists that were not rolled back or withdrawn."""

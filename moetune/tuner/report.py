@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from moetune.spec import Entry, Run, Status, Trial
 from moetune.tuner.costs import Costs
+from moetune.tuner.ending import Ending, joint_ending
 from moetune.tuner.finals import Verdict
 
 _FAILURES_PER_STATUS = 8
@@ -29,6 +30,7 @@ class TokenResult:
     statuses: Mapping[Status, int]  # of the distinct configs tried
     resumed: int  # how many of those an interrupted run had tried
     stored: bool  # False if the store kept something else
+    ending: Ending | None = None  # of its search; None if it was only re-timed
 
     @property
     def trials(self) -> int:
@@ -57,6 +59,7 @@ class TokenResult:
             "statuses": {status.value: count for status, count in self.statuses.items()},
             "resumed": self.resumed,
             "stored": self.stored,
+            "ended": self.ending and self.ending.value,
         }
 
 
@@ -72,6 +75,10 @@ class TuneReport:
     @property
     def entries(self) -> list[Entry]:
         return [result.entry for result in self.results]
+
+    @property
+    def ending(self) -> Ending | None:
+        return joint_ending(result.ending for result in self.results)
 
     def _failure_examples(self) -> list[Trial]:
         examples: dict[Status, dict[str, Trial]] = {}
@@ -91,6 +98,7 @@ class TuneReport:
             "shape": asdict(run.shape),
             "routing": run.routing,
             "sampler": run.settings.get("sampler"),
+            "ended": self.ending and self.ending.value,
             "toolchain": asdict(run.toolchain),
             "results": [result.to_dict() for result in self.results],
             "missing": [{"tokens": t, "reason": reason} for t, reason in self.missing.items()],

@@ -36,6 +36,7 @@ class TuneRequest:
     gpus: tuple[int, ...] | None = (0,)  # positions among the visible GPUs; None for all
     replay: Path | None = None
     sampler: str | None = None  # default: model if the target has tile features, else tpe
+    early_stop: bool | None = None  # default: unless `trials` is given or a sweep is replayed
 
     def __post_init__(self) -> None:
         if self.shape is None and self.replay is None:
@@ -71,6 +72,12 @@ class TuneRequest:
         if self.replay is not None:
             return None, REPLAY_TRIALS
         return get_target(self.target or NATIVE).budget_s, None
+
+    def stops_early(self) -> bool:
+        """By default only to save time: a count of trials is meant, and a replay's are free."""
+        if self.early_stop is None:
+            return self.trials is None and self.replay is None
+        return self.early_stop
 
 
 def choose_sampler(asked: str | None, target: Target) -> str:

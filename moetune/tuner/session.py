@@ -17,6 +17,7 @@ from moetune.tuner.recorder import RunRecorder
 from moetune.tuner.report import OnProgress, Progress, TuneReport
 from moetune.tuner.request import TuneRequest
 from moetune.tuner.search import Search, connect
+from moetune.tuner.stopping import StopRule
 from moetune.tuner.token_state import TokenState
 
 _OLD_FINALISTS = 3
@@ -40,7 +41,7 @@ def run_session(
     run = _new_run(backend, setup, request, search)
     states = _states(backend, setup, run, store, cap or math.inf, search)
     if search:
-        _add_searches(backend, run, store, states, request.seed)
+        _add_searches(backend, run, store, states, request)
     interrupted = earlier_runs.interrupted_runs(store, run)
     earlier_runs.resume(store, interrupted, {state.tokens: state for state in states})
     run = replace(run, settings={**run.settings, "resumes": [one.id for one in interrupted]})
@@ -75,8 +76,15 @@ def run_session(
             f"checking a result for every token count took the run to {costs.total_s:.1f} s of "
             f"the {budget_s:g} s; raise --budget"
         )
+    if request.early_stop and not _stops_early(backend, request):
+        recorder.warnings.append(f"the {backend.sampler} sampler cannot stop early")
     warnings = list(dict.fromkeys([*setup.warnings, *recorder.warnings]))
     return TuneReport(run, results, missing, recorder.failures, warnings, costs)
+
+
+def _stops_early(backend: Backend, request: TuneRequest) -> bool:
+    """Only the model can say what the untried configs may gain."""
+    return request.stops_early() and backend.sampler == "model"
 
 
 def _new_run(backend: Backend, setup: Setup, request: TuneRequest, search: bool) -> Run:
@@ -88,6 +96,7 @@ def _new_run(backend: Backend, setup: Setup, request: TuneRequest, search: bool)
         "sampler": backend.sampler if search else None,
         "budget_s": budget_s,
         "trials": cap,
+        "early_stop": search and _stops_early(backend, request),
         "sweep": backend.source,
         "routing_file": backend.routing.path,
     }
@@ -130,7 +139,7 @@ def _states(
 
 
 def _add_searches(
-    backend: Backend, run: Run, store: Store, states: Sequence[TokenState], seed: int
+    backend: Backend, run: Run, store: Store, states: Sequence[TokenState], request: TuneRequest
 ) -> None:
     replayed, device = run.origin == Origin.REPLAYED, device_id(run.device.name)
     known = [
@@ -146,7 +155,9 @@ def _add_searches(
     for state in states:
         problem = backend.target, run.device, run.shape, state.tokens
         space, base = backend.space(state.tokens), backend.base(state.tokens)
-        state.search = Search(*problem, base, space, seed, known, sampler=backend.sampler)
+        state.search = Search(*problem, base, space, request.seed, known, sampler=backend.sampler)
+        if _stops_early(backend, request):
+            state.stop_rule = StopRule(state.search)
     searches = [state.search for state in states if state.search]
     connect(searches, 0 if replayed else _COMPILE_COST)
 

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from moetune.spec import Config, Entry, Status
+from moetune.tuner.ending import Ending
 from moetune.tuner.search import Search
+from moetune.tuner.stopping import StopRule
 
 _FINALISTS = 5
 _RESCUES = 8  # further configs for a token count whose every contender has failed
@@ -23,6 +25,7 @@ class TokenState:
     cap: float = math.inf  # on distinct configs
     deferred: Config | None = None  # a required config that waits until the search is over
     search: Search | None = None  # None in a run that only re-times
+    stop_rule: StopRule | None = None  # None if the search goes on to the run's limits
     search_closed: bool = False  # it proposes no more, but the finalists are still its trials
 
     # The anchor is the first config that ran. Each later one is timed in turns with it, and its
@@ -36,6 +39,7 @@ class TokenState:
     window: int = 0  # how many proposals were last asked for
     renewed_at: int = 0  # the run's trial count then
     outdated: bool = True  # the proposals are due to be ranked again
+    ending: Ending | None = None
     unblamed: list[Config | None] = field(default_factory=list)  # what ran in successive faults
     last_fault: str = ""
     finalists: int = _FINALISTS  # how many of the fastest are contenders
@@ -51,6 +55,9 @@ class TokenState:
             self.outdated |= latency_us < self.best_us
             self.best_us = min(self.best_us, latency_us)
         self.dismiss(config, latency_us)
+        if self.stop_rule and latency_us is not None:
+            self.stop_rule.note(latency_us)
+            self.outdated |= self.stop_rule.is_quiet
 
     def dismiss(self, config: Config, latency_us: float | None = None) -> None:
         """Have the search propose this config no more."""
@@ -78,8 +85,27 @@ class TokenState:
     def renew(self, window: int, trial_count: int) -> None:
         self.window, self.renewed_at = int(min(window, self.room)), trial_count
         if self.search and not self.search_closed:
-            self.proposals = self.search.propose(self.window)
+            self.proposals = (self.stop_rule or self.search).propose(self.window)
         self.outdated = False
+
+    @property
+    def settled(self) -> bool:
+        """Whether the stop rule has left it nothing to try."""
+        quiet = self.stop_rule is not None and self.stop_rule.is_quiet
+        return self.ending == Ending.SETTLED or (quiet and not (self.proposals or self.outdated))
+
+    def note_ending(self) -> None:
+        """Call this as the search ends, before later trials outdate the proposals."""
+        if self.search is None or self.search_closed:
+            return
+        if self.room <= 0:
+            self.ending = Ending.TRIALS
+        elif self.settled:
+            self.ending = Ending.SETTLED
+        elif self.proposals or self.outdated:
+            self.ending = Ending.BUDGET
+        else:
+            self.ending = Ending.EXHAUSTED
 
     @property
     def leader(self) -> Config | None:

@@ -2,7 +2,7 @@
 
 The layer's time is a known function of its config, on a simulated clock. FAKE_GPU holds JSON:
 `faults` maps an up_size to what goes wrong with it, `log` names a file of launches,
-`leak_bytes` is what each launch never frees, and
+`timer_log` one of how many graphs were timed, `leak_bytes` is what each launch never frees, and
 `drift`, `jitter`, `pause_s`, `started` and `revision` shape the card.
 """
 
@@ -112,6 +112,9 @@ class Card:
         return SimpleNamespace(output=output, replay=replay, us=state.clock_us - start_us)
 
     def time_us(self, graphs):
+        if option("timer_log"):
+            with Path(option("timer_log")).open("a") as log:
+                print(len(graphs), file=log)
         times_us = []
         for graph in graphs:
             self._slowdown *= 1 + option("drift", 0)

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from moetune.spec import Config
-from moetune.tuner.finals import decide
+from moetune.tuner.finals import decide, is_clear
 
 A, B, C = (Config({"block": size}) for size in (1, 2, 3))
 
@@ -38,3 +38,17 @@ def test_a_gain_below_one_percent_keeps_the_incumbent():
 def test_without_an_incumbent_the_fastest_wins():
     decision = decide(rounds(0, {A: 500, B: 499}, 0), None)
     assert (decision.winner, decision.verdict) == (B, "new")
+
+
+@pytest.mark.parametrize(
+    ("true_us", "jitter", "count", "clear"),
+    [
+        ({A: 500, B: 500}, 0.001, 15, True),
+        ({A: 500, B: 500}, 0.001, 9, False),
+        ({A: 500, B: 493}, 0.02, 30, False),
+        ({A: 500, B: 400}, 0.02, 15, True),
+        ({A: 500, B: 400, C: 402}, 0.02, 15, False),
+    ],
+)
+def test_finals_are_clear_once_every_close_gap_is_known_well(true_us, jitter, count, clear):
+    assert all(is_clear(rounds(seed, true_us, jitter, count)) == clear for seed in range(20))

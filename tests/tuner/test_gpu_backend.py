@@ -178,6 +178,15 @@ def test_a_run_with_no_time_gives_up_if_nothing_is_right(rig, store):
     assert not store.table().entries
 
 
+def test_finals_are_cut_short_only_with_the_early_stop(rig, store, tmp_path):
+    samples = []
+    for early_stop in (True, False):
+        rig.options = {"timer_log": str(log := tmp_path / f"{early_stop}.log")}
+        assert rig.tune(store, trials=1, early_stop=early_stop).entries
+        samples.append(sum(map(int, log.read_text().split())))
+    assert samples[1] - samples[0] == 60 - 15
+
+
 def test_workers_are_recycled(rig, store, tmp_path):
     rig.options = {"log": str(log := tmp_path / "log")}
     report = rig.tune(store, Limits(jobs=4))

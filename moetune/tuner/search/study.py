@@ -91,6 +91,14 @@ class Search:
         if opened := self._open.pop(self.require(config), None):
             self.study.tell(opened[0], value)
 
+    def challengers(self, n: int, margin: float, chance: float) -> list[Config]:
+        """Up to `n` untried configs with this chance of beating the best by this fraction.
+
+        They are in the order in which to measure them. Only the model sampler can tell.
+        """
+        points = islice(self.sampler.challengers(margin, chance), max(n, 0))
+        return [self.space.config(point) for point in points]
+
     def finalists(self, n: int) -> list[Config]:
         """The fastest configs told. With several parts, the combination of their bests leads.
 

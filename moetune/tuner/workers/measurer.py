@@ -13,6 +13,7 @@ import triton
 from moetune.errors import MoetuneError
 from moetune.spec import Config, Status, Toolchain
 from moetune.targets import Binding
+from moetune.tuner.finals import is_clear
 from moetune.tuner.jobs import DryRun, Fault, Job, Measure, Result, Retime, Rounds, Setup, Timing
 from moetune.tuner.workers.cuda import Card, Graph
 from moetune.tuner.workers.launches import LaunchHooks
@@ -183,6 +184,8 @@ class Measurer:
         self._time_us(work, graphs * 2)
         while (done := len(samples_us[0])) < _MAX_ROUNDS:
             if done >= _MIN_ROUNDS and time.monotonic() > deadline:
+                break
+            if job.until_clear and is_clear(dict(zip(job.configs, samples_us, strict=True))):
                 break
             self._start(work, None)
             order = [

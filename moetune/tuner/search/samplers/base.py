@@ -43,6 +43,10 @@ class SpaceSampler(BaseSampler):
         """Combinations of the parts' best choices, best first. They may never have been tried."""
         return iter(())
 
+    def challengers(self, margin: float, chance: float) -> Iterator[Point]:
+        """Untold points with this chance of beating the best by this fraction, best first."""
+        raise NotImplementedError("only a model knows what an untried point may gain")
+
     def locate(self, config: Config) -> Point:
         return self.space.locate(config)
 

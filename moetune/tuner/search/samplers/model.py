@@ -85,16 +85,24 @@ class ModelSampler(SpaceSampler):
         for place in np.argsort(-scores)[: np.isfinite(scores).sum()]:
             yield self._change(best, int(place))[0]
 
+    def challengers(self, margin: float, chance: float) -> Iterator[Point]:
+        log_us = self._log_times()
+        gains, scales = self._gains(log_us, best := self._best(log_us))
+        likely = (gains - margin >= scales * math.log(chance / (1 - chance))) & ~self._suspect
+        scores = np.where(likely, self._scores(log_us, best), -np.inf)
+        return self._changes(best, scores, set(self._latencies_us))
+
     def _ranking(self) -> Iterator[Point]:
         """Untold points, best first. Each lowers the rank of those that resemble it."""
         log_us, tried = self._log_times(), set(self._latencies_us)
-        yield from self._changes(self._best(log_us), log_us, tried)
+        best = self._best(log_us)
+        yield from self._changes(best, self._scores(log_us, best), tried)
         # The model may be wrong about the best point, so the search does not end with it.
         if fastest := self._fastest():
-            yield from self._changes(fastest, log_us, tried)
+            yield from self._changes(fastest, self._scores(log_us, fastest), tried)
 
-    def _changes(self, best: Point, log_us: Floats, tried: set[Point]) -> Iterator[Point]:
-        scores, spans = self._scores(log_us, best), self._surrogate.spans
+    def _changes(self, best: Point, scores: Floats, tried: set[Point]) -> Iterator[Point]:
+        spans = self._surrogate.spans
         # Scores are gains over the best point, which therefore has none, even if it never ran.
         places = self._places(best)
         if not (self._ran[places].all() or self._barred[places].any()):
@@ -156,20 +164,27 @@ class ModelSampler(SpaceSampler):
         order = log_us + 100.0 * (~self._ran * (1 + self._suspect + self._barred))
         return tuple(int(order[span].argmin()) for span in self._surrogate.spans)
 
-    def _scores(self, log_us: Floats, best: Point) -> Floats:
-        """The logarithm of expected gain over cost, for a logistic error, whose tails are wide."""
+    def _gains(self, log_us: Floats, best: Point) -> tuple[Floats, Floats]:
+        """What each choice would save of the layer's time: a logistic's mean and its scale."""
         spans = self._surrogate.spans
         best_us = np.exp([log_us[span][i] for span, i in zip(spans, best, strict=True)])
-        scores = []
+        gains, scales = [], []
         for part, (span, i) in enumerate(zip(spans, best, strict=True)):
             share = best_us[part] / best_us.sum()
             spread = share * self._surrogate.spread(part, i)
             # One trial reveals only as much of the spread as stands out from the noise.
             scale = math.sqrt(3) / math.pi * spread**2 / np.hypot(spread, self._surrogate.noise)
-            lead = share * (log_us[span][i] - log_us[span]) / scale
-            gain = np.log(np.logaddexp(0, np.maximum(lead, -30)))
-            scores.append(np.log(scale) + gain - np.log1p(np.maximum(-30 - lead, 0)))
-        total: Floats = np.concatenate(scores) + self._jitter - _SUSPECT_PENALTY * self._suspect
+            scales.append(scale)
+            gains.append(share * (log_us[span][i] - log_us[span]))
+        return np.concatenate(gains), np.concatenate(scales)
+
+    def _scores(self, log_us: Floats, best: Point) -> Floats:
+        """The logarithm of expected gain over cost, for a logistic error, whose tails are wide."""
+        gains, scales = self._gains(log_us, best)
+        lead = gains / scales
+        gain = np.log(np.logaddexp(0, np.maximum(lead, -30)))
+        scores = np.log(scales) + gain - np.log1p(np.maximum(-30 - lead, 0))
+        total: Floats = scores + self._jitter - _SUSPECT_PENALTY * self._suspect
         if self._findings:
             total -= self._findings.log_costs()
         total[self._barred] = -np.inf
