@@ -1,5 +1,7 @@
 """`moetune tune`: find, verify and store the best config of each token count."""
 
+import atexit
+import gc
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -267,9 +269,12 @@ def _tune_here(
 
     backends = stack.enter_context(open_backends(requests))
     # These imports take seconds, in which the workers import torch.
+    import alembic.command  # noqa: F401  # a new database needs it
+
     from moetune.db.store import Store
     from moetune.tuner.session import run_session
 
+    atexit.register(gc.freeze)  # or Python's exit would spend its time collecting their objects
     backends[0].start()  # without a GPU, not even an empty database is left behind
     store, reports = stack.enter_context(Store(db)), []
     for request, backend in zip(requests, backends, strict=True):

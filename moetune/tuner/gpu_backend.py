@@ -60,9 +60,10 @@ class GpuBackend:
 
     def start(self) -> Setup:
         if self._setup is None:
+            revision = self.target.revision()  # hashes sources while the workers import torch
             count, forkable = self._zygote.ready(self._limits.start_s)
             self._start_workers(count)
-            self._setup = self._joint_setup(self._measurers.setups(), forkable)
+            self._setup = self._joint_setup(self._measurers.setups(), forkable, revision)
         return self._setup
 
     def _start_workers(self, gpu_count: int) -> None:
@@ -80,7 +81,7 @@ class GpuBackend:
         while self.busy():
             self.wait(math.inf)
 
-    def _joint_setup(self, setups: Sequence[Setup], forkable: bool) -> Setup:
+    def _joint_setup(self, setups: Sequence[Setup], forkable: bool, revision: str | None) -> Setup:
         """What the workers report, with what only the target's rules know."""
         if len(names := sorted({setup.device.name for setup in setups})) > 1:
             raise InputError(f"one run needs GPUs of one model, not {' and '.join(names)}")
@@ -90,7 +91,7 @@ class GpuBackend:
         first = setups[0]
         defaults = {t: self._default(first.device, t) for t in self.tokens}
         defaults |= {t: self.target.complete(self.shape, c) for t, c in first.defaults.items()}
-        toolchain = replace(first.toolchain, kernel_revision=self.target.revision())
+        toolchain = replace(first.toolchain, kernel_revision=revision)
         return Setup(first.device, toolchain, defaults, warnings)
 
     def _default(self, device: Device, tokens: int) -> Config:
