@@ -7,7 +7,7 @@ from moetune.tuner.finals import MIN_NOISE
 from moetune.tuner.search import Search
 
 # Both were chosen on the recorded sweeps; benchmarks/search_quality.py shows what they cost.
-_LIKELY = 0.03  # a candidate's chance of winning that is worth a trial
+_LIKELY = 0.02  # a candidate's chance of winning that is worth a trial
 # A model that is wrong about a layer is also too sure of itself. Gains that keep coming show that.
 _QUIET_TRIALS = 20
 
