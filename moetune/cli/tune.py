@@ -1,5 +1,7 @@
 """`moetune tune`: find, verify and store the best config of each token count."""
 
+import atexit
+import gc
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -17,6 +19,7 @@ from moetune.cli.script_flags import TOKEN_FLAGS
 from moetune.cli.shape import ShapeFlags, with_shape
 from moetune.cli.shape_flags import show_notes
 from moetune.cli.tuning import (
+    EarlyStop,
     Gpus,
     TargetOrPlace,
     parse_gpus,
@@ -70,11 +73,12 @@ def tune(
     unordered: Unordered = False,
     budget: Annotated[
         str | None,
-        _option(metavar="TIME", text="Wall clock for each shape. Default: 55s; 80s for an engine."),
+        _option(metavar="TIME", text="Time limit for each shape. Default: 55s; 80s for an engine."),
     ] = None,
     trials: Annotated[
         int | None, _option(metavar="N", text="The most configs to try at each token count.")
     ] = None,
+    early_stop: EarlyStop = None,
     sampler: Annotated[
         str | None,
         _option(
@@ -164,6 +168,7 @@ def tune(
         gpus=parse_gpus(gpus),
         replay=replay[0] if replay else None,
         sampler=sampler,
+        early_stop=early_stop,
     )
     requests = [replace(first, replay=path) for path in dict.fromkeys(replay or ())]
     requests = requests or [replace(first, shape=one, tokens=own) for one, own in cases.items()]
@@ -264,9 +269,12 @@ def _tune_here(
 
     backends = stack.enter_context(open_backends(requests))
     # These imports take seconds, in which the workers import torch.
+    import alembic.command  # noqa: F401  # a new database needs it
+
     from moetune.db.store import Store
     from moetune.tuner.session import run_session
 
+    atexit.register(gc.freeze)  # or Python's exit would spend its time collecting their objects
     backends[0].start()  # without a GPU, not even an empty database is left behind
     store, reports = stack.enter_context(Store(db)), []
     for request, backend in zip(requests, backends, strict=True):

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import zip_longest
 
 from moetune.spec import Config, Origin, Status, Value
@@ -22,7 +22,7 @@ _NEIGHBOURS = 2  # token counts on each side whose fastest configs are tried bef
 _TICK_S = 0.25  # the longest wait between reports of progress
 
 # The search ends early enough for the finals, which are expected to take this many samples for
-# each token count, none shorter than this. They never get more than their share of the budget.
+# each token count, none shorter than this. No more than their share of the budget is kept.
 _FINAL_SAMPLES = 300
 _MIN_SAMPLE_US = 300.0
 _FINALS_SETUP_S = 0.5
@@ -31,10 +31,11 @@ _FINALS_SHARE = 0.25
 _DRAIN_SHARE = 0.15  # for the trials in flight
 _REQUIRED_SHARE = 0.5  # for the first trials of finalists that have had none
 
-_GRACE = 0.04  # the share of the budget by which the finals may overrun, rather than be lost
 _EXIT_S = 0.6  # of the budget is kept for Python's exit, but no more than these shares of it:
 _EXIT_SHARE = 0.04
 _REPLAY_EXIT_SHARE = 0.1
+
+_JobSource = Callable[[TokenState], Job | None]
 
 
 class Driver:
@@ -50,6 +51,10 @@ class Driver:
         """Times are on the monotonic clock. `budget_s` may be infinite."""
         self._backend, self._recorder, self._tick = backend, recorder, tick
         self._states = {state.tokens: state for state in states}  # those not finished
+        self._neighbours = {
+            state.tokens: states[max(0, index - _NEIGHBOURS) : index + _NEIGHBOURS + 1]
+            for index, state in enumerate(states)
+        }
         self._budget_s, self._replayed = budget_s, backend.origin == Origin.REPLAYED
         exit_share = _REPLAY_EXIT_SHARE if self._replayed else _EXIT_SHARE
         self._end = started_at + budget_s - min(_EXIT_S, exit_share * budget_s)
@@ -62,24 +67,29 @@ class Driver:
 
     def run(self) -> None:
         costs, start = self._backend.costs, time.monotonic()
-        self._loop(self._search_job, lambda: self._end - self._reserve_s())
+        self._loop([self._search_job, self._early_final_job], self._search_deadline)
         closed = time.monotonic()
         costs.search_s = closed - start
+        for state in self._states.values():
+            state.note_ending()
         # A recording answers at once, so its verdicts need no deadline.
         left_s = math.inf if self._replayed else self._end - closed
         self._drain(closed + _DRAIN_SHARE * left_s)
-        self._close_searches()
-        self._loop(self._required_job, lambda: closed + _REQUIRED_SHARE * left_s)
-        self._loop(self._final_job, lambda: closed + left_s + _GRACE * self._budget_s)
+        for state in self._states.values():
+            self._close_search(state)
+        # Finals fill the time in which other token counts wait for a compiler.
+        self._loop([self._required_job, self._final_job], lambda: closed + _REQUIRED_SHARE * left_s)
+        for state in self._states.values():
+            state.drop_untried_challengers()
+        # No deadline may cost a token count its result. The workers' own limits bound each job.
+        self._loop([self._rescue_job, self._final_job], lambda: math.inf)
         costs.finals_s = time.monotonic() - closed
 
-    def _close_searches(self) -> None:
-        """Each token count also tries its neighbours' leaders, as the next run would."""
-        states = list(self._states.values())
-        leaders = [state.leader for state in states]
-        for index, state in enumerate(states):
-            near = filter(None, leaders[max(0, index - _NEIGHBOURS) : index + _NEIGHBOURS + 1])
-            state.close_search([c for c in near if self._backend.admit(state.tokens, c)])
+    def _close_search(self, state: TokenState) -> None:
+        """It also tries its neighbours' leaders, as the next run would."""
+        if not state.search_closed:
+            leaders = filter(None, (near.leader for near in self._neighbours[state.tokens]))
+            state.close_search([c for c in leaders if self._backend.admit(state.tokens, c)])
 
     def _drain(self, deadline: float) -> None:
         """Let the last trials end. One that hangs must not use up the time of the finals."""
@@ -87,6 +97,9 @@ class Driver:
             for job, result in self._backend.wait(min(left_s, _TICK_S)):
                 self._take(job, result)
         self._backend.abandon()
+
+    def _search_deadline(self) -> float:
+        return self._end - self._reserve_s()
 
     def _reserve_s(self) -> float:
         timed = (state for state in self._states.values() if state.anchor)
@@ -98,23 +111,21 @@ class Driver:
             else min(needed_s + _FINALS_SETUP_S, _FINALS_SHARE * self._budget_s)
         )
 
-    def _loop(
-        self, next_job: Callable[[TokenState], Job | None], deadline: Callable[[], float]
-    ) -> None:
-        """Hand out jobs in turn until none is left or the time is up."""
+    def _loop(self, sources: Sequence[_JobSource], deadline: Callable[[], float]) -> None:
+        """Hand out jobs until none is left or the time is up. Earlier sources go first."""
         backend = self._backend
         try:
             while (left_s := deadline() - time.monotonic()) > 0:
-                self._dispatch(next_job)
+                self._dispatch(sources)
                 # The rest happens while the GPUs work.
                 compile_s = backend.costs.compile_cpu_s / max(1, backend.costs.kernels_compiled)
                 in_time, was_hungry = left_s > compile_s, self._hungry
                 self._hungry = backend.build(self._wanted(search=in_time)) and in_time
                 if self._hungry and not was_hungry:
-                    self._dispatch(next_job)
+                    self._dispatch(sources)
                 self._recorder.commit()
                 self._tick()
-                if not backend.busy() or (next_job != self._search_job and self._settled()):
+                if not backend.busy() or self._nothing_awaited():
                     return
                 for state in self._states.values():
                     if state.outdated and not self._replayed:
@@ -124,22 +135,31 @@ class Driver:
         finally:
             self._recorder.commit()
 
-    def _settled(self) -> bool:
-        """Whether only compilers are busy, and with nothing that is required."""
-        return all(self._backend.idle_gpus()) and not any(
-            self._backend.readiness(tokens, config) == Readiness.BUILDING
-            for tokens, config in self._wanted(search=False)
+    def _nothing_awaited(self) -> bool:
+        """Whether only compilers are busy, and with nothing that is still to be tried."""
+        return (
+            all(self._backend.idle_gpus())
+            and not any(state.proposals for state in self._states.values())
+            and not self._is_building(self._wanted(search=False))
         )
 
-    def _dispatch(self, next_job: Callable[[TokenState], Job | None]) -> None:
+    def _is_building(self, configs: Iterable[tuple[int, Config]]) -> bool:
+        return any(self._backend.readiness(*one) == Readiness.BUILDING for one in configs)
+
+    def _dispatch(self, sources: Sequence[_JobSource]) -> None:
         for gpu, idle in enumerate(self._backend.idle_gpus()):
-            queue = self._queues[gpu]
-            for _ in range(len(queue) if idle else 0):
+            if idle and (job := self._next_job(self._queues[gpu], sources)):
+                self._backend.submit(gpu, job)
+
+    def _next_job(self, queue: deque[TokenState], sources: Sequence[_JobSource]) -> Job | None:
+        """A GPU's token counts take turns."""
+        for source in sources:
+            for _ in range(len(queue)):
                 state = queue[0]
                 queue.rotate(-1)
-                if state.tokens in self._states and (job := next_job(state)):
-                    self._backend.submit(gpu, job)
-                    break
+                if state.tokens in self._states and (job := source(state)):
+                    return job
+        return None
 
     def _wanted(self, search: bool) -> Iterator[tuple[int, Config]]:
         """Configs in the order that their kernels should be compiled."""
@@ -226,12 +246,36 @@ class Driver:
             return self._measure(state, ready)
         return self._dry_run(state, familiar[:_FAMILIAR_BATCH]) if familiar else None
 
+    def _early_final_job(self, state: TokenState) -> Job | None:
+        """Once its neighbours have nothing more to teach it, a settled search need not wait."""
+        if not state.search_closed:
+            if not all(near.settled for near in self._neighbours[state.tokens]):
+                return None
+            state.note_ending()
+            self._close_search(state)
+        if job := self._required_job(state):
+            return job
+        # Finals that outlast the search would be abandoned with its last trials.
+        in_time = time.monotonic() + self._finals_allowance_s() <= self._search_deadline()
+        return self._final_job(state) if in_time else None
+
+    def _rescue_job(self, state: TokenState) -> Job | None:
+        state.replace_failed_contenders()
+        return self._required_job(state)
+
     def _final_job(self, state: TokenState) -> Job | None:
-        untried = state.incumbent is not None and state.incumbent not in state.latencies_us
-        if untried or not state.contenders:
+        if state.owed or not state.contenders:
             return None
-        rounds_left = math.ceil(len(self._states) / len(self._queues))
-        return Retime(state.tokens, state.contenders, (self._end - time.monotonic()) / rounds_left)
+        if self._is_building((state.tokens, config) for config in state.contenders):
+            return None
+        seconds = self._finals_allowance_s()
+        if seconds <= 0 and not self._replayed:
+            state.finalists = 1
+        return Retime(state.tokens, state.contenders, seconds, state.stop_rule is not None)
+
+    def _finals_allowance_s(self) -> float:
+        """One token count's share of the time that is left."""
+        return (self._end - time.monotonic()) / math.ceil(len(self._states) / len(self._queues))
 
     def _take(self, job: Job, result: Result) -> None:
         state = self._states[job.tokens]

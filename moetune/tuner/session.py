@@ -17,10 +17,12 @@ from moetune.tuner.recorder import RunRecorder
 from moetune.tuner.report import OnProgress, Progress, TuneReport
 from moetune.tuner.request import TuneRequest
 from moetune.tuner.search import Search, connect
+from moetune.tuner.stopping import StopRule
 from moetune.tuner.token_state import TokenState
 
 _OLD_FINALISTS = 3
 _STARTUP_SHARE = 0.75  # of the budget, above which the user is told
+_OVERRUN = 1.1  # the same, for the whole run
 _COMPILE_COST = 3  # in trials; low, because compiling overlaps with measuring
 
 
@@ -39,7 +41,7 @@ def run_session(
     run = _new_run(backend, setup, request, search)
     states = _states(backend, setup, run, store, cap or math.inf, search)
     if search:
-        _add_searches(backend, run, store, states, request.seed)
+        _add_searches(backend, run, store, states, request)
     interrupted = earlier_runs.interrupted_runs(store, run)
     earlier_runs.resume(store, interrupted, {state.tokens: state for state in states})
     run = replace(run, settings={**run.settings, "resumes": [one.id for one in interrupted]})
@@ -69,8 +71,20 @@ def run_session(
             f"start-up took {costs.startup_s:.1f} s of the {budget_s:g} s, "
             "so little was searched; raise --budget"
         )
+    elif budget_s and costs.total_s > _OVERRUN * budget_s:
+        recorder.warnings.append(
+            f"checking a result for every token count took the run to {costs.total_s:.1f} s of "
+            f"the {budget_s:g} s; raise --budget"
+        )
+    if request.early_stop and not _stops_early(backend, request):
+        recorder.warnings.append(f"the {backend.sampler} sampler cannot stop early")
     warnings = list(dict.fromkeys([*setup.warnings, *recorder.warnings]))
     return TuneReport(run, results, missing, recorder.failures, warnings, costs)
+
+
+def _stops_early(backend: Backend, request: TuneRequest) -> bool:
+    """Only the model can say what the untried configs may gain."""
+    return request.stops_early() and backend.sampler == "model"
 
 
 def _new_run(backend: Backend, setup: Setup, request: TuneRequest, search: bool) -> Run:
@@ -82,6 +96,7 @@ def _new_run(backend: Backend, setup: Setup, request: TuneRequest, search: bool)
         "sampler": backend.sampler if search else None,
         "budget_s": budget_s,
         "trials": cap,
+        "early_stop": search and _stops_early(backend, request),
         "sweep": backend.source,
         "routing_file": backend.routing.path,
     }
@@ -124,7 +139,7 @@ def _states(
 
 
 def _add_searches(
-    backend: Backend, run: Run, store: Store, states: Sequence[TokenState], seed: int
+    backend: Backend, run: Run, store: Store, states: Sequence[TokenState], request: TuneRequest
 ) -> None:
     replayed, device = run.origin == Origin.REPLAYED, device_id(run.device.name)
     known = [
@@ -140,12 +155,13 @@ def _add_searches(
     for state in states:
         problem = backend.target, run.device, run.shape, state.tokens
         space, base = backend.space(state.tokens), backend.base(state.tokens)
-        state.search = Search(*problem, base, space, seed, known, sampler=backend.sampler)
+        state.search = Search(*problem, base, space, request.seed, known, sampler=backend.sampler)
+        if _stops_early(backend, request):
+            state.stop_rule = StopRule(state.search)
     searches = [state.search for state in states if state.search]
     connect(searches, 0 if replayed else _COMPILE_COST)
 
 
 def _why_missing(state: TokenState) -> str:
-    if state.last_fault and (state.unblamed or not state.contenders):
-        return f"no config could be verified; the last failure was {state.last_fault}"
-    return "the budget ended before its finals; run the command again to resume, or raise --budget"
+    last = f"; the last failure was {state.last_fault}" if state.last_fault else ""
+    return f"no config could be verified{last}"

@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from moetune.spec import Config, Entry, Status
+from moetune.tuner.ending import Ending
 from moetune.tuner.search import Search
+from moetune.tuner.stopping import StopRule
 
 _FINALISTS = 5
+_RESCUES = 8  # further configs for a token count whose every contender has failed
 _RENEW_AFTER = 1 / 6  # the share of the proposals that is tried before they are ranked again
 
 
@@ -22,6 +25,7 @@ class TokenState:
     cap: float = math.inf  # on distinct configs
     deferred: Config | None = None  # a required config that waits until the search is over
     search: Search | None = None  # None in a run that only re-times
+    stop_rule: StopRule | None = None  # None if the search goes on to the run's limits
     search_closed: bool = False  # it proposes no more, but the finalists are still its trials
 
     # The anchor is the first config that ran. Each later one is timed in turns with it, and its
@@ -35,8 +39,11 @@ class TokenState:
     window: int = 0  # how many proposals were last asked for
     renewed_at: int = 0  # the run's trial count then
     outdated: bool = True  # the proposals are due to be ranked again
+    ending: Ending | None = None
     unblamed: list[Config | None] = field(default_factory=list)  # what ran in successive faults
     last_fault: str = ""
+    finalists: int = _FINALISTS  # how many of the fastest are contenders
+    rescues: int = 0
 
     def note(self, config: Config, status: Status, latency_us: float | None) -> None:
         """Take in a config's first trial."""
@@ -48,6 +55,9 @@ class TokenState:
             self.outdated |= latency_us < self.best_us
             self.best_us = min(self.best_us, latency_us)
         self.dismiss(config, latency_us)
+        if self.stop_rule and latency_us is not None:
+            self.stop_rule.note(latency_us)
+            self.outdated |= self.stop_rule.is_quiet
 
     def dismiss(self, config: Config, latency_us: float | None = None) -> None:
         """Have the search propose this config no more."""
@@ -58,10 +68,14 @@ class TokenState:
         self.outdated |= self.window - len(self.proposals) >= _RENEW_AFTER * self.window
 
     @property
+    def owed(self) -> int:
+        """How many required configs have had no trial."""
+        return sum(config not in self.latencies_us for config in self.required)
+
+    @property
     def room(self) -> float:
         """How many more configs the search may choose."""
-        owed = sum(config not in self.latencies_us for config in self.required)
-        return self.cap - len(self.latencies_us) - owed
+        return self.cap - len(self.latencies_us) - self.owed
 
     @property
     def hopeless(self) -> bool:
@@ -71,8 +85,27 @@ class TokenState:
     def renew(self, window: int, trial_count: int) -> None:
         self.window, self.renewed_at = int(min(window, self.room)), trial_count
         if self.search and not self.search_closed:
-            self.proposals = self.search.propose(self.window)
+            self.proposals = (self.stop_rule or self.search).propose(self.window)
         self.outdated = False
+
+    @property
+    def settled(self) -> bool:
+        """Whether the stop rule has left it nothing to try."""
+        quiet = self.stop_rule is not None and self.stop_rule.is_quiet
+        return self.ending == Ending.SETTLED or (quiet and not (self.proposals or self.outdated))
+
+    def note_ending(self) -> None:
+        """Call this as the search ends, before later trials outdate the proposals."""
+        if self.search is None or self.search_closed:
+            return
+        if self.room <= 0:
+            self.ending = Ending.TRIALS
+        elif self.settled:
+            self.ending = Ending.SETTLED
+        elif self.proposals or self.outdated:
+            self.ending = Ending.BUDGET
+        else:
+            self.ending = Ending.EXHAUSTED
 
     @property
     def leader(self) -> Config | None:
@@ -87,11 +120,27 @@ class TokenState:
                 self.required.append(config)
         self.search_closed = True
 
+    def drop_untried_challengers(self) -> None:
+        """Out of time, only the incumbent and the default are still owed a trial."""
+        kept = {self.incumbent, self.default, *self.latencies_us}
+        self.required = [config for config in self.required if config in kept]
+
+    def replace_failed_contenders(self) -> None:
+        """If none is left for the finals, require the fastest other config, or else a new one."""
+        if self.owed or self.contenders or self.rescues >= _RESCUES:
+            return
+        ran = {config: us for config, us in self.latencies_us.items() if us is not None}
+        spares = sorted(ran, key=ran.__getitem__)
+        if not spares and self.search and self.room > 0:
+            spares = self.search.propose(1)
+        self.required += spares[:1]
+        self.rescues += 1
+
     @property
     def contenders(self) -> list[Config]:
         """The incumbent, the default, and the fastest of the other required configs."""
         ran = {c: us for c in self.required if (us := self.latencies_us.get(c)) is not None}
-        chosen = {self.incumbent, self.default, *sorted(ran, key=ran.__getitem__)[:_FINALISTS]}
+        chosen = {self.incumbent, self.default, *sorted(ran, key=ran.__getitem__)[: self.finalists]}
         return [config for config in ran if config in chosen]
 
     def disqualify(self, config: Config, status: Status) -> None:
