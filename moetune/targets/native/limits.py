@@ -145,6 +145,8 @@ def checked_layer_config(config: Config, device: Device, weights: WeightFormat) 
         raise IllegalConfigError(
             "illegal config for the scheduler: inline, pin and quantize must be 0 or 1"
         )
+    if not 0 <= sched.chain <= 100:
+        raise IllegalConfigError("illegal config for the scheduler: chain must be from 0 to 100")
     check_gemm(layer.up, device, weights, "up")
     check_gemm(layer.down, device, weights, "down")
     return layer
