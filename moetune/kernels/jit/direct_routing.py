@@ -62,12 +62,12 @@ def _ranked_among_ties(keys, rank):
     for _ in tl.range(rank + 1, loop_unroll_factor=1):
         largest, holder = keys[0], lane
         for run in tl.static_range(1, len(keys)):
-            holder = tl.where(keys[run] > largest, run * _LANES + lane, holder)
+            holder = tl.where(keys[run] > largest, lane + run * _LANES, holder)
             largest = tl.maximum(largest, keys[run])
         best = tl.min(tl.where(largest == tl.max(largest, 0), holder, _ID_MASK), 0)
         left = ()
         for run in tl.static_range(len(keys)):
-            key = tl.where(run * _LANES + lane == best, TAKEN, keys[run])
+            key = tl.where(lane + run * _LANES == best, TAKEN, keys[run])
             left = left + (key,)  # noqa: RUF005
         keys = left
     return best
