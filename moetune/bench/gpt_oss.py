@@ -59,12 +59,13 @@ def _logits_choosing(call: LayerInputs, experts: int) -> Tensor:
 
 
 def bind(shape: Shape, x: GptOssInputs, config: Config) -> Call:
-    """Our top-k and our layer."""
+    """Our layer, from the logits on."""
 
     def call() -> Tensor:
-        weights, ids = topk.fused_topk(x.logits, shape.top_k, renormalize=True)
+        router = topk.checked_router(x.logits, shape.top_k, renormalize=True)
         return layer.fused_experts(
-            x.hidden, x.w_up, x.w_down, weights, ids, config, activation=ACTIVATION,
+            x.hidden, x.w_up, x.w_down, *router.new_routes(), config,
+            router=router, activation=ACTIVATION,
             w_up_scale=x.w_up_scale, w_down_scale=x.w_down_scale, weights=shape.weights,
             up_extras=Extras(bias=x.up_bias), down_extras=Extras(bias=x.down_bias),
         )  # fmt: skip
