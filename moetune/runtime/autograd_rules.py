@@ -22,6 +22,18 @@ class Rule(NamedTuple):
     backward: Callable[..., Gradients]
 
 
+def as_function(name: str, run: Callable[..., Any], rule: Rule) -> Any:
+    """An autograd function, which costs much less host time than a registered operator."""
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        output = run(*args)
+        rule.setup_context(ctx, args, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(rule.backward)}
+    return type(f"moetune_{name}", (torch.autograd.Function,), methods)
+
+
 class TrainingForm(NamedTuple):
     """An op's other form, which keeps what its gradients need. Both take the op's arguments."""
 

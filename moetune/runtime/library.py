@@ -13,6 +13,7 @@ from moetune.runtime.autograd_rules import (
     NoGradientError,
     Rule,
     TrainingForm,
+    as_function,
     recomputing,
     refusing,
 )
@@ -21,7 +22,7 @@ Args = ParamSpec("Args")
 Result = TypeVar("Result")
 
 # Any other type may be a tensor subclass that holds no memory of its own, such as DTensor.
-_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, str})
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, str, list})
 _WIDENED: dict[Any, Any] = {
     float: int | float,
     bool: int | float,
@@ -43,6 +44,7 @@ def operator(
     are the places of the arguments that autocast casts.
     """
     form = gradient if isinstance(gradient, TrainingForm) else None
+    has_formula = isinstance(gradient, Rule)
     if isinstance(gradient, TrainingForm):
         gradient = recomputing(name, gradient)
     rule = gradient or refusing(f"moetune.{name} has no gradient")
@@ -51,10 +53,13 @@ def operator(
         op = torch.library.custom_op(f"moetune::{name}", run, mutates_args=())
         op.register_fake(fake)
         op.register_autograd(rule.backward, setup_context=rule.setup_context)
+        function = as_function(name, run, rule)
 
         def dispatch(*args: Any) -> Any:
             if form is not None and _wants_gradient(args) and form.has_float_weights(*args):
                 return form.run(*args)
+            if has_formula and not (torch.compiler.is_compiling() or _is_traced(args)):
+                return function.apply(*args)
             return op(*args)
 
         def call(*args: Any) -> Any:
@@ -109,10 +114,14 @@ def needs_operator(args: tuple[Any, ...]) -> bool:
 
 def _is_watched(args: tuple[Any, ...]) -> bool:
     """Whether autograd, a tracer or a tensor subclass has to see this call."""
+    return _is_traced(args) or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args))
+
+
+def _is_traced(args: tuple[Any, ...]) -> bool:
+    """Whether anything but autograd has to."""
     return bool(
         not _PLAIN_TYPES.issuperset(map(type, args))
         or args[0].is_meta
-        or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args))
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()

@@ -11,6 +11,7 @@ import moetune
 from moetune.bench import train_peers
 from moetune.errors import InputError
 from moetune.ops import reference
+from moetune.runtime import operators  # noqa: F401 (it registers torch.ops.moetune)
 from moetune.spec import Shape
 from moetune.weights import BLOCK_FP8
 from tests.kernels.cases import DEVICE, GPU, HALF, layer_inputs, randn
