@@ -64,7 +64,7 @@ CONTENDERS = {
 @torch.no_grad()
 def main():
     card = Card()
-    normal = partial(seeded_normal(card, "bf16"), dtype=torch.float32)
+    normal = seeded_normal(card, "bf16")
     for shape in LAYERS:
         workloads = Workloads(shape, Routing(), 0, card.device, card.place)
         for tokens in TOKENS:

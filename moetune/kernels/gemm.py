@@ -17,8 +17,12 @@ from moetune.kernels.triton_api import INTERPRETED, hopper_kernel, widening_kern
 from moetune.spec import Device
 from moetune.spec.sizes import cdiv
 from moetune.targets.native.config import GemmConfig
-from moetune.targets.native.limits import widening_run
-from moetune.targets.native.resources import programs_per_sm, widening_registers
+from moetune.targets.native.limits import steps_outward, widening_run
+from moetune.targets.native.resources import (
+    programs_per_sm,
+    specialized_registers,
+    widening_registers,
+)
 from moetune.weights import WeightFormat
 
 _FINISH_BLOCK = 512
@@ -45,8 +49,7 @@ class Gemm(NamedTuple):
     span: int | None = None  # in a scatter: column tiles to finish for all experts at a time
     zeroes: bool = False  # whether to zero the rows of c that no tile has
     extras: Extras = NO_EXTRAS  # of b
-    pending: Tensor | None = None  # Hopper: the two GEMMs of a layer run side by side
-    percent: int = 100  # of the multiprocessors, for persistent programs
+    pending: Tensor | None = None  # Hopper: the counters of jit/progress.py
 
 
 def _describe_weights(gemm: Gemm, config: GemmConfig) -> TensorDescriptor | None:
@@ -80,9 +83,7 @@ def _launch_specialized(gemm: Gemm, config: GemmConfig, device: Device, programs
         FACTORS=gemm.extras.factors,
         # In block FP8 the consumers are two groups, of which the kernel starts the second itself.
         num_warps=config.warps if gemm.b_scale is None else config.warps // 2,
-        # The register file, shared by one program of 12 warps or two of 8.
-        maxnreg=168 if config.warps == 8 else 128,
-        **checks.dependent_launch(device),
+        maxnreg=specialized_registers(config), **checks.dependent_launch(device),
     )  # fmt: skip
 
 
@@ -106,6 +107,7 @@ def _launch_widening(gemm: Gemm, config: GemmConfig, device: Device, tiles_m: in
         gemm.pending, N=width, K=depth, TOP_K=gemm.top_k,
         ACTIVATION=gemm.activation, GATED=gemm.gated, EVICTION=gemm.eviction,
         BLOCK_M=config.block_m, BLOCK_K=config.block_k, STAGES=config.stages, RUN=run,
+        OUTWARD=steps_outward(config, depth),
         **gemm.extras.constants(gemm.weights), num_warps=config.warps,
         maxnreg=widening_registers(config), **checks.dependent_launch(device),
     )  # fmt: skip
@@ -127,8 +129,7 @@ def launch_gemm(gemm: Gemm, config: GemmConfig, device: Device) -> None:
     programs = tiles_m * cdiv(width, config.width(gemm.gated)) * config.splits
     persistent = bool(config.persistent) and not inline
     if persistent:
-        places = device.sm_count * programs_per_sm(config, device, gemm.weights)
-        programs = min(programs, cdiv(places * gemm.percent, 100))
+        programs = min(programs, device.sm_count * programs_per_sm(config, device, gemm.weights))
     if config.specialized:
         _launch_specialized(gemm, config, device, programs)
         return

@@ -9,7 +9,7 @@ from moetune.kernels import checks
 from moetune.kernels.addressing import hopper_serves_down, hopper_serves_up, hopper_takes
 from moetune.kernels.call import LayerCall, checked_call
 from moetune.kernels.layer_steps import run_plan
-from moetune.kernels.plan import Batch, LayerPlan, LayerProblem, Step, plan_layer
+from moetune.kernels.plan import Batch, LayerPlan, LayerProblem, Step, plan_layer, routes_in_up
 from moetune.spec import Config
 from moetune.targets.native.invariance import LayerSizes, invariant_config
 from moetune.targets.native.limits import checked_layer_config
@@ -63,7 +63,9 @@ def plan_call(call: LayerCall, config: Config) -> LayerPlan:
         and hopper_serves_down(call.hidden, call.w_down, bool(asked.down.scatter)),
         call.up_extras.interleaved,
         routes_itself=call.router is not None,
-        plain_router=call.router is not None and call.router.is_plain,
+        up_routes=call.router is not None
+        and call.router.is_plain
+        and routes_in_up(config, call.router.top_k, call.w_up.shape[1]),
         batch_invariant=call.batch_invariant,
     )
     return plan_layer(problem, config, call.device)

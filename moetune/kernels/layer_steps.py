@@ -120,7 +120,7 @@ class _Run:
             extras=call.up_extras,
         )
         if plan.chained:
-            gemm = self.running = gemm._replace(pending=self.pending, percent=plan.sched.chain)
+            gemm = self.running = gemm._replace(pending=self.pending)
         self.up_launcher(gemm, plan.up, call.device)
         self.rows, self.scales = activated, scales
 

@@ -9,11 +9,13 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from moetune.spec import Config, Device
-from moetune.targets.native.config import GemmConfig, SchedConfig
+from moetune.targets.native.config import GemmConfig, SchedConfig, parse_layer_config
 from moetune.targets.native.invariance import has_free_tiles
 from moetune.targets.native.limits import INLINE_ROUTES, UNCOUNTED_ROUTES, checked_layer_config
 from moetune.targets.native.resources import portable
 from moetune.weights import WeightFormat
+
+_MOST_ROUTING_WARPS = 8192  # for each token: about as many as a Hopper GPU holds at once
 
 
 class Step(Enum):
@@ -57,7 +59,7 @@ class LayerProblem(NamedTuple):
     hopper_serves_down: bool
     interleaved: bool = False  # gate and up rows alternate
     routes_itself: bool = False  # the call brings logits, and no ids
-    plain_router: bool = False  # see `Router.is_plain`
+    up_routes: bool = False  # see `routes_in_up`
     batch_invariant: bool = False  # the config is then from `invariant_config`
 
 
@@ -72,7 +74,7 @@ class LayerPlan:
     up_quantizes: bool  # UP writes its result as FP8
     may_pin: bool  # SORT may hold the tokens in the L2 cache
     keeps_results: bool  # DOWN's last rows may wait in the L2 cache for COMBINE
-    chained: bool  # DOWN runs beside UP
+    chained: bool  # DOWN starts on the rows that are whole, while UP ends
     activates_as_hopper: bool  # the portable UP must match the Hopper kernel's bits
 
 
@@ -129,7 +131,7 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
     if down_reads_fp8 and not up_quantizes:
         steps.append(Step.QUANTIZE_ACTIVATED)
     steps += _down_steps(down)
-    if problem.plain_router and is_direct(config):
+    if problem.up_routes:
         steps[0] = Step.UP_ROUTING
     elif problem.routes_itself:
         steps.insert(0, Step.ROUTE)
@@ -145,14 +147,22 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
         may_pin=sorts and not down.direct and not weights.fp8_activations,
         keeps_results=not inline and Step.COMBINE in steps and down.splits == 1,
         chained=bool(layer.sched.chain and up.specialized and down.specialized)
+        and group is None
         and steps[-3:] == [Step.UP, Step.DOWN, Step.COMBINE],
         activates_as_hopper=mixes_kernels and not up.specialized,
     )
 
 
-def is_direct(config: Config) -> bool:
-    """Whether both GEMMs are direct. Any other layer sorts first, and needs its ids for that."""
-    return config.get("up_block_m") == config.get("down_block_m") == 1
+def routes_in_up(config: Config, top_k: int, up_width: int) -> bool:
+    """Whether the up kernel should stand in for the top-k kernel, given a plain router.
+
+    Both GEMMs must be direct: any other layer sorts first, and needs its ids for that. Each warp
+    repeats the search, so with many that costs more than the launch that it saves.
+    """
+    if not config.get("up_block_m") == config.get("down_block_m") == 1:
+        return False
+    up = parse_layer_config(config).up
+    return top_k * up_width * up.warps <= _MOST_ROUTING_WARPS * up.block_n
 
 
 def _down_steps(down: GemmConfig) -> list[Step]:

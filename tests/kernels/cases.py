@@ -26,6 +26,7 @@ GEMMS = {
     "specialized": GemmConfig(160, 256, 64, 4, 8, tma=1, persistent=1, specialized=1),
     "specialized-swap": GemmConfig(96, 128, 64, 3, 4, tma=1, swap=1, persistent=1, specialized=1),
     "overlap": GemmConfig(160, 256, 64, 4, 8, tma=1, persistent=1, specialized=1, overlap=1),
+    "paired": GemmConfig(128, 128, 64, 3, 4, tma=1, persistent=1, specialized=1),
     "deep": GemmConfig(64, 128, 64, 8, 4, tma=1, swap=1, persistent=1, specialized=1),
 }
 DIRECT = GemmConfig(1, 32, 128, 1, 4)

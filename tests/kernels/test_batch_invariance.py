@@ -36,12 +36,12 @@ LAYERS = {
 SCHED = SchedConfig(64, 128)
 
 
-def make_layer(name, tokens):
+def make_layer(name, tokens, hidden=HIDDEN):
     dtype, activation, biased = LAYERS[name]
     if "fp8" in dtype and GPU and checks.current_device().capability < 89:
         pytest.skip("this GPU has no FP8")
     in_blocks = dtype.startswith("fp8_block")
-    sizes = tokens, EXPERTS, TOP_K, HIDDEN, FFN
+    sizes = tokens, EXPERTS, TOP_K, hidden, FFN
     layer = QuantizedLayer(FLOATS if in_blocks else dtype, *sizes, biased=biased)
     for side in ("up", "down"):
         one = getattr(layer, side)
@@ -96,6 +96,13 @@ def test_a_token_has_the_same_bits_alone_and_in_a_batch(name, tokens):
     layer.assert_right(together, **options)
 
 
+@pytest.mark.gpu
+def test_rows_of_weights_that_are_not_whole_cache_lines_keep_one_order():
+    layer, options = make_layer("mxfp4", 500, hidden=2880)
+    together = in_batches(layer, 500, resolved(layer, 500), **options)
+    assert torch.equal(in_batches(layer, 4, resolved(layer, 4), **options), together)
+
+
 @pytest.mark.parametrize("name", ["floats", "int4"])
 def test_how_the_tokens_lie_in_memory_changes_nothing(name):
     layer, options = make_layer(name, 500 if GPU else 2)
@@ -122,7 +129,7 @@ TILES = {
         "hopper": SPECIALIZED_FP8,
     },
     "fp8_channel": {"hopper": replace(WIDE_FP8, overlap=1)},
-    "int4": {"short-steps": widening_config(64, 128, 3, 1)},
+    "int4": {"short-steps": widening_config(64, 128, 3, 1), "least": widening_config(8, 256, 2)},
 }
 
 

@@ -1,4 +1,4 @@
-"""A down GEMM that runs beside its up GEMM. Fresh rows are NaN, so one that is read early shows."""
+"""A down GEMM that starts early. Fresh rows are NaN, so one that is read too soon shows."""
 
 from dataclasses import replace
 
@@ -9,9 +9,7 @@ from moetune.kernels.launcher import listing_launches
 from moetune.kernels.layer import fused_experts
 from moetune.ops import reference
 from moetune.targets.native.config import LayerConfig, SchedConfig
-from moetune.targets.native.limits import SPECIALIZED_FP8
 from moetune.targets.native.space import widening_config
-from moetune.weights import BLOCK_FP8
 from tests.kernels.cases import (
     GEMMS,
     HOPPER,
@@ -26,45 +24,39 @@ from tests.kernels.quantized import QuantizedLayer
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")]
 
 EXPERTS, TOP_K, HIDDEN, FFN = 32, 3, 1024, 384
+PER_ROW_FP8 = replace(GEMMS["specialized"], block_k=128)
 KINDS = {
     "wide": (GEMMS["specialized"], GEMMS["overlap"]),
     "unlike": (GEMMS["deep"], GEMMS["specialized-swap"]),
-    "fp8_block": (SPECIALIZED_FP8, SPECIALIZED_FP8),
+    "fp8_channel": (PER_ROW_FP8, replace(PER_ROW_FP8, overlap=1)),
+    "mxfp4": (widening_config(8, 256, 2), widening_config(8, 256, 2)),
     "int4_g32": (widening_config(16, 256, 2), widening_config(96, 128, 3, persistent=1)),
 }
 
 
 def layer_of(kind, tokens):
     """The expert ids, a function of the config that runs the layer, and a check of its result."""
-    if kind == "int4_g32":
+    if kind not in ("wide", "unlike"):
         layer = QuantizedLayer(kind, tokens, EXPERTS, TOP_K, HIDDEN, FFN, biased=True)
         return layer.ids, layer.run, layer.assert_right
-    inputs, scales = layer_inputs(tokens, EXPERTS, TOP_K, HIDDEN, FFN), {}
-    exact = list(inputs)
-    if kind == "fp8_block":
-        for place, name in ((1, "w_up_scale"), (2, "w_down_scale")):
-            inputs[place], scales[name] = BLOCK_FP8.quantize(exact[place])[:2]
+    inputs = layer_inputs(tokens, EXPERTS, TOP_K, HIDDEN, FFN)
 
     def check(out):
-        if scales:
-            assert reference.output_error(out, reference.fused_experts(*exact)) < 0.15
-        else:
-            assert_close(out, reference.fused_experts(*exact))
+        assert_close(out, reference.fused_experts(*inputs))
 
-    return inputs[4], lambda config: fused_experts(*inputs, config, **scales), check
+    return inputs[4], lambda config: fused_experts(*inputs, config), check
 
 
 def config(kind, chain):
-    return LayerConfig(SchedConfig(64, 128, quantize=1, chain=chain), *KINDS[kind]).flat()
+    return LayerConfig(SchedConfig(64, 128, chain=chain), *KINDS[kind]).flat()
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("chain", [1, 66, 100])
-def test_every_group_size_gives_the_bits_of_the_unchained_layer(kind, chain):
+def test_every_group_size_gives_the_bits_of_the_unchained_layer(kind):
     sizes = sizes_around_tile_edges(KINDS[kind][0].block_m)
     ids, run, check = layer_of(kind, sum(sizes) // TOP_K)
     ids.copy_(shuffled_ids(sizes, TOP_K))
-    out = run(config(kind, chain))
+    out = run(config(kind, 1))
     check(out)
     assert torch.equal(out, run(config(kind, 0)))
 
@@ -72,9 +64,9 @@ def test_every_group_size_gives_the_bits_of_the_unchained_layer(kind, chain):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_graph_of_many_waves_follows_any_routing(kind):
     ids, run, _ = layer_of(kind, 6000)
-    run(config(kind, 66))
+    run(config(kind, 1))
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        outs = [run(config(kind, 66)) for _ in range(3)]
+        outs = [run(config(kind, 1)) for _ in range(3)]
     uniform = random_ids(*ids.shape, EXPERTS)
     # To one expert, with half of the routes dropped, and with all of them dropped.
     for routing in (uniform, 0 * uniform, uniform - EXPERTS // 2, uniform - EXPERTS):
@@ -90,7 +82,7 @@ def test_only_two_hopper_gemms_with_a_combine_are_chained():
 
     def chained_launches(down):
         with listing_launches() as launches:
-            fused_experts(*inputs, LayerConfig(SchedConfig(64, 128, chain=66), up, down).flat())
+            fused_experts(*inputs, LayerConfig(SchedConfig(64, 128, chain=1), up, down).flat())
         named = [dict(zip(one.kernel.arg_names, one.arguments, strict=False)) for one in launches]
         return sum(arguments.get("pending") is not None for arguments in named)
 

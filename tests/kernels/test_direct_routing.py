@@ -7,7 +7,7 @@ import torch
 
 from moetune.errors import InputError
 from moetune.kernels.layer import fused_experts
-from moetune.kernels.plan import Step
+from moetune.kernels.plan import Step, routes_in_up
 from moetune.kernels.topk import checked_router, fused_topk
 from moetune.ops import reference
 from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig
@@ -30,6 +30,15 @@ def routed(tensors, router, config, **options):
         *tensors[:3], *routes, config, router=router, after_step=steps.append, **options
     )
     return out, *routes, steps
+
+
+def test_a_layer_of_many_warps_leaves_the_search_to_the_top_k_kernel():
+    def narrow(block_n):
+        return layer_config("direct") | {"up_block_n": block_n, "up_warps": 2}
+
+    assert routes_in_up(narrow(4), top_k=8, up_width=1536)
+    assert not routes_in_up(narrow(2), top_k=8, up_width=1536)
+    assert not routes_in_up(layer_config("tma"), top_k=1, up_width=64)
 
 
 def assert_same(found, expected, rtol=0):

@@ -13,11 +13,13 @@ from tests.kernels.quantized import E2M1, FORMATS, KINDS, QuantizedLayer, layer_
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")]
 
 WIDENING = {
+    "least": GemmConfig(8, 128, 256, 2, 4, tma=1, swap=1, persistent=1, specialized=1),
     "short": GemmConfig(16, 128, 256, 2, 4, tma=1, swap=1, specialized=1),
     "ragged": GemmConfig(96, 128, 128, 3, 4, tma=1, swap=1, persistent=1, specialized=1),
     "large": GemmConfig(160, 128, 128, 2, 4, tma=1, swap=1, specialized=1),
 }
 UNWIDENED = {
+    "least": GemmConfig(32, 128, 128, 3, 4, tma=1, swap=1, persistent=1, specialized=1),
     "short": GemmConfig(32, 128, 128, 8, 4, tma=1, swap=1, persistent=1, specialized=1),
     "ragged": GemmConfig(96, 256, 128, 3, 8, tma=1, swap=1, persistent=1, specialized=1),
     "large": GemmConfig(160, 256, 128, 4, 8, tma=1, persistent=1, specialized=1, overlap=1),

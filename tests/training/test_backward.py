@@ -31,6 +31,7 @@ from tests.training.gradients import (
 
 hopper = [pytest.mark.gpu, pytest.mark.skipif(GPU and not HOPPER, reason="needs a Hopper GPU")]
 FUSED = "specialized", {"gemm": "overlap", "outer": "wide", "fuse": 1}
+PAIRED = "paired", {"gemm": "paired", "outer": "wide", "fuse": 1}
 
 
 def on_hopper(name, *values):
@@ -56,6 +57,8 @@ def new_biases(inputs):
         on_hopper("fused-past-the-edge", *FUSED, 384),
         on_hopper("fused-backward-only", *FUSED, 96),
         on_hopper("fused-128", "specialized", FUSED[1] | {"block_m": 128}, 256),
+        on_hopper("paired", *PAIRED, 384),
+        on_hopper("paired-past-the-edge", *PAIRED, 208),
         on_hopper("unfused", "specialized-swap", {"gemm": "overlap", "outer": "wide-short"}, 320),
         on_hopper("narrow", "deep", {"gemm": "specialized-swap", "outer": "square"}, 192),
     ],
@@ -193,7 +196,7 @@ def test_hopper_repeats_bit_for_bit_and_its_forward_is_that_of_inference(tokens)
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("large", ["rows", "weights"])
-@pytest.mark.parametrize("configs", [None, on_hopper("hopper", FUSED)])
+@pytest.mark.parametrize("configs", [None, on_hopper("hopper", FUSED), on_hopper("paired", PAIRED)])
 def test_tensors_past_two_to_the_31_elements(large, configs):
     """Only the last expert is compared, and its rows and weights lie past that."""
     if torch.cuda.mem_get_info()[0] < 40 * 2**30:

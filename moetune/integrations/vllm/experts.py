@@ -17,7 +17,7 @@ from moetune.integrations.vllm import routing
 from moetune.integrations.vllm.activations import GPT_OSS, our_activation
 from moetune.integrations.vllm.operands import format_of, operands
 from moetune.integrations.vllm.refusal import UnsupportedLayerError
-from moetune.kernels.plan import is_direct
+from moetune.kernels.plan import routes_in_up
 from moetune.runtime import active
 from moetune.runtime.config_text import config_text
 from moetune.runtime.operators import run_layer
@@ -159,7 +159,8 @@ def _route_and_run(
         )
     layer = [options[name] for name in ("activation", "w_down_scale", "ep_size", "weights")]
     config = active.current().config_for(w_down, ids.shape, *layer)
-    router = offer.router(offer.padding()) if is_direct(config) else None
+    gains = routes_in_up(config, offer.top_k, w_up.shape[1])
+    router = offer.router(offer.padding()) if gains else None
     if router is None or not router.is_plain:
         router, (weights, ids) = None, offer.route_by_engine()
     run_layer(

@@ -3,9 +3,8 @@
 from moetune.kernels.jit.common import FP8_BLOCK
 from moetune.kernels.jit.epilogue import rows_to_store, store_halves
 from moetune.kernels.jit.multiply import accumulator, await_stage, multiply
-from moetune.kernels.jit.progress import report_rows
 from moetune.kernels.jit.ring import SHARE, advance, receive, regroup, release, rows_of
-from moetune.kernels.triton_api import gl, gluon, mbarrier, sync_warps, warpgroup_mma_wait
+from moetune.kernels.triton_api import gl, gluon, mbarrier, warpgroup_mma_wait
 
 
 @gluon.jit
@@ -43,7 +42,7 @@ def _scaled_halves(
 
 @gluon.jit
 def consume_scaled(
-    c, c_scale, destinations, pending, ring, notes, scaling, FIRST: gl.constexpr,
+    c, c_scale, destinations, ring, notes, scaling, FIRST: gl.constexpr,
     K: gl.constexpr, GATHERED: gl.constexpr, OUTPUT: gl.constexpr,
 ):  # fmt: skip
     """Block FP8: each tile's SHARE rows from FIRST on."""
@@ -58,9 +57,6 @@ def consume_scaled(
                 ring, scaling, stage, phase, FIRST, K, GATHERED
             )
             store_halves(low, high, c, c_scale, rows, tile_n, OUTPUT, False)
-            if pending is not None and GATHERED:
-                sync_warps()
-                report_rows(pending, start + FIRST, gl.minimum(start + FIRST + SHARE, end))
         else:
             for _step in range(0, K, head.shape[2]):
                 mbarrier.wait(full.index(stage), phase)

@@ -11,12 +11,20 @@ from moetune.kernels.triton_api import gl, gluon
 
 @gluon.constexpr_function
 def _store_layout(rows, columns, warps, swapped):
-    """Eight neighbouring columns per thread, so that a store of 16-bit values moves 16 bytes."""
+    # In the widest tiles a warp stores whole cache lines, which is faster. Narrower ones lack the
+    # shared memory for that exchange.
+    return memory_layout(rows, columns, warps, swapped, 64 if columns == 128 else 32)
+
+
+@gluon.constexpr_function
+def memory_layout(rows, columns, warps, swapped, lane_columns):
+    """Eight neighbouring columns per thread, so that a store of 16-bit values moves 16 bytes.
+
+    Unless it is swapped, each warp keeps its 16 rows, and its lanes lie across `lane_columns`.
+    """
     if swapped:
         return gl.BlockedLayout([1, 8], [256 // columns, columns // 8], [warps, 1], [1, 0])
-    # Each warp keeps its 16 rows. In the widest tiles it stores whole cache lines of them, which is
-    # faster; narrower ones lack the shared memory for that exchange.
-    across = 6 if columns == 128 else 5
+    across = lane_columns.bit_length() - 1
     by_column = [[0, 1 << bit] for bit in range(columns.bit_length() - 1)]
     by_row = [[1 << bit, 0] for bit in range(rows.bit_length() - 1)]
     first_warp, last_warp = 4, 3 + warps.bit_length()

@@ -1,4 +1,4 @@
-"""Lets a down GEMM run beside its up GEMM, and take each row as soon as it is whole.
+"""Lets a down GEMM fill the places that its up GEMM leaves, and take the rows that are whole.
 
 `pending` has a counter for each block of sorted rows: its rows times the parts in which the up GEMM
 stores each. A down GEMM starts only once every program of the up GEMM has, so what it waits for is

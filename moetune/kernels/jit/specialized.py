@@ -9,6 +9,13 @@ These designs were measured on an H100, and did not pay:
 - A `grouped_mm` that starts its first tile before its scheduler ends.
 - Tiles that share weights taking K in different orders.
 - Overlapping the stores of the up GEMM or of 160-row tiles (registers spill), or a scatter's adds.
+
+Nor did these, on an H200:
+
+- Giving a chained down GEMM a quarter or more of the multiprocessors from the start.
+- Chaining the GEMMs in block FP8 (1% slower).
+- A down GEMM and a combine for each range of 256 or 512 columns, so that its results stay in the L2
+  cache (7 to 34% slower).
 """
 
 from moetune.kernels.jit.common import await_inputs
@@ -33,7 +40,7 @@ def specialized_gemm(
 ):  # fmt: skip
     """As `grouped_gemm`. b describes the stored rows of all experts, `expert_rows` apart.
 
-    With `b_scale` it is block FP8, which takes no `b_factor` or `b_bias`.
+    With `b_scale` it is block FP8, which takes no `b_factor`, `b_bias` or `pending`.
     """
     WIDTH: gl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     TILES_N: gl.constexpr = (N + WIDTH - 1) // WIDTH
@@ -41,7 +48,7 @@ def specialized_gemm(
     HAS_TERMS: gl.constexpr = b_factor is not None or b_bias is not None
     GATHERED: gl.constexpr = TOP_K > 0
     OUTPUT: gl.constexpr = (N, ACTIVATION, GATED, EVICTION)
-    gl.static_assert(not (SCALED and HAS_TERMS))
+    gl.static_assert(not (SCALED and (HAS_TERMS or pending is not None)))
     # One arrival for the tensor copies, and one for each thread that copies rows or scales.
     FILLERS: gl.constexpr = 1 + COPIERS if GATHERED or SCALED else 1
     ring, notes = new_ring(b, BLOCK_M, BLOCK_N, STAGES, K_MAJOR, FILLERS, 2 if SCALED else 1)
@@ -62,9 +69,9 @@ def specialized_gemm(
             scaling = (a_scale, b_scale, row_scales, weight_scales)
             gl.warp_specialize(
                 [
-                    (consume_scaled, (c, c_scale, destinations, pending, ring, notes, scaling,
+                    (consume_scaled, (c, c_scale, destinations, ring, notes, scaling,
                                       gl.constexpr(0), K, GATHERED, OUTPUT)),
-                    (consume_scaled, (c, c_scale, destinations, pending, ring, notes, scaling,
+                    (consume_scaled, (c, c_scale, destinations, ring, notes, scaling,
                                       SHARE, K, GATHERED, OUTPUT)),
                     (produce, (operands, order, tiles, tiles_m, span, ring, notes, scaling, pending,
                                N, K, TOP_K, GATED, BLOCK_M, TILES_N, K_MAJOR, HAS_TERMS)),

@@ -158,7 +158,7 @@ def widening_gemm(
     ACTIVATION: gl.constexpr, GATED: gl.constexpr, EVICTION: gl.constexpr,
     CODE: gl.constexpr, GROUP: gl.constexpr, FACTORS: gl.constexpr,
     BLOCK_M: gl.constexpr, BLOCK_K: gl.constexpr, STAGES: gl.constexpr, RUN: gl.constexpr,
-    PDL: gl.constexpr,
+    OUTWARD: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     """As `specialized_gemm`, with b described as words. A program takes RUN column tiles."""
     BLOCKS: gl.constexpr = BLOCK_K // BLOCK
@@ -167,7 +167,7 @@ def widening_gemm(
     RUNS: gl.constexpr = (TILES_N - 1) // RUN + 1
     HEAD: gl.constexpr = BLOCK_M - UNIT if BLOCK_M & (BLOCK_M - 1) else BLOCK_M
     OUTPUT: gl.constexpr = (N, ACTIVATION, GATED, EVICTION)
-    SIZES: gl.constexpr = (K, BLOCK_K, RUN, 2 * N if GATED else N)
+    SIZES: gl.constexpr = (K, BLOCK_K, RUN, 2 * N if GATED else N, OUTWARD)
     DTYPE: gl.constexpr = a.dtype.element_ty
     layout: gl.constexpr = gl.NVMMASharedLayout(ROW_BYTES, 16, rank=2)
     head = gl.allocate_shared_memory(DTYPE, [STAGES * BLOCKS, HEAD, BLOCK], layout)

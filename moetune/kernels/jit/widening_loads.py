@@ -4,8 +4,9 @@ A ring is (head, tail, weights, full): each stage's rows in blocks of 64 columns
 its weights as words, and the barrier that says that they have arrived.
 
 A program takes a run of column tiles from `first_n` on, and numbers its steps on from one tile to
-the next. SIZES is K, the length of a step, the tiles of a run, and the rows of an expert's weights.
-OUTPUT is as in epilogue.py.
+the next. SIZES is K, the length of a step, the tiles of a run, the rows of an expert's weights, and
+whether steps go from the middle of K outward. Either way, the last in K is taken last. OUTPUT is as
+in epilogue.py.
 """
 
 from moetune.kernels.jit.fragments import BLOCK, SECTION, load_groups
@@ -24,10 +25,13 @@ def first_row(tile_n, half, OUTPUT: gl.constexpr):
 def _place(first_n, number, SIZES: gl.constexpr):
     """A step's column tile, and its first k."""
     STEPS: gl.constexpr = (SIZES[0] - 1) // SIZES[1] + 1
-    if SIZES[2] == 1:
-        return first_n, number * SIZES[1]
-    else:
-        return first_n + number // STEPS, number % STEPS * SIZES[1]
+    step = number
+    if SIZES[2] > 1:
+        first_n, step = first_n + number // STEPS, number % STEPS
+    if SIZES[4]:
+        left = STEPS - 1 - step
+        step = gl.where(left % 2 == 0, STEPS - 1 - left // 2, left // 2)
+    return first_n, step * SIZES[1]
 
 
 @gluon.jit

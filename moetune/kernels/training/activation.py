@@ -1,6 +1,6 @@
 """Launches a GEMM on gathered tokens together with the activation, in either direction.
 
-On Hopper's widest tiles that is one kernel. Elsewhere the product is stored, and a second follows.
+On Hopper's large tiles that is one kernel. Elsewhere the product is stored, and a second follows.
 """
 
 from typing import Any, NamedTuple
@@ -11,14 +11,19 @@ from torch import Tensor
 from moetune.kernels import checks
 from moetune.kernels.addressing import as_stored, describe_all_rows
 from moetune.kernels.gemm import Gemm, launch_gemm, launch_whole
-from moetune.kernels.jit.training.activation_rows import activate_rows, activation_gradient
+from moetune.kernels.jit.training.activation_rows import (
+    DOT_COLUMNS,
+    activate_rows,
+    activation_gradient,
+)
 from moetune.kernels.launcher import launch
 from moetune.kernels.schedule import max_tiles
 from moetune.kernels.triton_api import hopper_descriptor
 from moetune.spec import Device
 from moetune.spec.sizes import cdiv, power_of_two
-from moetune.targets.native.backward_config import FUSED_WIDTH, can_fuse
+from moetune.targets.native.backward_config import can_fuse
 from moetune.targets.native.config import GemmConfig
+from moetune.targets.native.resources import programs_per_sm, specialized_registers
 
 _PROGRAM_VALUES = 1024  # 16 bytes for each thread of four warps
 
@@ -44,7 +49,7 @@ class RowWeights(NamedTuple):
 
 
 def _block(ffn: int) -> int:
-    return min(power_of_two(ffn), FUSED_WIDTH)
+    return min(power_of_two(ffn), int(DOT_COLUMNS.value))
 
 
 def new_dots(rows: int, ffn: int, like: Tensor) -> Tensor:
@@ -75,11 +80,12 @@ def _launch_fused(
     weights, expert_rows = describe_all_rows(hopper_descriptor, b, block)
     tiles = max_tiles(rows, len(b), config.block_m) * cdiv(ffn, config.width(gemm.gated))
     launch(
-        fused_gemm, min(tiles, device.sm_count),
+        fused_gemm, min(tiles, device.sm_count * programs_per_sm(config, device)),
         gemm.a, weights, z, *others, gemm.tiles, gemm.order, gemm.a.stride(0), expert_rows,
         F=ffn, K=gemm.b.shape[2], TOP_K=gemm.top_k, ACTIVATION=name,
-        BLOCK_M=config.block_m, STAGES=config.stages,
-        num_warps=config.warps, maxnreg=168, **checks.dependent_launch(device),
+        BLOCK_M=config.block_m, BLOCK_N=n, STAGES=config.stages,
+        num_warps=config.warps, maxnreg=specialized_registers(config),
+        **checks.dependent_launch(device),
     )  # fmt: skip
 
 

@@ -10,7 +10,6 @@ from moetune.targets.native.config import GemmConfig, SchedConfig, whole_number
 from moetune.targets.native.limits import why_illegal_gemm
 from moetune.weights import WeightFormat
 
-FUSED_WIDTH = 256
 _SIZES = (16, 32, 64, 128, 256)
 _BARRIER_BYTES = 1024
 
@@ -101,9 +100,12 @@ def _take(values: dict[str, Any], name: str) -> int:
 
 
 def can_fuse(gemm: GemmConfig) -> bool:
-    """Whether training's epilogues have a form for this tile."""
-    wide = gemm.block_m >= 128 and gemm.block_n == FUSED_WIDTH
-    return wide and bool(gemm.specialized) and not (gemm.swap or gemm.overlap)
+    """Whether training's epilogues have a form for this tile.
+
+    Two programs of the smallest share a multiprocessor, so one multiplies while the other stores.
+    """
+    fits = (gemm.block_m, gemm.block_n) in ((128, 128), (128, 256), (160, 256))
+    return fits and bool(gemm.specialized) and not (gemm.swap or gemm.overlap)
 
 
 def outer_smem_bytes(outer: OuterConfig, weights: WeightFormat) -> int:

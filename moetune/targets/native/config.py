@@ -18,7 +18,7 @@ class SchedConfig:
     inline: int = 0  # 1: with few routes, launch no scheduler; each GEMM tile finds its own rows
     pin: int = 0  # 1: hold the first tokens in the L2 cache, since each is read top-k times
     quantize: int = 0  # 1: quantise the tokens to FP8 in the same launch
-    chain: int = 0  # if not 0, the down GEMM runs beside the up GEMM, which takes this % of the GPU
+    chain: int = 0  # 1: the down GEMM starts on the rows that are whole, while the up GEMM ends
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from moetune.targets.native.limits import (
     SPECIALIZED_ROWS,
     WIDENING_ROWS,
     checked_layer_config,
+    steps_outward,
     why_illegal_gemm,
 )
 from moetune.targets.native.space import specialized_config, widening_config
@@ -76,8 +77,8 @@ def _mapped(
     if has_free_tiles(device, weights):
         up = by_rule(routes)[0] if layer.up.direct else layer.up
         down = by_rule(routes)[1] if layer.down.direct else layer.down
-        up = _nearest_tile(up, device, weights, sizes.gated)
-        down = _nearest_tile(down, device, weights, gated=False)
+        up = _in_order(_nearest_tile(up, device, weights, sizes.gated), weights, sizes.hidden)
+        down = _in_order(_nearest_tile(down, device, weights, gated=False), weights, sizes.ffn)
         # Inline scheduling has only the portable kernel. A direct config never chose a scheduler.
         inline = not _needs_hopper_kernel(weights) and (layer.up.direct or layer.sched.inline)
     else:
@@ -85,6 +86,11 @@ def _mapped(
         inline = False
     sched = replace(layer.sched, inline=int(inline))
     return fields_in_use(LayerConfig(sched, up, down).flat())
+
+
+def _in_order(gemm: GemmConfig, weights: WeightFormat, k: int) -> GemmConfig:
+    """A tile that takes K from left to right."""
+    return replace(gemm, block_k=128) if weights.code and steps_outward(gemm, k) else gemm
 
 
 def _needs_hopper_kernel(weights: WeightFormat) -> bool:
@@ -113,7 +119,7 @@ def _hopper_tile(rows: int, device: Device, weights: WeightFormat) -> GemmConfig
     heights = WIDENING_ROWS if weights.code else SPECIALIZED_ROWS
     height = next((one for one in heights if one >= rows), heights[-1])
     if weights.code:
-        return widening_config(height, 256 if height == heights[0] else 128, 2, 0)
+        return widening_config(height, 256 if height <= 16 else 128, 2, 0)
     gemm = specialized_config(device, height, 128, 1, weights=weights)
     assert gemm is not None
     return gemm

@@ -81,7 +81,7 @@ def _widening_gemm(groups: int, rows: int, k: int) -> GemmConfig:
     tall = _tall_group(groups, rows)
     block_m = next((height for height in WIDENING_ROWS if height >= tall), WIDENING_ROWS[-1])
     persistent = int(widening_run(k) > (1 if block_m >= 128 else 2) and rows > INLINE_ROUTES)
-    if block_m == 16:
+    if block_m <= 16:
         return widening_config(block_m, 256, 2, persistent)
     return widening_config(block_m, 128, 3 if block_m <= 96 else 2, persistent)
 
@@ -180,7 +180,7 @@ def default_config(device: Device, shape: Shape, tokens: int) -> Config:
         return LayerConfig(sched, *_direct_gemms(shape)).flat()
     up, down = (default_gemm(device, *problem) for problem in _problems(shape, tokens).values())
     if shape.weights.code and up.specialized:  # that kernel needs a tile table
-        sched = replace(sched, inline=0)
+        sched = replace(sched, inline=0, chain=1)
     if shape.unordered and down.specialized and shape.local_routes(tokens) >= 64 * shape.experts:
         down = replace(down, scatter=1, overlap=0)
     return LayerConfig(sched, replace(up, overlap=0), down).flat()
@@ -203,11 +203,20 @@ def check_config(config: Config, device: Device, shape: Shape) -> None:
         )
 
 
+def _may_chain(device: Device, shape: Shape, tokens: int) -> bool:
+    """Chained kernels are binaries of their own, and gain only where both are the Hopper kernel."""
+    tall = _tall_group(shape.experts, shape.local_routes(tokens)) > 64
+    return tall and device.capability == 90 and not shape.weights.activation_group
+
+
 def search_space(device: Device, shape: Shape, tokens: int) -> Mapping[str, Sequence[Config]]:
     routes, fp8 = tokens * shape.top_k, bool(shape.weights.activation_group)
-    scheds = sched_space(routes, _pins(device, shape, tokens), int(fp8))
-    if shape.weights.code and device.capability == 90:  # that kernel needs a tile table
+    widens = bool(shape.weights.code) and device.capability == 90
+    scheds = sched_space(routes, _pins(device, shape, tokens), int(fp8), int(widens))
+    if widens:  # that kernel needs a tile table
         scheds = [sched for sched in scheds if not sched.inline]
+    elif _may_chain(device, shape, tokens):
+        scheds += [replace(sched, chain=1) for sched in scheds if sched.threads == 128]
     space = {"sched": [flatten("sched", sched) for sched in scheds]}
     for part, problem in _problems(shape, tokens).items():
         gemms = [default_gemm(device, *problem), *gemm_space(device, *problem)]

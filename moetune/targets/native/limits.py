@@ -14,7 +14,8 @@ INLINE_ROUTES = 64  # the most routes that GEMM tiles can schedule for themselve
 UNCOUNTED_ROUTES = 2048
 _SIZES = (16, 32, 64, 128, 256)
 SPECIALIZED_ROWS = (32, 64, 96, 128, 160)
-WIDENING_ROWS = (16, *SPECIALIZED_ROWS)
+WIDENING_ROWS = (8, 16, *SPECIALIZED_ROWS)
+LINE_WEIGHTS = 256  # of 4 bits, in a cache line
 SPECIALIZED_FP8 = GemmConfig(128, 256, FP8_BLOCK, 4, 8, tma=1, persistent=1, specialized=1)
 SPLITS = (1, 2, 4, 8, 16)
 _SWITCHES = ("tma", "swap", "persistent", "specialized", "overlap", "scatter")
@@ -24,6 +25,15 @@ _WARPS = (1, 2, 4, 8, 16)
 def specialized_step(weights: WeightFormat) -> int:
     """The specialized kernel's block_k, for weights of 8 or 16 bits: 128 bytes of a row."""
     return 128 if weights.fp8_activations else 64
+
+
+def steps_outward(gemm: GemmConfig, k: int) -> bool:
+    """Whether the 4-bit Hopper kernel takes its steps from the middle of a row to both ends.
+
+    Where rows are not whole cache lines, one's end shares a line with the next one's start. From
+    left to right, that line would have left the L2 cache before its second use.
+    """
+    return gemm.block_k == LINE_WEIGHTS and k % LINE_WEIGHTS != 0
 
 
 def widening_run(k: int) -> int:
@@ -141,12 +151,10 @@ def checked_layer_config(config: Config, device: Device, weights: WeightFormat) 
             "illegal config for the scheduler: block must be a power of two from 32 to 256, "
             "and threads one from 64 to 1024"
         )
-    if not {sched.inline, sched.pin, sched.quantize} <= {0, 1}:
+    if not {sched.inline, sched.pin, sched.quantize, sched.chain} <= {0, 1}:
         raise IllegalConfigError(
-            "illegal config for the scheduler: inline, pin and quantize must be 0 or 1"
+            "illegal config for the scheduler: inline, pin, quantize and chain must be 0 or 1"
         )
-    if not 0 <= sched.chain <= 100:
-        raise IllegalConfigError("illegal config for the scheduler: chain must be from 0 to 100")
     check_gemm(layer.up, device, weights, "up")
     check_gemm(layer.down, device, weights, "down")
     return layer

@@ -45,6 +45,11 @@ def weights_per_thread(config: GemmConfig, device: Device) -> int:
     return config.block_n * config.block_k // (config.warps * device.warp_size)
 
 
+def specialized_registers(config: GemmConfig) -> int:
+    """The limit for a thread: the register file, shared by one program of 12 warps or two of 8."""
+    return 168 if config.warps == 8 else 128
+
+
 def widening_registers(config: GemmConfig) -> int:
     """The limit for a thread of the 4-bit Hopper kernel: room for four, three or two programs."""
     return 128 if config.block_m <= 32 else 168 if config.block_m == 64 else 255
@@ -69,7 +74,7 @@ def programs_per_sm(config: GemmConfig, device: Device, weights: WeightFormat = 
 def portable(config: GemmConfig, weights: WeightFormat = BF16) -> GemmConfig:
     """The nearest config of the portable kernel, within the same shared memory."""
     if weights.code:
-        block_m = min(1 << (config.block_m.bit_length() - 1), 64)
+        block_m = min(max(1 << (config.block_m.bit_length() - 1), 16), 64)
         assert weights.scale_block is not None
         block_k = max(weights.scale_block[1], 64)  # a step holds whole groups
         return GemmConfig(block_m, 128, block_k, 3, 4, tma=1, swap=1, scatter=config.scatter)

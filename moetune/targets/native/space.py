@@ -207,11 +207,11 @@ def direct_space(
     return [gemm for gemm in gemms if 32 <= weights_per_thread(gemm, device) <= most]
 
 
-def sched_space(routes: int, pin: int = 0, quantize: int = 0) -> list[SchedConfig]:
+def sched_space(routes: int, pin: int = 0, quantize: int = 0, chain: int = 0) -> list[SchedConfig]:
     """A switch that is given is on in all choices but one."""
     sizes = product((32, 64, 128), (128, 256))
-    found = [SchedConfig(*size, pin=pin, quantize=quantize) for size in sizes]
-    if pin or quantize:
+    found = [SchedConfig(*size, pin=pin, quantize=quantize, chain=chain) for size in sizes]
+    if pin or quantize or chain:
         found.append(SchedConfig(128, 128))
     inline = SchedConfig(64, 128, inline=1, quantize=quantize)
     return [inline, *found] if routes <= INLINE_ROUTES else found

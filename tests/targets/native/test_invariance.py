@@ -66,5 +66,6 @@ def test_every_config_field_is_known_to_the_mapping():
     """A new field passes through it unchanged. If it changes a row's bits, handle it there."""
     assert {one.name for kind in (SchedConfig, GemmConfig) for one in fields(kind)} == {
         "block", "threads", "inline", "pin", "quantize", "block_m", "block_n", "block_k", "stages",
-        "warps", "tma", "swap", "persistent", "specialized", "overlap", "splits", "scatter", "chain",
+        "warps", "tma", "swap", "persistent", "specialized", "overlap", "splits", "scatter",
+        "chain",
     }  # fmt: skip

@@ -12,6 +12,8 @@ from moetune.kernels.jit.common import await_inputs
 from moetune.kernels.jit.tiles import USED
 from moetune.kernels.jit.training.slopes import backpropagate
 
+DOT_COLUMNS = tl.constexpr(128)  # a row has a part of its dot for each run of this many
+
 
 @triton.jit
 def _place(tiles, rows, F: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):

@@ -3,8 +3,9 @@
 `results` are the pre-activation, the activated rows, the pre-activation's gradient and the dots.
 """
 
-from moetune.kernels.jit.epilogue import _store_half, halves, store_halves
+from moetune.kernels.jit.epilogue import _store_half, halves, memory_layout, store_halves
 from moetune.kernels.jit.pairs import from_pairs, to_pairs
+from moetune.kernels.jit.training.activation_rows import DOT_COLUMNS
 from moetune.kernels.jit.training.slopes import backpropagate
 from moetune.kernels.triton_api import gl, gluon
 
@@ -24,24 +25,32 @@ def store_with_preactivation(acc, results, tile, OUTPUT: gl.constexpr, SWAP: gl.
 
 
 @gluon.constexpr_function
-def _piece_layout(swapped):
-    """Eight neighbouring columns to a thread, and whole cache lines to a warp."""
-    if swapped:
-        return gl.BlockedLayout([1, 8], [2, 16], [8, 1], [1, 0])
-    # Each warp keeps the 16 rows that it has accumulated, and so waits for no other.
-    by_register = [[0, 1], [0, 2], [0, 4], [4, 0], [8, 0]]
-    by_lane = [[0, 8], [0, 16], [0, 32], [1, 0], [2, 0]]
-    return gl.DistributedLinearLayout(
-        by_register, by_lane, [[16, 0], [32, 0], [64, 0]], [], [128, _LINE.value]
-    )
+def _piece_height(rows, warps, swapped):
+    """A piece is taken through the activation at once. With larger ones, registers would spill."""
+    return rows if swapped else 16 * warps
+
+
+@gluon.constexpr_function
+def _piece_width(columns, swapped):
+    """Swapped, the warps lie along the columns, and only halves are cut within a thread."""
+    return columns // 2 if swapped else 32
 
 
 @gluon.jit
-def row_weights(routing, tile, ROWS: gl.constexpr, SWAP: gl.constexpr):
-    """Called before a tile is multiplied, so that these loads have ended when it is stored."""
+def row_weights(routing, tile, ROWS: gl.constexpr, COLUMNS: gl.constexpr, SWAP: gl.constexpr):
+    """For each piece's height of rows, and then their scale.
+
+    Called before a tile is multiplied, so that these loads have ended when it is stored.
+    """
     order, weights, scale = routing
-    row = tile[0] + gl.arange(0, ROWS, gl.SliceLayout(1, _piece_layout(SWAP)))
-    return gl.load(weights + gl.load(order + row, row < tile[1], 0)), scale
+    HEIGHT: gl.constexpr = _piece_height(ROWS, gl.num_warps(), SWAP)
+    WIDTH: gl.constexpr = _piece_width(COLUMNS, SWAP)
+    layout: gl.constexpr = memory_layout(HEIGHT, WIDTH, gl.num_warps(), SWAP, WIDTH)
+    found = ()
+    for first in gl.static_range(0, ROWS, HEIGHT):
+        row = tile[0] + first + gl.arange(0, HEIGHT, gl.SliceLayout(1, layout))
+        found = found + (gl.load(weights + gl.load(order + row, row < tile[1], 0)),)  # noqa: RUF005
+    return found, scale
 
 
 @gluon.jit
@@ -61,67 +70,85 @@ def prefetch_preactivation(
 
 
 @gluon.jit
-def _paired_pieces(values, DTYPE: gl.constexpr):
-    """Pieces one cache line wide, from left to right."""
-    if values.shape[1] > _LINE:
-        low, high = halves(values)
-        return _paired_pieces(low, DTYPE) + _paired_pieces(high, DTYPE)
+def _paired_pieces(values, HEIGHT: gl.constexpr, WIDTH: gl.constexpr, DTYPE: gl.constexpr):
+    """From left to right, and then downward."""
+    if values.shape[0] > HEIGHT:
+        first, second = values.reshape(2, HEIGHT, values.shape[1]).permute(1, 2, 0).split()
+        upper = _paired_pieces(first, HEIGHT, WIDTH, DTYPE)
+        return upper + _paired_pieces(second, HEIGHT, WIDTH, DTYPE)
+    elif values.shape[1] > WIDTH:
+        first, second = halves(values)
+        left = _paired_pieces(first, HEIGHT, WIDTH, DTYPE)
+        return left + _paired_pieces(second, HEIGHT, WIDTH, DTYPE)
     else:
         return (to_pairs(values, DTYPE),)
 
 
 @gluon.jit
-def _inside(live, column, F: gl.constexpr):
-    return live if F % 256 == 0 else live & (column < F)
+def _piece_place(corner, INDEX: gl.constexpr, ACROSS: gl.constexpr, F: gl.constexpr):
+    """A piece's distance from the first in rows and columns, and which of its values exist."""
+    row, column, height = corner
+    down, right = INDEX // ACROSS * row.shape[0], INDEX % ACROSS * column.shape[1]
+    inside = row < height - down
+    if F % (ACROSS * column.shape[1]) != 0:
+        inside = inside & (column + right < F)
+    return down, right, inside
 
 
 @gluon.jit
-def _load_piece(pointers, inside, F: gl.constexpr):
+def _load_piece(pointers, place, F: gl.constexpr):
+    down, right, inside = place
+    pointers += down * 2 * F + right
     gate = gl.load(pointers, inside, 0.0, eviction_policy="evict_first")
     return gate, gl.load(pointers + F, inside, 0.0, eviction_policy="evict_first")
 
 
 @gluon.jit
 def store_gradients(acc, results, shares, tile, OUTPUT: gl.constexpr, SWAP: gl.constexpr):
-    """As `activation_gradient`, a piece at a time. The next piece's z is loaded meanwhile."""
+    """As `activation_gradient`, a piece at a time. The next two pieces' z is loaded meanwhile."""
     z, weighted, z_grad, dots = results
     start, end, tile_n = tile
     F: gl.constexpr = OUTPUT[0]
     DTYPE: gl.constexpr = z.dtype.element_ty
-    layout: gl.constexpr = _piece_layout(SWAP)
+    PARTS: gl.constexpr = (F + DOT_COLUMNS - 1) // DOT_COLUMNS
     values = acc.permute(1, 0) if SWAP else acc
-    ROWS: gl.constexpr = values.shape[0]
     COLUMNS: gl.constexpr = values.shape[1]
-    # Swapped, the warps lie along the columns, and only halves are cut within a thread.
-    WIDTH: gl.constexpr = COLUMNS // 2 if SWAP else _LINE
-    pieces = halves(values.to(DTYPE)) if SWAP else _paired_pieces(values, DTYPE)
+    HEIGHT: gl.constexpr = _piece_height(values.shape[0], gl.num_warps(), SWAP)
+    WIDTH: gl.constexpr = _piece_width(COLUMNS, SWAP)
+    ACROSS: gl.constexpr = COLUMNS // WIDTH
+    layout: gl.constexpr = memory_layout(HEIGHT, WIDTH, gl.num_warps(), SWAP, WIDTH)
+    pieces = halves(values.to(DTYPE)) if SWAP else _paired_pieces(values, HEIGHT, WIDTH, DTYPE)
 
-    row = gl.arange(0, ROWS, gl.SliceLayout(1, layout))
-    n = gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
-    live, first_n = (row < end - start)[:, None], tile_n * COLUMNS
-    weight = (shares[0].to(gl.float32) * shares[1])[:, None]
-    wide = start.to(gl.int64) * (2 * F) + first_n + (row[:, None] * (2 * F) + n).to(gl.int64)
-    narrow = start.to(gl.int64) * F + first_n + (row[:, None] * F + n).to(gl.int64)
-    dot = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, layout))
-    ahead = _load_piece(z + wide, _inside(live, first_n + n, F), F)
+    row = gl.arange(0, HEIGHT, gl.SliceLayout(1, layout))
+    column = tile_n * COLUMNS + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
+    corner = (row[:, None], column, end - start)
+    wide = start.to(gl.int64) * (2 * F) + (row[:, None] * (2 * F) + column).to(gl.int64)
+    narrow = start.to(gl.int64) * F + (row[:, None] * F + column).to(gl.int64)
+    dot = gl.zeros([HEIGHT], gl.float32, gl.SliceLayout(1, layout))
+    coming = _load_piece(z + wide, _piece_place(corner, 0, ACROSS, F), F)
+    later = _load_piece(z + wide, _piece_place(corner, 1, ACROSS, F), F)
     for piece in gl.static_range(len(pieces)):
-        gate, up = ahead
-        inside = _inside(live, first_n + piece * WIDTH + n, F)
+        gate, up = coming
+        coming = later
+        down, right, inside = _piece_place(corner, piece, ACROSS, F)
         incoming = pieces[piece] if SWAP else from_pairs(pieces[piece], DTYPE)
         incoming = gl.convert_layout(incoming, layout).to(gl.float32)
-        if piece + 1 < len(pieces):
-            following = _inside(live, first_n + (piece + 1) * WIDTH + n, F)
-            ahead = _load_piece(z + wide + (piece + 1) * WIDTH, following, F)
+        if piece + 2 < len(pieces):
+            later = _load_piece(z + wide, _piece_place(corner, piece + 2, ACROSS, F), F)
+        weight = (shares[0][piece // ACROSS].to(gl.float32) * shares[1])[:, None]
         activated, gate_grad, up_grad = backpropagate(
             incoming * weight, gate.to(gl.float32), up.to(gl.float32), OUTPUT[1], True
         )
         if z_grad is not None:
-            gl.store(z_grad + wide + piece * WIDTH, gate_grad.to(DTYPE), inside)
-            gl.store(z_grad + wide + (F + piece * WIDTH), up_grad.to(DTYPE), inside)
+            gates = z_grad + wide + (down * 2 * F + right)
+            gl.store(gates, gate_grad.to(DTYPE), inside)
+            gl.store(gates + F, up_grad.to(DTYPE), inside)
         if weighted is not None:
-            gl.store(weighted + narrow + piece * WIDTH, (activated * weight).to(DTYPE), inside)
+            gl.store(weighted + narrow + (down * F + right), (activated * weight).to(DTYPE), inside)
         if dots is not None:
             dot += gl.sum(incoming * activated, 1)
-    if dots is not None:
-        into = dots + (start + row).to(gl.int64) * ((F + COLUMNS - 1) // COLUMNS) + tile_n
-        gl.store(into, dot, row < end - start)
+            if (piece + 1) * WIDTH % DOT_COLUMNS == 0:
+                part = (tile_n * COLUMNS + right) // DOT_COLUMNS
+                into = dots + (start + down + row).to(gl.int64) * PARTS + part
+                gl.store(into, dot, (down + row < end - start) & (part < PARTS))
+                dot = gl.zeros_like(dot)

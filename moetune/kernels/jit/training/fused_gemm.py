@@ -13,7 +13,6 @@ from moetune.kernels.jit.training.fused_epilogues import (
 )
 from moetune.kernels.triton_api import gl, gluon
 
-BLOCK_N = gl.constexpr(256)
 BLOCK_K = gl.constexpr(64)
 _PREFETCH_STEPS = gl.constexpr(6)  # before a tile's end; streamed lines soon leave the L2 cache
 
@@ -24,8 +23,9 @@ def _consume_run(
     ROWS: gl.constexpr, BLOCK_M: gl.constexpr, K: gl.constexpr, OUTPUT: gl.constexpr,
 ):  # fmt: skip
     """As the run of jit/consumers.py. The weights lie along K only in the forward pass."""
-    _, _, _, full, empty = ring
+    _, _, weights, full, empty = ring
     FORWARD: gl.constexpr = len(routing) == 0
+    BLOCK_N: gl.constexpr = weights.shape[1 if FORWARD else 2]
     STEPS: gl.constexpr = K // BLOCK_K
     EXTRA: gl.constexpr = ROWS & (ROWS - 1) != 0
     MAIN: gl.constexpr = ROWS - UNIT if EXTRA else ROWS
@@ -35,9 +35,9 @@ def _consume_run(
         extra_tile = (start + MAIN, end, tile_n)
         sums = new_sums(ROWS, BLOCK_N, SWAP, 16)
         if not FORWARD:
-            shares = row_weights(routing, tile, MAIN, SWAP)
+            shares = row_weights(routing, tile, MAIN, BLOCK_N, SWAP)
             if EXTRA:
-                extra_shares = row_weights(routing, extra_tile, UNIT, True)
+                extra_shares = row_weights(routing, extra_tile, UNIT, BLOCK_N, True)
         for step in range(STEPS):
             sums, stage, phase = multiply_stage(ring, sums, stage, phase, step, SWAP, FORWARD, True)
             if not FORWARD:  # noqa: SIM102 (the outer test is made at compile time)
@@ -77,9 +77,9 @@ def _consume(
 def fused_gemm(
     a, b, z, activated, z_grad, dots, routing_weights, scale, tiles, order, stride_a, expert_rows,
     F: gl.constexpr, K: gl.constexpr, TOP_K: gl.constexpr, ACTIVATION: gl.constexpr,
-    BLOCK_M: gl.constexpr, STAGES: gl.constexpr, PDL: gl.constexpr,
+    BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, STAGES: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
-    """One of two GEMMs of a gated layer, on tiles of 128 or 160 rows.
+    """One of two GEMMs of a gated layer, on the tiles that `can_fuse` names.
 
     With no `routing_weights` it is the up GEMM, which also stores the pre-activation z. With them
     it multiplies the output's gradient by the down weights, reads z, and writes what
