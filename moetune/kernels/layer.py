@@ -65,7 +65,7 @@ def plan_call(call: LayerCall, config: Config) -> LayerPlan:
         routes_itself=call.router is not None,
         up_routes=call.router is not None
         and call.router.is_plain
-        and routes_in_up(config, call.router.top_k, call.w_up.shape[1]),
+        and routes_in_up(config, call.routes.ids.numel(), call.w_up.shape[1]),
         batch_invariant=call.batch_invariant,
     )
     return plan_layer(problem, config, call.device)

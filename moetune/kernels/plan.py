@@ -15,7 +15,7 @@ from moetune.targets.native.limits import INLINE_ROUTES, UNCOUNTED_ROUTES, check
 from moetune.targets.native.resources import portable
 from moetune.weights import WeightFormat
 
-_MOST_ROUTING_WARPS = 8192  # for each token: about as many as a Hopper GPU holds at once
+_MOST_ROUTING_WARPS = 8192  # about as many as a Hopper GPU holds at once
 
 
 class Step(Enum):
@@ -153,7 +153,7 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
     )
 
 
-def routes_in_up(config: Config, top_k: int, up_width: int) -> bool:
+def routes_in_up(config: Config, routes: int, up_width: int) -> bool:
     """Whether the up kernel should stand in for the top-k kernel, given a plain router.
 
     Both GEMMs must be direct: any other layer sorts first, and needs its ids for that. Each warp
@@ -162,7 +162,7 @@ def routes_in_up(config: Config, top_k: int, up_width: int) -> bool:
     if not config.get("up_block_m") == config.get("down_block_m") == 1:
         return False
     up = parse_layer_config(config).up
-    return top_k * up_width * up.warps <= _MOST_ROUTING_WARPS * up.block_n
+    return routes * up_width * up.warps <= _MOST_ROUTING_WARPS * up.block_n
 
 
 def _down_steps(down: GemmConfig) -> list[Step]:

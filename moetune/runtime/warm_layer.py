@@ -9,7 +9,7 @@ import torch
 
 from moetune.kernels.call import LayerCall
 from moetune.kernels.launcher import Launch
-from moetune.kernels.plan import Batch
+from moetune.kernels.plan import Batch, routes_in_up
 from moetune.kernels.precompile import compile_launches, layer_launches, without_memory
 from moetune.runtime.resolver import Resolution
 from moetune.runtime.sources import log
@@ -19,12 +19,13 @@ from moetune.targets.native.invariance import routes_class
 _BACKGROUND_PROCESSES = 2  # the server needs the other cores
 _PROBE_RATIO = 1.1
 
-_Binaries = tuple[Config, Batch, int]
+_Binaries = tuple[Config, Batch, int, bool]
 
 
-def binaries_of(config: Config, routes: int) -> _Binaries:
+def binaries_of(config: Config, routes: int, up_width: int) -> _Binaries:
     """Equal for calls of one form that launch the same binaries."""
-    return config, Batch.of(routes), routes_class(config, routes)
+    up_routes = routes_in_up(config, routes, up_width)
+    return config, Batch.of(routes), routes_class(config, routes), up_routes
 
 
 class WarmLayer:
@@ -68,7 +69,8 @@ class WarmLayer:
         return self._warmed[tokens][0]
 
     def _binaries(self, tokens: int, config: Config) -> _Binaries:
-        return binaries_of(config, tokens * self._top_k)
+        up_width = next(iter(self._forms.values())).w_up.shape[1]
+        return binaries_of(config, tokens * self._top_k, up_width)
 
     def _launches(self, tokens: int, config: Config) -> list[Launch]:
         forms = list(self._forms.values())

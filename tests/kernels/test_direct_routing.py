@@ -36,9 +36,10 @@ def test_a_layer_of_many_warps_leaves_the_search_to_the_top_k_kernel():
     def narrow(block_n):
         return layer_config("direct") | {"up_block_n": block_n, "up_warps": 2}
 
-    assert routes_in_up(narrow(4), top_k=8, up_width=1536)
-    assert not routes_in_up(narrow(2), top_k=8, up_width=1536)
-    assert not routes_in_up(layer_config("tma"), top_k=1, up_width=64)
+    assert routes_in_up(narrow(4), routes=8, up_width=1536)
+    assert not routes_in_up(narrow(4), routes=16, up_width=1536)
+    assert not routes_in_up(narrow(2), routes=8, up_width=1536)
+    assert not routes_in_up(layer_config("tma"), routes=1, up_width=64)
 
 
 def assert_same(found, expected, rtol=0):

@@ -159,7 +159,7 @@ def _route_and_run(
         )
     layer = [options[name] for name in ("activation", "w_down_scale", "ep_size", "weights")]
     config = active.current().config_for(w_down, ids.shape, *layer)
-    gains = routes_in_up(config, offer.top_k, w_up.shape[1])
+    gains = routes_in_up(config, ids.numel(), w_up.shape[1])
     router = offer.router(offer.padding()) if gains else None
     if router is None or not router.is_plain:
         router, (weights, ids) = None, offer.route_by_engine()

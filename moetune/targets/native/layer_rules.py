@@ -71,14 +71,14 @@ def _arithmetic_share(device: Device, rows_per_group: float) -> float:
     return rows_per_group / 300
 
 
-def _tall_group(groups: int, rows: int) -> float:
+def _tall_group(groups: int, rows: int, deviations: float = 2.5) -> float:
     """Under uniform routing few groups are larger, and each that is costs a second tile."""
-    return rows / groups + 2.5 * math.sqrt(rows / groups)
+    return rows / groups + deviations * math.sqrt(rows / groups)
 
 
 def _widening_gemm(groups: int, rows: int, k: int) -> GemmConfig:
-    """Each tile of an expert widens all its weights again, so tiles are as tall as they can be."""
-    tall = _tall_group(groups, rows)
+    """Each tile of an expert widens all its weights again, so most experts get a single one."""
+    tall = _tall_group(groups, rows, deviations=1.5)  # spare height leaves room for fewer programs
     block_m = next((height for height in WIDENING_ROWS if height >= tall), WIDENING_ROWS[-1])
     persistent = int(widening_run(k) > (1 if block_m >= 128 else 2) and rows > INLINE_ROUTES)
     if block_m <= 16:
@@ -157,7 +157,7 @@ def _direct_gemms(shape: Shape) -> tuple[GemmConfig, GemmConfig]:
 
 def _direct_tokens(weights: WeightFormat) -> int:
     """Up to here the direct kernels win. With 4 bits they are limited by their arithmetic."""
-    return {"": 4, "int4": 2}.get(weights.code, 1)
+    return 2 if weights.code else 4
 
 
 def _pins(device: Device, shape: Shape, tokens: int) -> int:
