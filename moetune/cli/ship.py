@@ -53,7 +53,11 @@ def ship_tables(
     budget_s = None if budget is None else parse_duration_s(budget)
     requests = {
         name: TuneRequest(
-            shipped.LAYERS[name], budget_s=budget_s, gpus=parse_gpus(gpus), early_stop=early_stop
+            shipped.LAYERS[name],
+            tokens=shipped.TOKENS.get(name),
+            budget_s=budget_s,
+            gpus=parse_gpus(gpus),
+            early_stop=early_stop,
         )
         for name in (layers or shipped.LAYERS if tune else ())
     }

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from moetune.formats.tables import read_table, write_table
-from moetune.spec import BackwardShape, Origin, Shape
+from moetune.spec import DEFAULT_TOKENS, BackwardShape, Origin, Shape
 from moetune.table import Table
 from moetune.table.shipped import FOLDER, shipped_path, shipped_table
 
-__all__ = ["FOLDER", "LAYERS", "shipped_table", "write_shipped"]
+__all__ = ["FOLDER", "LAYERS", "TOKENS", "shipped_table", "write_shipped"]
 
 # One rank's layer, by model and tensor-parallel or expert-parallel size.
 LAYERS = {
@@ -32,6 +32,8 @@ LAYERS = {
     "qwen3-30b-tp1-backward": BackwardShape(128, 8, 2048, 768),
     "mixtral-8x7b-tp4-backward": BackwardShape(8, 2, 4096, 3584),
 }
+# Where a layer has other token counts than its op's. Training and long prefills run at 8,192.
+TOKENS = {"qwen3-30b-tp1": (*DEFAULT_TOKENS, 8192)}
 
 
 def write_shipped(table: Table, folder: Path) -> Iterator[tuple[Path, Table]]:

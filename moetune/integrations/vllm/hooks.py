@@ -134,6 +134,7 @@ TABLE_HOOKS: Hooks = {
     **_REPORT_HOOKS,
     f"{_MOE}:get_config": (),
     f"{_MOE}.experts.triton_moe:TritonExperts.apply": _APPLY,
+    f"{_MOE}.experts.triton_moe:TritonWNA16Experts.apply": _APPLY,
     f"{_MOE}.experts.triton_moe:try_get_optimal_moe_config": (
         "w1_shape",
         "w2_shape",

@@ -17,23 +17,28 @@ from vllm.model_executor.layers.fused_moe.experts import triton_moe
 from moetune.integrations.engine_rows import EngineLayer, EngineRows
 from moetune.integrations.layer_report import LayerReport
 from moetune.integrations.vllm.loaded_model import report_after_loading
-from moetune.kernels.checks import FORMATS
+from moetune.integrations.vllm.triton_formats import format_of
 from moetune.spec import Config
+from moetune.targets.engine.formats import group_size
+from moetune.targets.vllm.rules import to_row
+from moetune.targets.vllm.sharding import SHARDING
 from moetune.targets.vllm.target import TARGET
-from moetune.weights import BLOCK_FP8
 
+# The second has a kernel of its own, for integers that are scaled in groups.
+_CLASSES = triton_moe.TritonExperts, triton_moe.TritonWNA16Experts
 _row_of_this_call = ContextVar[Config | None]("row_of_this_call", default=None)
 
 
 def attach() -> None:
     rows = EngineRows(TARGET.name)
-    _choose_row_at_each_call(rows)
+    for kind in _CLASSES:
+        _choose_row_at_each_call(rows, kind)
     _answer_lookups()
     report_after_loading(f"rows from {rows.source_name}", partial(_note, rows))
 
 
-def _choose_row_at_each_call(rows: EngineRows) -> None:
-    engines_apply = triton_moe.TritonExperts.apply
+def _choose_row_at_each_call(rows: EngineRows, kind: Any) -> None:
+    engines_apply = kind.apply
     layers = WeakKeyDictionary[Any, EngineLayer | str]()
 
     @wraps(engines_apply)
@@ -41,14 +46,15 @@ def _choose_row_at_each_call(rows: EngineRows) -> None:
         layer = layers.get(self) or layers.setdefault(self, _layer_or_reason(rows, self))
         row = None
         if isinstance(layer, EngineLayer) and not get_config():  # which is the user's override
-            row = rows.row_for(layer, len(hidden_states))
+            config = rows.row_for(layer, len(hidden_states))
+            row = None if config is None else to_row(config, layer.shape())
         token = _row_of_this_call.set(row)
         try:
             return engines_apply(self, output, hidden_states, *args, **kwargs)
         finally:
             _row_of_this_call.reset(token)
 
-    triton_moe.TritonExperts.apply = apply
+    kind.apply = apply
 
 
 def _answer_lookups() -> None:
@@ -64,34 +70,30 @@ def _answer_lookups() -> None:
 
 def _layer_or_reason(rows: EngineRows, experts: Any) -> EngineLayer | str:
     """The layer whose rows suit this experts object, or why none do."""
-    # Its subclasses launch other kernels, or the same one on other weights.
-    if type(experts) is not triton_moe.TritonExperts:
+    # Other subclasses launch other kernels, or the same one on other weights.
+    if type(experts) not in _CLASSES:
         return f"vLLM runs it with {type(experts).__name__}, not with its Triton kernel"
     moe, quantization = experts.moe_config, experts.quant_config
     if envs.VLLM_BATCH_INVARIANT:
         return "VLLM_BATCH_INVARIANT is set"
     if moe.is_lora_enabled:
         return "LoRA is on"
-    block = tuple(quantization.block_shape) if quantization.block_shape else None
-    if quantization.use_fp8_w8a8 and block:
-        dtype = BLOCK_FP8.name
-    elif quantization.quant_dtype is None and quantization.weight_quant_dtype is None:
-        dtype = FORMATS[moe.in_dtype].name
-    else:
+    weights, runs_groups = format_of(experts), type(experts) is triton_moe.TritonWNA16Experts
+    if weights is None or runs_groups != bool(group_size(weights.name)):
         return f"moetune does not tune its {quantization.weight_quant_dtype} weights"
     layer = EngineLayer(
         moe.num_local_experts,
         moe.experts_per_token,
         moe.hidden_dim,
         moe.intermediate_size_per_partition,
-        dtype,
+        weights.name,
         moe.activation.value,
         moe.ep_size,
     )
     if reason := rows.why_untunable(layer):
         return reason
-    if block != TARGET.sharding.scale_block(layer.shape()):
-        return f"moetune does not tune FP8 scales in blocks of {block}"
+    if quantization.block_shape != SHARDING.block_shape(layer.shape()):
+        return f"moetune does not tune scales in blocks of {quantization.block_shape}"
     return layer
 
 

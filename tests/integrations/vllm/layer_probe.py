@@ -375,6 +375,44 @@ def rows_used(layer, token_counts):
     return rows
 
 
+# vLLM's own description of each format: the function that builds it, and that one's options.
+NO_INPUT_SCALES = {"a1_scale": None, "a2_scale": None}
+QUANTIZED = {
+    "fp8_block": ("fp8_w8a8", {"block_shape": [128, 128]}),
+    "fp8_channel": ("fp8_w8a8", {"per_act_token_quant": True}),
+    "fp8_tensor": ("fp8_w8a8", {}),
+    "int8_channel": ("int8_w8a8", NO_INPUT_SCALES | {"per_act_token_quant": True}),
+    "int8_channel_a16": ("int8_w8a16", {}),
+    "int8_g64": ("int8_w8a16", {"block_shape": [0, 64]}),
+    "int4_g32": ("int4_w4a16", {"block_shape": [0, 32]}),
+    "int4_g128": ("int4_w4a16", {"block_shape": [0, 128]}),
+    "int4_g16": ("int4_w4a16", {"block_shape": [0, 16]}),
+    "int8_tensor": ("int8_w8a8", NO_INPUT_SCALES),
+}
+
+
+def row_in_format(name):
+    """What the engine's lookup answers at 16 tokens. No kernel runs, so the weights are unset."""
+    scheme, options = QUANTIZED[name]
+    layer, scale = build(f"quantized.{name}", moe_backend="triton"), torch.ones(EXPERTS)
+    quantization = getattr(moe.config, f"{scheme}_moe_quant_config")(scale, scale, **options)
+    kind = triton_moe.TritonWNA16Experts if "_g" in name else triton_moe.TritonExperts
+    packed = 2 if scheme == "int4_w4a16" else 1
+    w_up, w_down = (w[..., : w.shape[2] // packed] for w in (layer.w13_weight, layer.w2_weight))
+    hidden, weights, ids = (tensor.to(DEVICE) for tensor in draw_call(layer, 16))
+    look_up = triton_moe.try_get_optimal_moe_config
+
+    def spy(*args, **kwargs):
+        raise RowChosenError(look_up(*args, **kwargs))
+
+    try:
+        with mock.patch.object(triton_moe, "try_get_optimal_moe_config", spy):
+            call = hidden, hidden, w_up, w_down, weights, ids, layer.activation, EXPERTS
+            kind(layer.moe_config, quantization).apply(*call, *[None] * 6, False)
+    except RowChosenError as chosen:
+        return {"row": chosen.args[0]}
+
+
 def probe_tables():
     layers = torch.nn.ModuleDict()
 
@@ -395,6 +433,7 @@ def probe_tables():
         "other_activation": attempt(look_up, "other_activation", activation="gelu"),
         "ep_rank": attempt(look_up, "ep_rank", ranks=EP_RANK),
         "other": attempt(other_kernel),
+        "formats": {name: attempt(row_in_format, name) for name in QUANTIZED},
     }
 
 

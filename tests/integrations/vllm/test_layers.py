@@ -16,6 +16,17 @@ pytestmark = [needs_importable_vllm, pytest.mark.slow]
 GPU = torch.cuda.is_available()
 SHAPE = Shape(8, 2, 512, 128) if GPU else Shape(8, 2, 128, 128, "fp16")
 RANK = Shape(2, 2, SHAPE.hidden, 128, SHAPE.dtype).in_variant(4)
+# Each quantised format's stored row is told by its GROUP_SIZE_M.
+MARKS = {
+    "fp8_block": 101,
+    "fp8_channel": 102,
+    "fp8_tensor": 103,
+    "int8_channel": 104,
+    "int8_channel_a16": 105,
+    "int8_g64": 106,
+    "int4_g32": 107,
+    "int4_g128": 108,
+}
 # The interpreter rounds to FP8 less well than a GPU does.
 FP8_TOLERANCE = 0.1 if GPU else 0.2
 TAKEN = {
@@ -107,6 +118,7 @@ def tables(tmp_path_factory):
     """What the layers ran with, and the misses that reached the service."""
     folder, device = tmp_path_factory.mktemp("vllm"), current_device()
     rows = {SHAPE: row(7), RANK: row(9)}
+    rows |= {Shape(8, 2, SHAPE.hidden, 128, name): row(mark) for name, mark in MARKS.items()}
     with Store(folder / "service.db") as store:
         store.offer(
             Entry(Key.of(device.name, shape, 16, "vllm"), Config(config), Origin.MEASURED, 1e4)
@@ -135,6 +147,17 @@ def test_an_expert_parallel_rank_has_rows_of_its_own(tables):
 @pytest.mark.parametrize("name", ["other_top_k", "other_activation", "other"])
 def test_a_layer_that_shares_only_the_engines_file_name_gets_no_row(tables, name):
     assert succeeded(tables[name])["rows"][0]["GROUP_SIZE_M"] != 7
+
+
+@pytest.mark.parametrize("name", MARKS)
+def test_a_quantised_layer_gets_the_row_of_its_own_format(tables, name):
+    needed = {"SPLIT_K": 1} if "_g" in name else {}  # by the kernel for groups
+    assert succeeded(tables["formats"][name])["row"] == row(MARKS[name]) | needed
+
+
+@pytest.mark.parametrize("name", ["int4_g16", "int8_tensor"])
+def test_a_format_that_is_not_tuned_keeps_the_engines_row(tables, name):
+    assert succeeded(tables["formats"][name])["row"]["GROUP_SIZE_M"] not in MARKS.values()
 
 
 def test_misses_reach_the_service_by_the_full_key(tables):
