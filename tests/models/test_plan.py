@@ -153,7 +153,7 @@ FLOAT8 = {"type": "float", "num_bits": 8}
 def test_each_format_is_recognised_and_has_a_default(cli, model, quantization, fields, dtype):
     flags = [*model({**BASE, **fields, "quantization_config": quantization}), "--device", H100]
     assert cli.json("plan", *flags)["dtype"] == dtype
-    shipped = dtype == "fp8_block"
+    shipped = dtype in ("fp8_block", "fp8_channel", "int4_g128", "nvfp4")
     assert cli.json("lookup", *flags, "--tokens", 64)["match"] == ("default", "exact")[shipped]
 
 
