@@ -40,7 +40,8 @@ def decide(samples_us: Mapping[Config, Sequence[float]], incumbent: Config | Non
     noise_us = _noise_us(samples_us[rivals[0]], samples_us[held])
     if held != incumbent:
         return Decision(held, Verdict.NEW, latencies_us, noise_us)
-    if wins(latencies_us[rivals[0]], latencies_us[held], noise_us):
+    is_ahead = wins(latencies_us[rivals[0]], latencies_us[held], noise_us)
+    if is_ahead and _wins_most_rounds(samples_us[rivals[0]], samples_us[held]):
         return Decision(rivals[0], Verdict.FASTER, latencies_us, noise_us)
     return Decision(held, Verdict.TIE, latencies_us, noise_us)
 
@@ -58,6 +59,21 @@ def is_clear(samples_us: Mapping[Config, Sequence[float]]) -> bool:
         if doubt > _FINE_ENOUGH and gap - doubt <= MIN_NOISE + doubt:
             return False
     return True
+
+
+def _wins_most_rounds(rival_us: Sequence[float], held_us: Sequence[float]) -> bool:
+    """Whether the rival is clearly ahead in more rounds than a coin would give it.
+
+    On a shared GPU, some samples include another process's turn. Such samples skew their round's
+    pace, and so the latencies, while the usual difference between two configs stays small.
+    """
+    rounds = len(held_us)
+    if rounds == 1:
+        return True
+    pairs = zip(rival_us, held_us, strict=True)
+    won = sum(rival < held * (1 - MIN_NOISE) for rival, held in pairs)
+    coin_error = math.sqrt(rounds) / 2
+    return won >= min(rounds, rounds / 2 + _STANDARD_ERRORS * coin_error)
 
 
 def _paces_us(samples_us: Mapping[Config, Sequence[float]]) -> list[float]:

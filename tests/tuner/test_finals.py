@@ -22,6 +22,29 @@ def test_equal_configs_tie(jitter):
     assert verdicts.count("tie") >= (200 if jitter < 0.02 else 196)
 
 
+def interrupted_rounds(seed, true_us, share, count):
+    """Samples from a shared card: a share of them includes another process's turn of 2 ms."""
+    rng = random.Random(seed)
+    return {
+        config: [us * rng.gauss(1, 0.003) + 2000 * (rng.random() < share) for _ in range(count)]
+        for config, us in true_us.items()
+    }
+
+
+@pytest.mark.parametrize("count", [6, 15, 60])
+@pytest.mark.parametrize("share", [0.1, 0.4])
+def test_equal_configs_tie_on_a_shared_card(share, count):
+    equal = dict.fromkeys((A, B, C), 100)
+    samples = (interrupted_rounds(seed, equal, share, count) for seed in range(200))
+    assert {decide(one, A).verdict for one in samples} == {"tie"}
+
+
+def test_a_real_gain_wins_on_a_shared_card():
+    for seed in range(50):
+        decision = decide(interrupted_rounds(seed, {A: 100, B: 90}, 0.1, 60), A)
+        assert (decision.winner, decision.verdict) == (B, "faster")
+
+
 def test_a_small_real_gain_wins_despite_drift():
     for seed in range(50):
         decision = decide(rounds(seed, {A: 500, B: 487, C: 520}, 0.005), A)
