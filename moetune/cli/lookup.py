@@ -1,6 +1,5 @@
 """`moetune lookup`: the config for one layer and token count."""
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated
 
@@ -16,10 +15,9 @@ from moetune.cli.stores import AnyStore, DbOrService, open_store
 from moetune.errors import InputError
 from moetune.ops import OPS
 from moetune.spec import EXPERTS
-from moetune.table.answers import look_up
+from moetune.table.answers import by_packed_width, look_up
 from moetune.table.query import Answer, Query
 from moetune.targets import get_target, load_target
-from moetune.weights import dtypes
 
 
 @with_shape
@@ -57,17 +55,12 @@ def lookup(
             device, shape.experts, tokens, shape.hidden, shape.ffn, shape.top_k, shape.dtype,
             shape.activation, target, op, routing, variant,
         )  # fmt: skip
-        table = store.table(device, experts=query.experts, ffn=query.ffn)
+        ffn = None if by_packed_width(query) else query.ffn  # None reads every width
+        table = store.table(device, experts=query.experts, ffn=ffn)
         if not (limits or table.entries or table.find_device(device)):
             # Only the device's other rows can show that it is known.
             store.check_device(device)
             table = store.table(device)
-        by_file = _by_packed_width(query)
-        if by_file and look_up(table, query, device=limits).entry is None:
-            imported = store.table(device, experts=by_file.experts, ffn=by_file.ffn)
-            with suppress(InputError):  # no file, or no row near enough: the default then answers
-                if look_up(imported, by_file, device=limits).entry:
-                    table, query = imported, by_file
     answer = look_up(table, query, device=limits)
     if triton is not None:
         toolchain = replace(get_target(answer.key.target).toolchain(), triton=triton)
@@ -76,15 +69,6 @@ def lookup(
         print_json(answer.to_dict())
     else:
         _show(answer)
-
-
-def _by_packed_width(query: Query) -> Query | None:
-    """The query for an imported file whose name counts packed weights, as SGLang's int4 does."""
-    files = get_target(query.target).table_files if query.target else None
-    if files is None or query.dtype not in dtypes():
-        return None
-    ffn, dtype = files.imported_as(query.ffn, query.dtype)
-    return None if ffn == query.ffn else replace(query, ffn=ffn, dtype=dtype, variant=None)
 
 
 def _only_device(store: AnyStore) -> str:

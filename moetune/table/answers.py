@@ -4,16 +4,19 @@ It is a stored row's, else a shipped row's, else the default rule's.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 
-from moetune.errors import AmbiguousKeyError
+from moetune.errors import AmbiguousKeyError, InputError
 from moetune.spec import Config, Device, Key, Toolchain
 from moetune.spec.shape import UNORDERED
 from moetune.table.lookup import Table
 from moetune.table.query import Answer, Query
 from moetune.table.shipped import shipped_table
 from moetune.table.verdicts import assumed_shape, brief_config
+from moetune.targets import get_target
+from moetune.weights import dtypes
 
 StoredLookup = Callable[[Table, Query, Toolchain | None, Device | None], Answer]
 
@@ -30,6 +33,10 @@ def look_up(
     if answer.match != "default":
         return answer
     key = answer.key
+    if by_file := by_packed_width(query):
+        with suppress(InputError):  # without a row, no default rule takes the file's dtype
+            if (found := stored_lookup(table, by_file, toolchain, device)).entry:
+                return replace(found, key=key._replace(variant=found.key.variant))
     if shipped := _from_shipped(table, query, key, toolchain, device):
         return shipped
     if key.variant.endswith(UNORDERED) and not answer.config.get("down_scatter"):
@@ -41,6 +48,15 @@ def look_up(
         asked = found.key._replace(variant=key.variant)
         return replace(found, key=asked, reason=f"{found.reason}; as for the ordered layer")
     return answer
+
+
+def by_packed_width(query: Query) -> Query | None:
+    """The query for an imported file whose name counts packed weights, as SGLang's int4 does."""
+    files = get_target(query.target).table_files if query.target else None
+    if files is None or query.dtype not in dtypes():
+        return None
+    ffn, dtype = files.imported_as(query.ffn, query.dtype)
+    return None if ffn == query.ffn else replace(query, ffn=ffn, dtype=dtype, variant=None)
 
 
 def under_any_routing(

@@ -36,6 +36,22 @@ def test_the_route_gives_the_lookup_commands_document(http, store, cli):
         assert served == cli.json("lookup", *shape, "--tokens", tokens, "--db", store.name)
 
 
+def test_sglangs_int4_file_is_found_by_the_layers_width(http, store, cli, tmp_path):
+    row = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 7}
+    # Its N counts bytes, which hold two weights each.
+    file = tmp_path / "E=128,N=512,device_name=NVIDIA_H100_80GB_HBM3,dtype=int4_w4a16.json"
+    file.write_text(json.dumps({"16": row}))
+    cli.json("import", "--engine", "sglang", file, "--db", store.name)
+    int4 = {"target": "sglang", "dtype": "int4_g128"}
+    eventually(lambda: ask(http, **int4).json()["match"] == "exact", 5)
+    served = ask(http, **int4).json()
+    assert (served["config"], served["ffn"], served["dtype"]) == (row, 1024, "int4_g128")
+    assert ask(http, F=512, **int4).json()["match"] == "default"
+    layer = ["--experts", 128, "--hidden", 2048, "--ffn", 1024, "--tokens", 16]
+    flags = ["--device", H100.name, "--target", "sglang", "--dtype", "int4_g128"]
+    assert served == cli.json("lookup", *layer, *flags, "--db", store.name)
+
+
 def test_staleness_is_judged_against_the_callers_triton(http):
     http.post("/v1/results", json=document(entry(triton="3.6.0")))
     assert [ask(http, triton=v).json()["stale"] for v in ("3.6.0", "3.8.0")] == [False, True]
