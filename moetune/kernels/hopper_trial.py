@@ -72,7 +72,8 @@ def _compile_training() -> None:
         return hopper_descriptor(values, [_SIZE] * len(block), strides, list(block))
 
     shared = {"a": values, "order": indices, "stride_a": _SIZE, "TOP_K": 2, "BLOCK_M": 128}
-    shared |= {"STAGES": 3, "PDL": True, "num_warps": 8, "maxnreg": 168, **FLOAT_OPTIONS}
+    shared |= {"BLOCK_N": _BLOCK_N, "STAGES": 3, "PDL": True, "num_warps": 8, "maxnreg": 168}
+    shared |= FLOAT_OPTIONS
     fused_gemm.warmup(
         grid=(1,), b=blocks(64, _BLOCK_N), z=values, activated=values, z_grad=values, dots=floats,
         routing_weights=floats, scale=1.0, tiles=indices, expert_rows=_SIZE,
@@ -80,7 +81,7 @@ def _compile_training() -> None:
     )  # fmt: skip
     specialized_outer.warmup(
         grid=(1,), b=blocks(1, 64, _BLOCK_N), c=blocks(1, 128, _BLOCK_N // 2), offsets=indices,
-        tiles=_SIZE, M=_SIZE, N=_SIZE, BLOCK_N=_BLOCK_N, BLOCK_K=64, TRANSPOSED=False, **shared,
+        tiles=_SIZE, M=_SIZE, N=_SIZE, BLOCK_K=64, TRANSPOSED=False, **shared,
     )  # fmt: skip
 
 
