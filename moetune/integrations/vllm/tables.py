@@ -5,7 +5,7 @@ about. So the row is chosen where the experts are called, and handed to the look
 """
 
 from contextvars import ContextVar
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -47,7 +47,7 @@ def _choose_row_at_each_call(rows: EngineRows, kind: Any) -> None:
         row = None
         if isinstance(layer, EngineLayer) and not get_config():  # which is the user's override
             config = rows.row_for(layer, len(hidden_states))
-            row = None if config is None else to_row(config, layer.shape())
+            row = None if config is None else _engine_row(config, layer)
         token = _row_of_this_call.set(row)
         try:
             return engines_apply(self, output, hidden_states, *args, **kwargs)
@@ -55,6 +55,11 @@ def _choose_row_at_each_call(rows: EngineRows, kind: Any) -> None:
             _row_of_this_call.reset(token)
 
     kind.apply = apply
+
+
+@cache  # every call of every layer asks, and a Shape is slow to build
+def _engine_row(config: Config, layer: EngineLayer) -> Config:
+    return to_row(config, layer.shape())
 
 
 def _answer_lookups() -> None:

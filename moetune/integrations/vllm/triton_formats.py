@@ -3,7 +3,6 @@
 from typing import Any
 
 from moetune.kernels.checks import FORMATS
-from moetune.targets.engine import formats
 from moetune.weights import (
     BLOCK_FP8,
     CHANNEL_FP8,
@@ -34,4 +33,4 @@ def format_of(experts: Any) -> WeightFormat | None:
 
 
 def _in_groups(family: tuple[WeightFormat, ...], group: int) -> WeightFormat | None:
-    return next((one for one in family if formats.group_size(one.name) == group), None)
+    return next((one for one in family if one.scale_block == (1, group)), None)
