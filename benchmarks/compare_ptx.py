@@ -115,7 +115,12 @@ def call_other_formats():
     if util.find_spec("moetune.kernels.jit.widening"):
         launches += [(OTHER_FORMATS[0], (2048, specialized(160, 256, 128, 4, 8)))]
         launches += product(OTHER_FORMATS[1:], [(16, WIDENING), (2048, WIDENING_RUNS)])
-    for name, (tokens, tile) in launches:
+    launches = [(name, tokens, tile, tile) for name, (tokens, tile) in launches]
+    if util.find_spec("moetune.kernels.jit.compact"):
+        for name in OTHER_FORMATS[1:]:
+            launches.append((name, 1, DIRECT, gemm(1, 16, 1024, 1, 8, specialized=1)))
+        launches.append((OTHER_FORMATS[1], 2048, WIDENING_RUNS, WIDENING_RUNS | {"compact": 1}))
+    for name, tokens, up, down in launches:
         weights, tensors, options = weight_format(name), [], {}
         for side, (n, k) in (("up", (2 * FFN, HIDDEN)), ("down", (HIDDEN, FFN))):
             tensors.append(empty(EXPERTS, n, k // weights.per_element, dtype=weights.storage_dtype))
@@ -124,8 +129,21 @@ def call_other_formats():
             options[f"w_{side}_scale"] = empty(*scales, dtype=weights.scale_dtypes[0])
             options[f"{side}_extras"] = Extras(zero, bias=empty(EXPERTS, n))
         routes = empty(tokens, TOP_K, dtype="float32"), empty(tokens, TOP_K, dtype="int32")
-        config = layer_config({}, tile, tile)
+        config = layer_config({}, up, down)
         fused_experts(empty(tokens, HIDDEN), *tensors, *routes, config, weights=weights, **options)
+
+
+def call_traffic_switches():
+    """A checkout from before these switches has none of their launches."""
+    if not util.find_spec("moetune.kernels.jit.compact"):
+        return
+    compact, prefetch = {"compact": 1}, {"prefetch": 1}
+    paced, overlapped = WIDE | prefetch | {"paced": 1}, WIDE | compact | {"overlap": 1}
+    call_layer(False, "silu", 2048, {"ragged": 1, "chain": 1}, paced, overlapped)
+    call_layer(False, "silu", 2048, {}, DEEP | prefetch, DEEP | prefetch | compact)
+    call_layer(
+        True, "silu", 2048, {"quantize": 1, "pin": 1}, WIDE_FP8 | prefetch, WIDE_FP8 | compact
+    )
 
 
 def call_stages():
@@ -166,6 +184,7 @@ def compile_for_an_h100():
         for layer in LAYERS:
             call_layer(*layer)
         call_stages()
+        call_traffic_switches()
         usual = len(binaries)
         call_other_formats()
     seen = {}
@@ -219,7 +238,7 @@ def dump(folder):
         fp8_consumers = is_fp8 and not is_other  # per-row FP8 has the 16-bit consumer
         kernel = binary.name + "_fp8" * fp8_consumers
         counts[kernel] += 1
-        stem = f"{kernel}.{counts[kernel]}.{'other' if is_other else 'usual'}"
+        stem = f"{kernel}.{counts[kernel]}"
         (folder / f"{stem}.ptx").write_text(binary.asm["ptx"])
         (folder / f"{stem}.cubin").write_bytes(binary.asm["cubin"])
     (folder / "revisions.json").write_text(json.dumps({name: revision_of(name) for name in counts}))
@@ -235,21 +254,20 @@ def dump_checkout(checkout, folder):
     return json.loads((folder / "revisions.json").read_text())
 
 
-def code_of(folder, kernel, formats):
-    return {normalised(file.read_text()) for file in folder.glob(f"{kernel}.*.{formats}.ptx")}
+def code_of(folder, kernel):
+    return {normalised(file.read_text()) for file in folder.glob(f"{kernel}.*.ptx")}
 
 
 def compare(other, folder):
     """The other checkout's revision of each kernel, and the kernels whose code is the same."""
     revisions = dump_checkout(other, folder / "other")
     dump_checkout(THIS_CHECKOUT, folder / "this")
-    # No row can have been tuned there in a format that it lacks.
-    formats = "*" if any((folder / "other").glob("*.other.ptx")) else "usual"
     same = []
     for kernel in sorted(revisions):
-        theirs, ours = (code_of(folder / side, kernel, formats) for side in ("other", "this"))
-        print(f"{kernel:24}{len(theirs):3} binaries  {'same' if theirs == ours else 'DIFFERENT'}")
-        if theirs == ours:
+        theirs, ours = (code_of(folder / side, kernel) for side in ("other", "this"))
+        kept = theirs <= ours  # no row can have been tuned there in a form that it lacks
+        print(f"{kernel:24}{len(theirs):3} binaries  {'same' if kept else 'DIFFERENT'}")
+        if kept:
             same.append(kernel)
     return revisions, same
 

@@ -1,5 +1,6 @@
 """Launches the kernels that multiply each route on its own."""
 
+import torch
 from torch import Tensor
 
 from moetune.kernels import checks
@@ -8,10 +9,12 @@ from moetune.kernels.jit.direct import direct_down, direct_up
 from moetune.kernels.jit.direct_routing import direct_up_routing
 from moetune.kernels.launcher import launch
 from moetune.kernels.projection import Extras
+from moetune.kernels.triton_api import widening_down_kernel
 from moetune.spec.sizes import cdiv, power_of_two
 from moetune.targets.native.config import GemmConfig
 
 _MAX_SLOTS = 8  # routes of one token that a program multiplies side by side
+_RUN_BYTES = 16  # in which the Hopper kernel counts strides
 
 
 def _has_aligned_words(packed: Tensor) -> bool:
@@ -77,6 +80,8 @@ def launch_down(
     call: LayerCall, activated: Tensor, position: Tensor | None, config: GemmConfig
 ) -> Tensor:
     """The layer's result."""
+    if config.specialized:
+        return _launch_widening_down(call, activated, position, config)
     (tokens, top_k), weights, out = call.topk_weights.shape, call.w_down, call.output()
     slots = min(power_of_two(top_k), _MAX_SLOTS, config.block_n)
     width = config.block_n // slots
@@ -86,5 +91,22 @@ def launch_down(
         *call.routes.arguments, call.topk_weights, call.scale, tokens, *weights.stride(),
         N=out.shape[1], SLOTS=slots, WIDTH=width,
         **_settings(call, weights, call.down_extras, config),
+    )  # fmt: skip
+    return out
+
+
+def _launch_widening_down(
+    call: LayerCall, activated: Tensor, position: Tensor | None, config: GemmConfig
+) -> Tensor:
+    (tokens, top_k), weights, out = call.topk_weights.shape, call.w_down, call.output()
+    strides = [stride // _RUN_BYTES for stride in weights.stride()[:2]]
+    launch(
+        widening_down_kernel(), tokens * cdiv(out.shape[1], config.block_n),
+        activated, weights.view(torch.int32), out, call.w_down_scale, *call.down_extras.tensors,
+        position, *call.routes.arguments, call.topk_weights, call.scale, tokens, *strides,
+        E=len(weights), N=out.shape[1], K=call.ffn, TOP_K=top_k,
+        SLOTS=min(power_of_two(top_k), config.warps), BLOCK_K=config.block_k,
+        **call.down_extras.constants(call.weights),
+        num_warps=config.warps, **checks.dependent_launch(call.device),
     )  # fmt: skip
     return out

@@ -33,7 +33,7 @@ class Gemm(NamedTuple):
 
     a: Tensor  # [rows or tokens, K], each row contiguous
     b: Tensor  # [E, N, K], or [E, 2N, K] if gated; any strides
-    c: Tensor  # [rows, N], contiguous; for a split GEMM, from `new_parts`
+    c: Tensor  # [rows, N], contiguous; or from `new_parts` or `new_compact`
     tiles: Tensor | Routes  # a tile table, or the routes from which each tile finds its rows
     weights: WeightFormat  # of b
     top_k: int = 0  # if not 0, rows of `a` are tokens and are gathered
@@ -50,6 +50,11 @@ class Gemm(NamedTuple):
     zeroes: bool = False  # whether to zero the rows of c that no tile has
     extras: Extras = NO_EXTRAS  # of b
     pending: Tensor | None = None  # Hopper: the counters of jit/progress.py
+
+    @property
+    def width(self) -> int:
+        """The values in a row of c."""
+        return self.b.shape[1] if self.c.dtype == torch.int32 else self.c.shape[1]
 
 
 def _describe_weights(gemm: Gemm, config: GemmConfig) -> TensorDescriptor | None:
@@ -76,11 +81,12 @@ def _launch_specialized(gemm: Gemm, config: GemmConfig, device: Device, programs
         a, weights, gemm.c, gemm.a_scale, gemm.b_scale, gemm.c_scale,
         gemm.extras.factor, gemm.extras.bias, gemm.destinations, gemm.span,
         gemm.tiles, gemm.order, len(gemm.c), gemm.a.stride(0), expert_rows, gemm.pending,
-        N=gemm.c.shape[1], K=gemm.b.shape[2], TOP_K=gemm.top_k,
+        *((b, b.stride(1)) if config.prefetch and b is gemm.b else (None, None)),
+        N=gemm.width, K=gemm.b.shape[2], TOP_K=gemm.top_k,
         ACTIVATION=gemm.activation, GATED=gemm.gated, EVICTION=gemm.eviction,
         BLOCK_M=config.block_m, BLOCK_N=n, STAGES=config.stages, K_MAJOR=b is gemm.b,
         SWAP=bool(config.swap), OVERLAP=bool(config.overlap), ZEROES=gemm.zeroes,
-        FACTORS=gemm.extras.factors,
+        FACTORS=gemm.extras.factors, PACED=bool(config.paced),
         # In block FP8 the consumers are two groups, of which the kernel starts the second itself.
         num_warps=config.warps if gemm.b_scale is None else config.warps // 2,
         maxnreg=specialized_registers(config), **checks.dependent_launch(device),
@@ -98,7 +104,7 @@ def _launch_widening(gemm: Gemm, config: GemmConfig, device: Device, tiles_m: in
     kernel, describe = widening_kernel(config.block_k // 2)
     block = [config.block_n // 2, config.block_k // 8]
     weights, expert_rows = describe_all_rows(describe, words, block)
-    width, depth = gemm.c.shape[1], a.shape[1]
+    width, depth = gemm.width, a.shape[1]
     run = widening_run(depth) if config.persistent else 1
     launch(
         kernel, tiles_m * cdiv(width, run * config.width(gemm.gated)),
@@ -116,7 +122,7 @@ def _launch_widening(gemm: Gemm, config: GemmConfig, device: Device, tiles_m: in
 def launch_gemm(gemm: Gemm, config: GemmConfig, device: Device) -> None:
     """The config must be `runnable`. Strides that TMA cannot serve are loaded through pointers."""
     a, b, c, tiles = gemm[:4]
-    rows, width = len(c if gemm.destinations is None else a), c.shape[1] // config.splits
+    rows, width = len(c if gemm.destinations is None else a), gemm.width // config.splits
     experts, _, elements = b.shape
     depth = elements * gemm.weights.per_element
     if gemm.extras.interleaved:  # a gate row lies beside its up row, so one product gives both

@@ -14,6 +14,7 @@ from moetune.kernels.triton_api import (
     OfflineDriver,
     hopper_descriptor,
     hopper_kernel,
+    widening_down_kernel,
     widening_kernel,
 )
 
@@ -42,7 +43,7 @@ def _compile(dtype: torch.dtype, **form: Any) -> None:
         "order": _empty(torch.int32),
     }
     arguments |= dict.fromkeys(("rows", "stride_a", "expert_rows", "N", "K"), _SIZE)
-    arguments |= dict.fromkeys(("GATED", "SWAP", "OVERLAP", "ZEROES"), False)
+    arguments |= dict.fromkeys(("GATED", "SWAP", "OVERLAP", "ZEROES", "PACED"), False)
     arguments |= {"BLOCK_M": 128, "BLOCK_N": _BLOCK_N, "STAGES": 3, "K_MAJOR": True, "PDL": True}
     arguments |= {"TOP_K": 0, "ACTIVATION": "none", "EVICTION": "", "num_warps": 8, "maxnreg": 168}
     kernel.warmup(grid=(1,), **arguments | FLOAT_OPTIONS | form)
@@ -59,6 +60,16 @@ def _compile_widening() -> None:
     arguments |= {"TOP_K": 2, "ACTIVATION": "silu", "GATED": True, "EVICTION": ""}
     arguments |= {"CODE": "int4", "GROUP": 32, "BLOCK_M": 96, "BLOCK_K": 2 * _STEP_BYTES}
     kernel.warmup(grid=(1,), **arguments | FLOAT_OPTIONS | {"STAGES": 2, "RUN": 2})
+
+
+def _compile_widening_down() -> None:
+    kernel = widening_down_kernel()
+    arguments = dict.fromkeys(kernel.arg_names)
+    arguments |= dict.fromkeys(("a", "c", "b_scale", "b_bias", "weights"), _empty(torch.bfloat16))
+    arguments |= dict.fromkeys(("b", "ids"), _empty(torch.int32))
+    sizes = "map_size", "tokens", "stride_be", "stride_bn", "E", "N", "K", "BLOCK_K"
+    arguments |= dict.fromkeys(sizes, _SIZE) | {"TOP_K": 2, "SLOTS": 2, "CODE": "int4", "GROUP": 32}
+    kernel.warmup(grid=(1,), **arguments | FLOAT_OPTIONS | {"PDL": True})
 
 
 def _compile_training() -> None:
@@ -90,6 +101,9 @@ def compile_every_form() -> None:
     up = {"TOP_K": 2, "ACTIVATION": "silu", "GATED": True}
     _compile(torch.bfloat16, **up, BLOCK_M=96, SWAP=True, pending=_empty(torch.int32))
     _compile(torch.bfloat16, OVERLAP=True, ZEROES=True, pending=_empty(torch.int32))
+    prefetching = {"b_values": _empty(torch.bfloat16), "stride_b": _SIZE}
+    _compile(torch.bfloat16, **up, **prefetching, PACED=True)
+    _compile(torch.bfloat16, c=_empty(torch.int32), BLOCK_M=160, OVERLAP=True)  # compact rows
     fp8 = torch.float8_e4m3fn
     scales = dict.fromkeys(("a_scale", "b_scale"), _empty(torch.float32))
     _compile(fp8, **up, **scales, c=_empty(fp8), c_scale=_empty(torch.float32), num_warps=4)
@@ -97,6 +111,7 @@ def compile_every_form() -> None:
     by_row = dict.fromkeys(("a_scale", "b_factor"), _empty(torch.float32))
     _compile(fp8, **up, **by_row, FACTORS=1, BLOCK_M=32, SWAP=True)
     _compile_widening()
+    _compile_widening_down()
     _compile_training()
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moetune.kernels import checks
@@ -65,7 +66,8 @@ def plan_call(call: LayerCall, config: Config) -> LayerPlan:
         routes_itself=call.router is not None,
         up_routes=call.router is not None
         and call.router.is_plain
-        and routes_in_up(config, call.routes.ids.numel(), call.w_up.shape[1]),
+        and routes_in_up(config, call.routes.ids.numel(), call.w_up.shape[1], call.weights),
         batch_invariant=call.batch_invariant,
+        in_bf16=call.hidden.dtype == torch.bfloat16,
     )
     return plan_layer(problem, config, call.device)

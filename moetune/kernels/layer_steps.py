@@ -10,7 +10,7 @@ from moetune.kernels.call import LayerCall
 from moetune.kernels.direct import launch_down, launch_up, launch_up_routing
 from moetune.kernels.gemm import Gemm, launch_gemm, launch_whole, new_parts, stored_parts
 from moetune.kernels.jit.gemm import AS_ON_HOPPER
-from moetune.kernels.permute import cleared, combine
+from moetune.kernels.permute import cleared, combine, new_compact
 from moetune.kernels.plan import LayerPlan, Step
 from moetune.kernels.quantize import new_quantized, quantize
 from moetune.kernels.schedule import Routes, Tilings, new_pending, new_tiling, sort_routes
@@ -60,11 +60,10 @@ class _Run:
         plan, call, count = self.plan, self.call, self.route_count
         self.position = call.routes.ids.new_empty(count, dtype=torch.int32)
         self.order = torch.empty_like(self.position)
-        up = new_tiling(count, call.routes.experts, plan.up, call.weights, self.position)
-        down = new_tiling(count, call.routes.experts, plan.down, call.weights, self.position)
+        experts, ragged = call.routes.experts, bool(plan.sched.ragged)
+        up = new_tiling(count, experts, plan.up, call.weights, self.position, ragged)
+        down = new_tiling(count, experts, plan.down, call.weights, self.position, ragged)
         self.up_tiles, self.down_tiles = up.table, down.table
-        if plan.may_pin:
-            self.pinned = cache.pinned_tokens(call.hidden, bool(plan.sched.pin), call.device)
         destinations = quantized = None
         if plan.down.scatter:
             self.destinations = self.position.new_empty((count, 2))
@@ -74,6 +73,8 @@ class _Run:
                 len(call.hidden), call.hidden.shape[1], call.weights, call.hidden
             )
             quantized = call.hidden, self.rows, self.scales
+        if plan.may_pin:
+            self.pinned = cache.pinned_tokens(self.rows, bool(plan.sched.pin), call.device)
         pending = None
         if plan.chained:
             self.pending = new_pending(count, self.position)
@@ -134,6 +135,8 @@ class _Run:
         plan, call = self.plan, self.call
         if plan.down.splits > 1:
             results = new_parts(self.route_count, call.w_down, plan.down)
+        elif plan.down.compact:
+            results = new_compact(self.route_count, call.hidden)
         else:
             results = call.hidden.new_empty((self.route_count, call.hidden.shape[1]))
         if plan.keeps_results:

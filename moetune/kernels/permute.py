@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from moetune.kernels import cache, checks
+from moetune.kernels.jit.compact import combine_compact, row_runs
 from moetune.kernels.jit.rows import clear_rows, combine_rows, scatter_rows
 from moetune.kernels.launcher import launch
 from moetune.kernels.schedule import Routes, sort_routes
@@ -12,6 +13,7 @@ from moetune.spec.sizes import cdiv
 from moetune.targets.native.config import SchedConfig
 
 _BLOCK = 1024
+_COMPACT_RUNS = 128
 _SORT = SchedConfig(block=64, threads=128)
 
 
@@ -87,9 +89,18 @@ def combine(
 ) -> Tensor:
     """`unpermute` on checked, non-empty input, into `out`. Wider rows are a split GEMM's parts.
 
-    It destroys the rows from `first_spent` on, and lets go of what is `pinned`.
+    Rows of int32 are from `new_compact`. It destroys the rows from `first_spent` on, and lets go of
+    what is `pinned`.
     """
     (tokens, top_k), width = weights.shape, out.shape[1]
+    if rows.dtype == torch.int32:
+        launch(
+            combine_compact, tokens * cdiv(row_runs(width), _COMPACT_RUNS),
+            rows, position, weights.contiguous(), float(scale), out, first_spent, *pinned,
+            H=width, TOP_K=top_k, BLOCK=_COMPACT_RUNS, num_warps=2,
+            **checks.dependent_launch(device),
+        )  # fmt: skip
+        return out
     count, splits = len(rows), rows.shape[1] // width
     launch(
         combine_rows, tokens * cdiv(width, _BLOCK),
@@ -98,6 +109,11 @@ def combine(
         H=width, TOP_K=top_k, SPLITS=splits, BLOCK=_BLOCK, **checks.dependent_launch(device),
     )  # fmt: skip
     return out
+
+
+def new_compact(rows: int, hidden: Tensor) -> Tensor:
+    """Room for this many compact rows, as wide as the tokens. See jit/compact.py."""
+    return hidden.new_empty((rows, 3 * row_runs(hidden.shape[1])), dtype=torch.int32)
 
 
 def cleared(out: Tensor, device: Device, pinned: cache.Pinned) -> Tensor:

@@ -11,11 +11,14 @@ from typing import NamedTuple
 from moetune.spec import Config, Device
 from moetune.targets.native.config import GemmConfig, SchedConfig, parse_layer_config
 from moetune.targets.native.invariance import has_free_tiles
-from moetune.targets.native.limits import INLINE_ROUTES, UNCOUNTED_ROUTES, checked_layer_config
+from moetune.targets.native.limits import (
+    INLINE_ROUTES,
+    UNCOUNTED_ROUTES,
+    can_route,
+    checked_layer_config,
+)
 from moetune.targets.native.resources import portable
 from moetune.weights import WeightFormat
-
-_MOST_ROUTING_WARPS = 8192  # about as many as a Hopper GPU holds at once
 
 
 class Step(Enum):
@@ -61,6 +64,7 @@ class LayerProblem(NamedTuple):
     routes_itself: bool = False  # the call brings logits, and no ids
     up_routes: bool = False  # see `routes_in_up`
     batch_invariant: bool = False  # the config is then from `invariant_config`
+    in_bf16: bool = True  # the tokens are
 
 
 @dataclass(frozen=True)
@@ -107,6 +111,8 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
     # The Hopper kernel needs a tile table.
     up = runnable(layer.up, weights, problem.hopper_serves_up and not inline, problem.gated)
     down = runnable(layer.down, weights, problem.hopper_serves_down and not inline)
+    if not problem.in_bf16:
+        down = replace(down, compact=0)
     if problem.interleaved:  # the kernel that adds a split's parts expects the gate columns first
         up = replace(up, splits=1)
 
@@ -116,6 +122,7 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
     down_reads_fp8 = weights.fp8_activations and not down.direct
     sorts = not inline and not (up.direct and down.direct)
     sort_quantizes = sorts and up_reads_fp8 and group is not None and bool(layer.sched.quantize)
+    pins_fp8 = sort_quantizes and bool(layer.sched.pin)
     # A tile can find a group's scale only if it holds the whole group.
     whole_groups = group is not None and (
         bool(up.specialized) or (up.width(problem.gated) == group and up.splits == 1)
@@ -144,7 +151,7 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
         sort_quantizes=sort_quantizes,
         up_quantizes=up_quantizes,
         # Only the combine or the scatter lets go of the tokens again.
-        may_pin=sorts and not down.direct and not weights.fp8_activations,
+        may_pin=sorts and not down.direct and (pins_fp8 or not weights.fp8_activations),
         keeps_results=not inline and Step.COMBINE in steps and down.splits == 1,
         chained=bool(layer.sched.chain and up.specialized and down.specialized)
         and group is None
@@ -153,16 +160,14 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
     )
 
 
-def routes_in_up(config: Config, routes: int, up_width: int) -> bool:
+def routes_in_up(config: Config, routes: int, up_width: int, weights: WeightFormat) -> bool:
     """Whether the up kernel should stand in for the top-k kernel, given a plain router.
 
-    Both GEMMs must be direct: any other layer sorts first, and needs its ids for that. Each warp
-    repeats the search, so with many that costs more than the launch that it saves.
+    Both GEMMs must be direct: any other layer sorts first, and needs its ids for that.
     """
     if not config.get("up_block_m") == config.get("down_block_m") == 1:
         return False
-    up = parse_layer_config(config).up
-    return routes * up_width * up.warps <= _MOST_ROUTING_WARPS * up.block_n
+    return can_route(parse_layer_config(config).up, routes, up_width, weights)
 
 
 def _down_steps(down: GemmConfig) -> list[Step]:

@@ -67,12 +67,17 @@ def max_tiles(rows: int, experts: int, block_m: int) -> int:
 
 
 def new_tiling(
-    rows: int, experts: int, config: GemmConfig, weights: WeightFormat, like: Tensor
+    rows: int,
+    experts: int,
+    config: GemmConfig,
+    weights: WeightFormat,
+    like: Tensor,
+    ragged: bool = False,
 ) -> Tiling:
     """A table serves one launch only: the Hopper kernel uses up the counter in it."""
     size = (1 + max_tiles(rows, experts, config.block_m)) * TILE_FIELDS.value
     table = torch.empty(size, dtype=torch.int32, device=like.device)
-    return Tiling(table, config.block_m, config.granule(weights))
+    return Tiling(table, config.block_m, config.granule(weights, ragged))
 
 
 def new_pending(rows: int, like: Tensor) -> Tensor:
@@ -132,7 +137,7 @@ def sort_routes(
         *routes.arguments, counts, count, chunk, chunks, position, *tables,
         *(totals or (None, None, None)), *pinned,
         weights, scale, routes.ids.shape[1], into, *tokens, *(pending or (None, None)),
-        BLOCK=config.block, PER_ROW=per_row, GROUPS=groups, SIDE=side,
+        BLOCK=config.block, RAGGED=bool(config.ragged), PER_ROW=per_row, GROUPS=groups, SIDE=side,
         num_warps=config.threads // device.warp_size, **shared,
     )  # fmt: skip
 

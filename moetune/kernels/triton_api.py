@@ -171,6 +171,14 @@ def widening_kernel(row_bytes: int) -> tuple[Any, Any]:
     return widening_gemm, partial(names["GluonDescriptor"], layout=layout)
 
 
+@cache
+def widening_down_kernel() -> Any:
+    """The direct down kernel for 4-bit weights."""
+    from moetune.kernels.jit.direct_widening import widening_down
+
+    return widening_down
+
+
 def _why_trial_fails() -> str | None:
     """Compiles in a child process, because a compiler that fails may abort."""
     command = [sys.executable, "-P", "-m", "moetune.kernels.hopper_trial"]
@@ -189,6 +197,7 @@ def why_no_hopper() -> str | None:
     try:
         hopper_kernel(2)
         widening_kernel(128)
+        widening_down_kernel()
         cause = None if IS_TESTED else _why_trial_fails()
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"

@@ -160,8 +160,7 @@ def warm_up_like(
     layer = active.LayerKey.of(w_down, w_down_scale, top_k, activation, ranks, call.weights)
     if config is not None:
         chosen, like = parse_config_text(config_text(config)), without_memory(call)
-        up_width = w_gate_up.shape[1]
-        batches = {binaries_of(chosen, count * top_k, up_width): count for count in tokens}
+        batches = {binaries_of(chosen, count * top_k, call): count for count in tokens}
         launches = [one for n in batches.values() for one in layer_launches(like, n, chosen)]
     elif (warm := current.warm_layer(layer)).needs(call, tokens):
         launches = warm.add(call, configs_at(tokens, partial(current.explain, w_down, layer)))

@@ -22,9 +22,9 @@ _PROBE_RATIO = 1.1
 _Binaries = tuple[Config, Batch, int, bool]
 
 
-def binaries_of(config: Config, routes: int, up_width: int) -> _Binaries:
+def binaries_of(config: Config, routes: int, call: LayerCall) -> _Binaries:
     """Equal for calls of one form that launch the same binaries."""
-    up_routes = routes_in_up(config, routes, up_width)
+    up_routes = routes_in_up(config, routes, call.w_up.shape[1], call.weights)
     return config, Batch.of(routes), routes_class(config, routes), up_routes
 
 
@@ -69,8 +69,7 @@ class WarmLayer:
         return self._warmed[tokens][0]
 
     def _binaries(self, tokens: int, config: Config) -> _Binaries:
-        up_width = next(iter(self._forms.values())).w_up.shape[1]
-        return binaries_of(config, tokens * self._top_k, up_width)
+        return binaries_of(config, tokens * self._top_k, next(iter(self._forms.values())))
 
     def _launches(self, tokens: int, config: Config) -> list[Launch]:
         forms = list(self._forms.values())

@@ -22,6 +22,7 @@ INSTRUCTIONS = ("mma.sync", "wgmma", "tcgen05", "v_mfma", "cp.async.bulk.tensor"
 DIRECT = GemmConfig(1, 8, 512, 1, 2)
 SPLIT = GemmConfig(16, 64, 128, 2, 4, splits=4)
 KIMI_K2 = Shape(384, 8, 7168, 256, "int4_g32")
+DEEPSEEK_V3 = Shape(256, 8, 7168, 256)
 SCATTER = GemmConfig(16, 64, 128, 2, 4, scatter=1)
 
 
@@ -65,6 +66,7 @@ def build_other_formats(device):
         # One step, a K that ends within a block, and a short K in runs of tiles.
         for shape, tokens in ((Shape(32, 4, 256, 736, "mxfp4"), 8), (KIMI_K2, 4096)):
             call_layer(shape, tokens, rules.default_config(device, shape, tokens))
+        call_layer(DEEPSEEK_V3, 4096, rules.default_config(device, DEEPSEEK_V3, 4096))  # paced
         shape = Shape(128, 8, 2048, 768)
         call_layer(shape, 64, rules.default_config(device, shape, 4096), activation="swiglu_step")
 

@@ -11,6 +11,7 @@ from moetune.kernels.plan import Step, routes_in_up
 from moetune.kernels.topk import checked_router, fused_topk
 from moetune.ops import reference
 from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig
+from moetune.weights import BF16, BLOCK_FP8
 from tests.kernels.cases import DEVICE, GPU, HALF, assert_close, layer_config, layer_inputs, randn
 from tests.kernels.quantized import KINDS, QuantizedLayer
 
@@ -36,10 +37,11 @@ def test_a_layer_of_many_warps_leaves_the_search_to_the_top_k_kernel():
     def narrow(block_n):
         return layer_config("direct") | {"up_block_n": block_n, "up_warps": 2}
 
-    assert routes_in_up(narrow(4), routes=8, up_width=1536)
-    assert not routes_in_up(narrow(4), routes=16, up_width=1536)
-    assert not routes_in_up(narrow(2), routes=8, up_width=1536)
-    assert not routes_in_up(layer_config("tma"), routes=1, up_width=64)
+    assert routes_in_up(narrow(4), routes=8, up_width=1536, weights=BLOCK_FP8)
+    assert not routes_in_up(narrow(4), routes=16, up_width=1536, weights=BLOCK_FP8)
+    assert not routes_in_up(narrow(2), routes=8, up_width=1536, weights=BLOCK_FP8)
+    assert routes_in_up(narrow(2), routes=8, up_width=1536, weights=BF16)
+    assert not routes_in_up(layer_config("tma"), routes=1, up_width=64, weights=BF16)
 
 
 def assert_same(found, expected, rtol=0):

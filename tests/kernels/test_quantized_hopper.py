@@ -1,12 +1,13 @@
 """Per-row FP8, the 4-bit formats and biases, through the Hopper kernels."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
 
 from moetune.kernels.launcher import listing_launches
-from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig
+from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig, flatten
 from tests.kernels.cases import DEVICE, HOPPER, among_nans, shuffled_ids, sizes_around_tile_edges
 from tests.kernels.quantized import E2M1, FORMATS, KINDS, QuantizedLayer, layer_past_2_31
 
@@ -18,6 +19,10 @@ WIDENING = {
     "ragged": GemmConfig(96, 128, 128, 3, 4, tma=1, swap=1, persistent=1, specialized=1),
     "large": GemmConfig(160, 128, 128, 2, 4, tma=1, swap=1, specialized=1),
 }
+DIRECT = {
+    "direct": GemmConfig(1, 16, 1024, 1, 4, specialized=1),
+    "direct-wide": GemmConfig(1, 16, 256, 1, 16, specialized=1),
+}
 UNWIDENED = {
     "least": GemmConfig(32, 128, 128, 3, 4, tma=1, swap=1, persistent=1, specialized=1),
     "short": GemmConfig(32, 128, 128, 8, 4, tma=1, swap=1, persistent=1, specialized=1),
@@ -27,10 +32,10 @@ UNWIDENED = {
 
 
 def config(layer, name, scatter=0):
-    gemm = (WIDENING if layer.format.code else UNWIDENED)[name]
+    gemm = (WIDENING | DIRECT if layer.format.code else UNWIDENED)[name]
     if not layer.format.scaled:
         gemm = replace(gemm, block_k=64)
-    up = replace(gemm, overlap=0)
+    up = GemmConfig(1, 8, 1024, 1, 2) if gemm.direct else replace(gemm, overlap=0)
     return LayerConfig(SchedConfig(64, 128), up, replace(up, scatter=1) if scatter else gemm).flat()
 
 
@@ -42,7 +47,7 @@ def hopper_launches(layer, chosen, **options):
 
 def check(layer, name, scatter=0, **options):
     chosen = config(layer, name, scatter)
-    assert hopper_launches(layer, chosen, **options) == 2
+    assert hopper_launches(layer, chosen, **options) == (1 if name in DIRECT else 2)
     return layer.check(chosen, **options)
 
 
@@ -56,7 +61,7 @@ def test_every_format_at_every_group_size_around_a_tile_edge(dtype, name):
 
 
 @pytest.mark.parametrize("dtype", ["int4_g32", "int4_g64_zeros", "mxfp4", "nvfp4"])
-@pytest.mark.parametrize("name", WIDENING)
+@pytest.mark.parametrize("name", [*WIDENING, *DIRECT])
 def test_widths_that_no_tile_or_step_divides_read_nothing_beyond_their_rows(dtype, name):
     layer = QuantizedLayer(dtype, 70, 3, 2, 2880, 320 if "g64" in dtype else 736, biased=True)
     layer.hidden = among_nans(layer.hidden)
@@ -69,11 +74,12 @@ def test_widths_that_no_tile_or_step_divides_read_nothing_beyond_their_rows(dtyp
 @pytest.mark.parametrize("dtype", ["int4_g32", "int4_g128_zeros"])
 @pytest.mark.parametrize("tokens", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("scales", [torch.float16, torch.float32])
-def test_int4_takes_other_types_of_tokens_and_scales(dtype, tokens, scales):
+@pytest.mark.parametrize("name", ["short", "direct"])
+def test_int4_takes_other_types_of_tokens_and_scales(dtype, tokens, scales, name):
     layer = QuantizedLayer(dtype, 40, 3, 2, 256, 128)
     layer.hidden = layer.hidden.to(tokens)
     layer.up.scale, layer.down.scale = layer.up.scale.to(scales), layer.down.scale.to(scales)
-    check(layer, "short")
+    check(layer, name)
 
 
 @pytest.mark.parametrize(("dtype", "tokens"), [("mxfp4", torch.float16), ("fp8_channel", None)])
@@ -84,8 +90,10 @@ def test_the_portable_kernel_stands_in_for_fp4_in_fp16_and_for_odd_widths(dtype,
     layer.check(config(layer, "ragged"))
 
 
-@pytest.mark.parametrize("dtype", KINDS)
-def test_dropped_and_repeated_routes_and_an_idle_expert_full_of_nan(dtype):
+@pytest.mark.parametrize(
+    ("dtype", "name"), [*product(KINDS, ["short"]), *product(KINDS[1:], DIRECT)]
+)
+def test_dropped_and_repeated_routes_and_an_idle_expert_full_of_nan(dtype, name):
     layer = QuantizedLayer(dtype, 5, 4, 2, 384, 192, biased=True)
     layer.ids = torch.tensor([[0, -1], [4, 1], [-1, -7], [2, 2], [1, 0]], device=DEVICE)
     layer.hidden[2], layer.weights[2], layer.weights[0, 1] = torch.nan, torch.inf, torch.nan
@@ -93,7 +101,7 @@ def test_dropped_and_repeated_routes_and_an_idle_expert_full_of_nan(dtype):
         for tensor in (one.values, one.scale, one.factor, one.bias):
             if tensor is not None:
                 tensor[3:].view(torch.uint8).fill_(255)
-    assert not check(layer, "short")[2].any()
+    assert not check(layer, name)[2].any()
 
 
 @pytest.mark.parametrize("dtype", KINDS)
@@ -104,7 +112,8 @@ def test_an_expert_map_a_scale_no_gate_and_a_scatter(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["mxfp4", "nvfp4"])
-def test_every_pair_of_fp4_codes_is_decoded_exactly_at_every_scale_in_reach(dtype):
+@pytest.mark.parametrize("name", ["short", "direct"])
+def test_every_pair_of_fp4_codes_is_decoded_exactly_at_every_scale_in_reach(dtype, name):
     """Token t activates column t alone, so its result is that column of the down weights."""
     layer = QuantizedLayer(dtype, 512, 1, 1, 512, 512, gated=False)
     up, down = layer.up, layer.down
@@ -123,7 +132,7 @@ def test_every_pair_of_fp4_codes_is_decoded_exactly_at_every_scale_in_reach(dtyp
     pairs = torch.arange(256, device=DEVICE)
     down.values[0] = pairs
     layer.hidden, layer.weights[:] = identity.bfloat16(), 1
-    out = layer.run(config(layer, "short"), activation="relu2_no_mul")
+    out = layer.run(config(layer, name), activation="relu2_no_mul")
     codes = torch.stack([pairs % 16, pairs // 16], 1).flatten()
     expected = torch.tensor(E2M1, device=DEVICE)[codes, None] * scales
     torch.testing.assert_close(out.float(), expected, rtol=0, atol=0)
@@ -141,6 +150,23 @@ def test_a_layer_of_many_waves_repeats_bit_for_bit_in_a_graph(dtype, name):
         assert torch.equal(out, first)
 
 
-@pytest.mark.parametrize("dtype", ["fp8_channel", "mxfp4"])
-def test_the_last_expert_of_weights_past_2_31_elements(dtype):
-    check(layer_past_2_31(dtype), "short")
+@pytest.mark.parametrize(
+    ("dtype", "name"), [("fp8_channel", "short"), ("mxfp4", "short"), ("mxfp4", "direct")]
+)
+def test_the_last_expert_of_weights_past_2_31_elements(dtype, name):
+    check(layer_past_2_31(dtype), name)
+
+
+@pytest.mark.parametrize("dtype", FORMATS[3:])
+@pytest.mark.parametrize("name", DIRECT)
+def test_the_direct_kernel_takes_every_4_bit_format_and_more_routes_than_warps(dtype, name):
+    check(QuantizedLayer(dtype, 3, 12, 10, 1152, 384, biased=True), name)
+
+
+@pytest.mark.parametrize("dtype", KINDS[1:])
+def test_the_direct_kernel_after_a_tiled_one_with_an_expert_map_and_no_gate(dtype):
+    layer = QuantizedLayer(dtype, 9, 3, 2, 1280, 64, gated=False, biased=True)
+    expert_map = torch.tensor([2, -1, 0], dtype=torch.int32, device=DEVICE)
+    mixed = config(layer, "short") | flatten("down", DIRECT["direct"])
+    assert hopper_launches(layer, mixed, activation="gelu_no_mul") == 2
+    layer.check(mixed, activation="gelu_no_mul", expert_map=expert_map, scale=2.5)

@@ -17,6 +17,7 @@ from moetune.integrations.vllm import routing
 from moetune.integrations.vllm.activations import GPT_OSS, our_activation
 from moetune.integrations.vllm.operands import format_of, operands
 from moetune.integrations.vllm.refusal import UnsupportedLayerError
+from moetune.kernels import quantize
 from moetune.kernels.plan import routes_in_up
 from moetune.runtime import active
 from moetune.runtime.config_text import config_text
@@ -159,7 +160,8 @@ def _route_and_run(
         )
     layer = [options[name] for name in ("activation", "w_down_scale", "ep_size", "weights")]
     config = active.current().config_for(w_down, ids.shape, *layer)
-    gains = routes_in_up(config, ids.numel(), w_up.shape[1])
+    stored_as = options["weights"] or quantize.format_of(w_down, options["w_down_scale"])
+    gains = routes_in_up(config, ids.numel(), w_up.shape[1], stored_as)
     router = offer.router(offer.padding()) if gains else None
     if router is None or not router.is_plain:
         router, (weights, ids) = None, offer.route_by_engine()

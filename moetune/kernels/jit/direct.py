@@ -117,6 +117,8 @@ def multiply_up(
     x_row = a + (route // TOP_K).to(tl.int64) * stride_a
     sums = tl.zeros([HALVES, WIDTH, BLOCK_K // RUN], tl.float32)
     live = tl.full([1, 1, 1], True, tl.int1)
+    if b_bias is not None:  # loaded now, it arrives while the weights do
+        bias = with_row_terms(0.0, None, b_bias, expert, rows, True, HALVES * N, FACTORS)
     for first_k in range(0, K, BLOCK_K):
         if CODE == "":
             sums += _products(x_row, w_rows, scale_rows, stride_bk, live, first_k, K, BLOCK_K, SIDE)
@@ -126,9 +128,11 @@ def multiply_up(
                 first_k, K, BLOCK_K, CODE, GROUP, WORDS,
             )  # fmt: skip
     totals = tl.sum(sums, 2)
-    if b_factor is not None or b_bias is not None:
+    if b_factor is not None:
         own = rows.reshape(HALVES, WIDTH)
-        totals = with_row_terms(totals, b_factor, b_bias, expert, own, True, HALVES * N, FACTORS)
+        totals = with_row_terms(totals, b_factor, None, expert, own, True, HALVES * N, FACTORS)
+    if b_bias is not None:
+        totals += bias.reshape(HALVES, WIDTH)
     if GATED:
         gate, up = totals.T.split()
         result = activate(gate, up, ACTIVATION)

@@ -5,6 +5,7 @@ OUTPUT is N, the activation, whether it is gated, and the stores' eviction polic
 
 from moetune.kernels.jit.activation import activate
 from moetune.kernels.jit.common import to_fp8
+from moetune.kernels.jit.compact_stores import store_compact
 from moetune.kernels.jit.tiles import load_destinations
 from moetune.kernels.triton_api import gl, gluon
 
@@ -132,7 +133,9 @@ def store_halves(low, high, c, c_scale, rows, tile_n, OUTPUT: gl.constexpr, SWAP
     """Store a tile's two halves of columns. In a gated GEMM they are the gate and up values."""
     ACTIVATION: gl.constexpr = OUTPUT[1]
     GATED: gl.constexpr = OUTPUT[2]
-    if GATED:
+    if c.dtype.element_ty == gl.int32:
+        store_compact(low, high, c, rows, tile_n, OUTPUT, SWAP)
+    elif GATED:
         _store_half(activate(low, high, ACTIVATION, True), c, c_scale, rows, tile_n, OUTPUT, SWAP)
     else:
         low = activate(low, None, ACTIVATION, True)

@@ -4,6 +4,8 @@ Stored at once, every program's result would queue for memory while the tensor c
 piece is 8 of each warp's 16 rows, one cache line wide: larger ones stall the next step.
 """
 
+from moetune.kernels.jit.compact import SECTION
+from moetune.kernels.jit.compact_stores import write_section
 from moetune.kernels.jit.epilogue import halves
 from moetune.kernels.jit.pairs import from_pairs, to_pairs
 from moetune.kernels.triton_api import gl, gluon
@@ -13,19 +15,27 @@ _COLUMNS = gl.constexpr(64)
 
 
 @gluon.jit
-def hold(acc, DTYPE: gl.constexpr):
-    """The result as a tuple of pieces, from left to right."""
-    if acc.shape[1] > _COLUMNS:
+def _pieces(acc, DTYPE: gl.constexpr, COLUMNS: gl.constexpr):
+    if acc.shape[1] > COLUMNS:
         low, high = halves(acc)
-        return hold(low, DTYPE) + hold(high, DTYPE)
+        return _pieces(low, DTYPE, COLUMNS) + _pieces(high, DTYPE, COLUMNS)
     else:
-        upper, lower = acc.reshape(HELD_ROWS // 16, 2, 8, _COLUMNS).permute(0, 2, 3, 1).split()
-        PIECE: gl.constexpr = (HELD_ROWS // 2, _COLUMNS)
+        upper, lower = acc.reshape(HELD_ROWS // 16, 2, 8, COLUMNS).permute(0, 2, 3, 1).split()
+        PIECE: gl.constexpr = (HELD_ROWS // 2, COLUMNS)
         return to_pairs(upper.reshape(PIECE), DTYPE), to_pairs(lower.reshape(PIECE), DTYPE)
 
 
 @gluon.jit
-def store_piece(packed, c, tile, INDEX: gl.constexpr, BLOCK_N: gl.constexpr, OUTPUT: gl.constexpr):
+def hold(acc, DTYPE: gl.constexpr):
+    """The result as a tuple of pieces, from left to right. A compact piece is a section wide."""
+    if gl.int32 == DTYPE:
+        return _pieces(acc, gl.bfloat16, SECTION)
+    else:
+        return _pieces(acc, DTYPE, _COLUMNS)
+
+
+@gluon.jit
+def _store_lines(packed, c, tile, INDEX: gl.constexpr, BLOCK_N: gl.constexpr, OUTPUT: gl.constexpr):
     N: gl.constexpr = OUTPUT[0]
     start, end, tile_n = tile
     layout: gl.constexpr = gl.DistributedLinearLayout(
@@ -43,3 +53,13 @@ def store_piece(packed, c, tile, INDEX: gl.constexpr, BLOCK_N: gl.constexpr, OUT
         live = live & (tile_n * BLOCK_N + n < N)
     pointers = c + (start.to(gl.int64) * N + tile_n * BLOCK_N) + (row * N + n)
     gl.store(pointers, values, mask=live, eviction_policy=OUTPUT[3])
+
+
+@gluon.jit
+def store_piece(packed, c, tile, INDEX: gl.constexpr, BLOCK_N: gl.constexpr, OUTPUT: gl.constexpr):
+    if c.dtype.element_ty == gl.int32:
+        row = gl.arange(0, HELD_ROWS // 2, gl.SliceLayout(1, packed.type.layout))
+        row += (row // 8 + INDEX % 2) * 8
+        write_section(packed, c, row, tile[0], tile[1], 2 * tile[2] + INDEX // 2, OUTPUT)
+    else:
+        _store_lines(packed, c, tile, INDEX, BLOCK_N, OUTPUT)

@@ -4,7 +4,9 @@ Programs claim tiles from a counter: with tiles of unequal cost, a fixed assignm
 apart, and tiles of one expert then read its weights from memory separately.
 """
 
+from moetune.kernels.jit.cache import prefetch
 from moetune.kernels.jit.common import FP8_BLOCK
+from moetune.kernels.jit.pace import MARK_STEPS, end_pace, keep_pace
 from moetune.kernels.jit.progress import await_rows, show_to_copy_engine
 from moetune.kernels.jit.ring import ROW_BYTES, SHARE, UNIT, advance, post, regroup, rows_of
 from moetune.kernels.jit.terms import with_expert
@@ -66,12 +68,28 @@ def _load_weights(
 
 
 @gluon.jit
+def _row_starts(
+    stored, first_row, tile_n, N: gl.constexpr, GATED: gl.constexpr, BLOCK_N: gl.constexpr
+):
+    """Pointers to a tile's rows of weights. Past the matrix, its last row repeats."""
+    HALF: gl.constexpr = BLOCK_N // 2
+    lane = gl.arange(0, BLOCK_N, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    if GATED:
+        row = gl.minimum(tile_n * HALF + lane % HALF, N - 1) + lane // HALF * N
+    else:
+        row = gl.minimum(tile_n * BLOCK_N + lane, N - 1)
+    return stored[0] + (first_row + row).to(gl.int64) * stored[1]
+
+
+@gluon.jit
 def produce(
     operands, order, tiles, tiles_m, span, ring, notes, scaling, pending,
     N: gl.constexpr, K: gl.constexpr, TOP_K: gl.constexpr, GATED: gl.constexpr,
     BLOCK_M: gl.constexpr, TILES_N: gl.constexpr, K_MAJOR: gl.constexpr, HAS_TERMS: gl.constexpr,
+    PACED: gl.constexpr,
 ):  # fmt: skip
-    a, stride_a, b, expert_rows = operands
+    a, stride_a, b, expert_rows = operands[:4]
+    PREFETCHES: gl.constexpr = len(operands) > 4
     head, tail, weights, full, empty = ring
     HEAD: gl.constexpr = head.shape[1]
     STEPS: gl.constexpr = (K - 1) // head.shape[2] + 1
@@ -85,7 +103,10 @@ def produce(
     # Beside the up GEMM, many programs start late, so none can have a tile set aside for it.
     FOLLOWS: gl.constexpr = pending is not None and TOP_K == 0
     number = gl.atomic_add(tiles + CLAIMED, 1, sem="relaxed") if FOLLOWS else gl.program_id(0)
-    fixed = gl.load(tiles + FIXED) != 0
+    fixed = (gl.load(tiles + FIXED) & 1 if PACED else gl.load(tiles + FIXED)) != 0
+    if PACED:
+        marks = 0
+        programs = gl.minimum(gl.num_programs(0), tiles_m * TILES_N)
     while number < tiles_m * TILES_N:
         tile = locate(tiles, number, tiles_m, span, TILES_N)
         expert, start, end, tile_n = tile
@@ -98,6 +119,8 @@ def produce(
                 )
         if SCALED:
             a_scale, live, b_scale = _scale_pointers(scaling, order, tile, N, STEPS, TOP_K, GATED)
+        if PREFETCHES:
+            row_starts = _row_starts(operands[4:], expert * expert_rows, tile_n, N, GATED, BLOCK_N)
         if FOLLOWS:
             await_rows(pending, start, end)
         mbarrier.wait(empty.index(stage), phase)
@@ -111,6 +134,11 @@ def produce(
                 mbarrier.wait(empty.index(next_stage), next_phase)
             mbarrier.wait(empty.index(stage), phase)
             ready = full.index(stage)
+            if PREFETCHES:  # noqa: SIM102 (the outer test is made at compile time)
+                # Memory serves two neighbouring lines faster together than apart.
+                if step % 2 == 0:
+                    following = k + head.shape[2]
+                    prefetch(row_starts + following, following < K)
             if TOP_K > 0:
                 mbarrier.expect(ready, BLOCK_N * ROW_BYTES)
             else:
@@ -134,6 +162,10 @@ def produce(
             if TOP_K > 0 or SCALED:
                 arrive_after_loads(ready, increment_count=False)
             stage, phase = advance(stage, phase, full.shape[0])
+            if PACED:  # noqa: SIM102 (as above)
+                if step % MARK_STEPS == 0:
+                    keep_pace(tiles, marks, programs)
+                    marks += 1
         # The next tile is claimed only now, so that tiles start in the order of their numbers.
         if FOLLOWS:
             number = gl.atomic_add(tiles + CLAIMED, 1, sem="relaxed")
@@ -141,6 +173,8 @@ def produce(
             if not fixed:
                 number = gl.atomic_add(tiles + CLAIMED, 1, sem="relaxed")
             number += gl.num_programs(0)
+    if PACED:
+        end_pace(tiles)
     mbarrier.wait(empty.index(stage), phase)
     post(notes, stage, 0, 0, 0)
     mbarrier.arrive(full.index(stage))

@@ -127,15 +127,24 @@ def quantize_groups(
     PER_ROW: tl.constexpr,
     BLOCK: tl.constexpr,
     SIDE: tl.constexpr,
+    held=None,
 ):
-    """FP8 values with one scale for each group of SIDE columns, for one block of groups."""
+    """FP8 values with one scale for each group of SIDE columns, for one block of groups.
+
+    The first `held` groups stay in the L2 cache until they are let go.
+    """
     group = block.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     column = tl.arange(0, SIDE)[None, :]
     live = (group < groups)[:, None]
     first = group // PER_ROW * stride + group % PER_ROW * SIDE
     values = tl.load(x + first[:, None] + column, mask=live, other=0.0).to(tl.float32)
     values, scale = to_fp8(values, out.dtype.element_ty)
-    tl.store(out + group[:, None] * SIDE + column, values, mask=live)
+    into = out + group[:, None] * SIDE + column
+    if held is not None:
+        stays = (group < held)[:, None]
+        tl.store(into, values, mask=stays, eviction_policy="evict_last")
+        live &= ~stays
+    tl.store(into, values, mask=live)
     tl.store(scales + group, scale, mask=group < groups)
 
 

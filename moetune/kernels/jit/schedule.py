@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from moetune.kernels.jit.cache import set_pinned
+from moetune.kernels.jit.cache import LINE_BYTES, set_pinned
 from moetune.kernels.jit.common import await_inputs, larger, load_experts
 from moetune.kernels.jit.rows import quantize_groups
 from moetune.kernels.jit.tiles import PENDING_ROWS, store_destinations, write_tiles
@@ -45,20 +45,24 @@ def sort_routes(
     position, order, up_tiles, up_m, up_granule, down_tiles, down_m, down_granule,
     expert_starts, expert_sizes, expert_offsets, pinned, pinned_lines,
     weights, scale, top_k, destinations, hidden, stride, groups, values, scales, pending, parts,
-    E: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr,
+    E: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr, RAGGED: tl.constexpr,
     PER_ROW: tl.constexpr, GROUPS: tl.constexpr, SIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """position[route] = its row once sorted (or -1), order[row] = its route.
 
     With chunks == 0 nothing was counted beforehand, and every program counts all routes itself.
-    With `hidden`, the programs past the last route quantise the tokens meanwhile.
+    With `hidden`, the programs past the last route quantise the tokens meanwhile, and
+    `pinned` is their result.
     """
     await_inputs(PDL)
     programs = tl.cdiv(routes, BLOCK)
     if hidden is not None:  # noqa: SIM102 (the outer test is made at compile time)
         if tl.program_id(0) >= programs:
             block = tl.program_id(0) - programs
-            quantize_groups(hidden, stride, groups, values, scales, block, PER_ROW, GROUPS, SIDE)
+            held = None if pinned is None else pinned_lines * (LINE_BYTES // SIDE)
+            quantize_groups(
+                hidden, stride, groups, values, scales, block, PER_ROW, GROUPS, SIDE, held
+            )
             return
     first = tl.program_id(0) * BLOCK
     lane = tl.arange(0, BLOCK)
@@ -89,8 +93,8 @@ def sort_routes(
 
     if order is not None:
         tl.store(order + sorted_row, first + lane, mask=local)
-        write_tiles(up_tiles, starts, sizes, up_m, up_granule, programs, BINS)
-        write_tiles(down_tiles, starts, sizes, down_m, down_granule, programs, BINS)
+        write_tiles(up_tiles, starts, sizes, up_m, up_granule, programs, BINS, RAGGED)
+        write_tiles(down_tiles, starts, sizes, down_m, down_granule, programs, BINS, RAGGED)
     if expert_starts is not None:  # noqa: SIM102 (as above)
         if tl.program_id(0) == 0:
             tl.store(expert_starts + bins, starts, mask=bins < E)
@@ -106,7 +110,7 @@ def sort_routes(
         row = first + PENDING_ROWS * tl.arange(0, BLOCK // PENDING_ROWS)
         rows = tl.minimum(tl.sum(sizes, 0) - row, PENDING_ROWS)
         tl.store(pending + row // PENDING_ROWS, rows * parts, mask=rows > 0)
-    if pinned is not None:
+    if pinned is not None and hidden is None:
         set_pinned(pinned, pinned_lines, True)
 
 

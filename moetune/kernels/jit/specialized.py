@@ -9,6 +9,16 @@ These designs were measured on an H100, and did not pay:
 - A `grouped_mm` that starts its first tile before its scheduler ends.
 - Tiles that share weights taking K in different orders.
 - Overlapping the stores of the up GEMM or of 160-row tiles (registers spill), or a scatter's adds.
+- Prefetching four steps' weights at a time, and pacing narrow or block FP8 tiles.
+
+These were measured only for what they could gain at most:
+
+- Clusters that multicast. Loading half of each tile's weights gained 0.4 to 2.3%.
+- Ragged and swapped block FP8 tiles with overlapped stores. Per-row FP8 has all that and scales
+  nothing in its loop, yet its GEMMs are only 8% faster at T=4096, and no faster at T=512.
+- One program for both GEMMs of a narrow expert. Their activations are under 1% of its traffic, and
+  its down GEMM already moves 3.0 TB/s.
+- Loading weights as evict-first gained up to 6% at T=512, but Triton 3.6 cannot ask for it.
 
 Nor did these, on an H200:
 
@@ -31,16 +41,17 @@ from moetune.kernels.triton_api import gl, gluon
 @gluon.jit(do_not_specialize=["span", "rows"])
 def specialized_gemm(
     a, b, c, a_scale, b_scale, c_scale, b_factor, b_bias, destinations, span,
-    tiles, order, rows, stride_a, expert_rows, pending,
+    tiles, order, rows, stride_a, expert_rows, pending, b_values, stride_b,
     N: gl.constexpr, K: gl.constexpr, TOP_K: gl.constexpr,
     ACTIVATION: gl.constexpr, GATED: gl.constexpr, EVICTION: gl.constexpr,
     BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, STAGES: gl.constexpr,
     K_MAJOR: gl.constexpr, SWAP: gl.constexpr, OVERLAP: gl.constexpr,
-    FACTORS: gl.constexpr, ZEROES: gl.constexpr, PDL: gl.constexpr,
+    FACTORS: gl.constexpr, ZEROES: gl.constexpr, PACED: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     """As `grouped_gemm`. b describes the stored rows of all experts, `expert_rows` apart.
 
-    With `b_scale` it is block FP8, which takes no `b_factor`, `b_bias` or `pending`.
+    With `b_scale` it is block FP8, which takes no `b_factor`, `b_bias` or `pending`. With
+    `b_values`, the tensor that b describes, it prefetches.
     """
     WIDTH: gl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     TILES_N: gl.constexpr = (N + WIDTH - 1) // WIDTH
@@ -63,6 +74,8 @@ def specialized_gemm(
         zero_unused(c, gl.load(tiles + USED), rows, lane, N)
     if gl.program_id(0) < tiles_m * TILES_N:
         operands = (a, stride_a, b, expert_rows)
+        if b_values is not None:
+            operands = (a, stride_a, b, expert_rows, b_values, stride_b)
         if SCALED:
             row_scales = gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_M], PLAIN)
             weight_scales = gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_M], PLAIN)
@@ -74,7 +87,7 @@ def specialized_gemm(
                     (consume_scaled, (c, c_scale, destinations, ring, notes, scaling,
                                       SHARE, K, GATHERED, OUTPUT)),
                     (produce, (operands, order, tiles, tiles_m, span, ring, notes, scaling, pending,
-                               N, K, TOP_K, GATED, BLOCK_M, TILES_N, K_MAJOR, HAS_TERMS)),
+                               N, K, TOP_K, GATED, BLOCK_M, TILES_N, K_MAJOR, HAS_TERMS, PACED)),
                 ],
                 [4, 4],
                 [224, 56],
@@ -86,7 +99,7 @@ def specialized_gemm(
                                b_factor, b_bias, ring, notes, K, TOP_K, FACTORS, OUTPUT,
                                BLOCK_M, SWAP, K_MAJOR, OVERLAP)),
                     (produce, (operands, order, tiles, tiles_m, span, ring, notes, (), pending,
-                               N, K, TOP_K, GATED, BLOCK_M, TILES_N, K_MAJOR, HAS_TERMS)),
+                               N, K, TOP_K, GATED, BLOCK_M, TILES_N, K_MAJOR, HAS_TERMS, PACED)),
                 ],
                 [4 if GATHERED else 1],
                 [64 if GATHERED else 40],

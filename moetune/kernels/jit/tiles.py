@@ -20,8 +20,31 @@ PENDING_ROWS = tl.constexpr(32)  # rows that share a counter of progress.py
 
 
 @triton.jit
-def write_tiles(tiles, starts, sizes, block_m, granule, programs, BINS: tl.constexpr):
-    """Cut each expert's rows into as few tiles as block_m allows, as evenly as granule allows."""
+def _write_bands(tiles, first, counts, starts, sizes, height, programs, BINS: tl.constexpr):
+    """For each expert, `counts` row tiles of one height, from number `first` on."""
+    longest = tl.maximum(tl.cdiv(counts, tl.maximum(tl.cdiv(counts, MAX_BAND), 1)), 1)
+    for index in range(tl.program_id(0), tl.max(counts, 0), programs):
+        place = index % longest
+        top = index - place
+        band = tl.minimum(longest, counts - top)
+        entry = tiles + (1 + first + index) * TILE_FIELDS
+        used = index < counts
+        tl.store(entry, tl.arange(0, BINS), mask=used)
+        tl.store(entry + 1, starts + top * height, mask=used)
+        tl.store(entry + 2, starts + sizes, mask=used)
+        tl.store(entry + 3, place | band << 8 | height << 16, mask=used)
+
+
+@triton.jit
+def write_tiles(
+    tiles, starts, sizes, block_m, granule, programs,
+    BINS: tl.constexpr, RAGGED: tl.constexpr = False,
+):  # fmt: skip
+    """Cut each expert's rows into as few tiles as block_m allows, as evenly as granule allows.
+
+    They have one height, and the last takes what is left. If RAGGED, only as many have that height
+    as need it, and the others are a granule shorter: 530 rows are 160 + 128 + 128 + 114.
+    """
     counts = tl.cdiv(sizes, block_m)
     height = tl.cdiv(tl.cdiv(sizes, tl.maximum(counts, 1)), granule) * granule
     first = tl.cumsum(counts, 0) - counts
@@ -34,17 +57,16 @@ def write_tiles(tiles, starts, sizes, block_m, granule, programs, BINS: tl.const
         # multiprocessors.
         paired = (sizes == counts * tl.max(height, 0)) & ((counts == 2) | (counts == 4))
         tl.store(tiles + FIXED, tl.min((paired | (sizes == 0)).to(tl.int32), 0))
-    longest = tl.maximum(tl.cdiv(counts, tl.maximum(tl.cdiv(counts, MAX_BAND), 1)), 1)
-    for index in range(tl.program_id(0), tl.max(counts, 0), programs):
-        place = index % longest
-        top = index - place
-        band = tl.minimum(longest, counts - top)
-        entry = tiles + (1 + first + index) * TILE_FIELDS
-        used = index < counts
-        tl.store(entry, tl.arange(0, BINS), mask=used)
-        tl.store(entry + 1, starts + top * height, mask=used)
-        tl.store(entry + 2, starts + sizes, mask=used)
-        tl.store(entry + 3, place | band << 8 | height << 16, mask=used)
+    if RAGGED:
+        short = (counts * height - sizes) // granule
+        short = tl.where(short > 1, short, 0)  # a single one needs no band of its own
+        counts -= short
+        taken = counts * height
+        _write_bands(
+            tiles, first + counts, short, starts + taken, sizes - taken, height - granule,
+            programs, BINS,
+        )  # fmt: skip
+    _write_bands(tiles, first, counts, starts, sizes, height, programs, BINS)
 
 
 @triton.jit

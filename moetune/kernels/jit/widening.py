@@ -11,8 +11,11 @@ These designs were measured on an H100, and did not pay:
 - Prefetching weights or scales into the L2 cache.
 - Reordering the tokens' columns, so that a thread widens whole words. That gained 0 to 6% before
   the cost of reordering.
+- Fewer registers, for five or six programs to a multiprocessor.
+- Fetching 64 or 256 bytes of a row at a time, in place of 128.
 """
 
+from moetune.kernels.jit.cache import prefetch
 from moetune.kernels.jit.common import await_inputs
 from moetune.kernels.jit.epilogue import rows_to_store, store_halves
 from moetune.kernels.jit.fragments import BLOCK, SECTION, WORDS, as_pairs, shortfall, widen
@@ -102,6 +105,14 @@ def _step(
     low, high = await_sums(low, 0), await_sums(high, 0)
     stage, phase = advance(stage, phase, full.shape[0])
     return low, high, groups, stage, phase
+
+
+@gluon.jit
+def _prefetch_biases(biases, tile_n, SIZES: gl.constexpr, OUTPUT: gl.constexpr):
+    """Or `_finish` would wait for memory."""
+    lane = gl.arange(0, 2 * HALF, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    row = first_row(tile_n, lane // HALF, OUTPUT) + lane % HALF
+    prefetch(biases + row, row < SIZES[3])
 
 
 @gluon.jit
@@ -212,6 +223,8 @@ def widening_gemm(
             await_inputs(PDL and TOP_K == 0)
         for step in range(first_steps):
             load_rows(ring, step, pointers, step, SIZES)
+        if b_bias is not None:
+            _prefetch_biases(b_bias + expert.to(gl.int64) * SIZES[3], first_n, SIZES, OUTPUT)
         program = (ring, matrix, pointers, scaling, first_n, columns)
         # A tile is rounded up to one of the three largest heights: each costs compile time.
         UNITS: gl.constexpr = (BLOCK_M - 1) // UNIT + 1

@@ -1,6 +1,6 @@
 """The native config: a bundle for the scheduler and the two GEMMs, stored as flat fields."""
 
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from functools import lru_cache
 from typing import Any
 
@@ -19,6 +19,7 @@ class SchedConfig:
     pin: int = 0  # 1: hold the first tokens in the L2 cache, since each is read top-k times
     quantize: int = 0  # 1: quantise the tokens to FP8 in the same launch
     chain: int = 0  # 1: the down GEMM starts on the rows that are whole, while the up GEMM ends
+    ragged: int = 0  # 1: an expert's tiles may differ in height, so that fewer rows are padding
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,9 @@ class GemmConfig:
     overlap: int = 0  # specialized: store each tile's result while the next is multiplied
     splits: int = 1  # portable: programs that share a tile, each with a part of K
     scatter: int = 0  # down: add weighted rows straight into the output, with no combine
+    compact: int = 0  # down, specialized: pass the rows to the combine in 12 bits a value
+    prefetch: int = 0  # specialized: ask for two steps' weights at a time
+    paced: int = 0  # up, specialized: programs keep in step, to find each other's tokens cached
 
     def width(self, gated: bool) -> int:
         """Output columns per tile."""
@@ -47,12 +51,22 @@ class GemmConfig:
         """Whether each route is multiplied on its own, with no tiles and no matrix instructions."""
         return self.block_m == 1
 
-    def granule(self, weights: WeightFormat) -> int:
+    def granule(self, weights: WeightFormat, ragged: bool = False) -> int:
         """The steps in which a tile's cost follows its number of rows."""
         if not self.specialized:
             return self.block_m
-        # Block FP8 tiles of one expert are cut equal, so that they keep pace and share its weights.
-        return 1 if weights.activation_group else min(self.block_m, 32)
+        if not weights.activation_group:
+            return min(self.block_m, 32)
+        # Either consumer of a block FP8 tile takes half its rows. Equal tiles may keep both busy
+        # for few rows, but over a long K only they keep pace, and so share their weights.
+        return self.block_m // 2 if ragged else 1
+
+
+TRAFFIC_SWITCHES = ("compact", "prefetch", "paced")
+
+
+def without_traffic_switches(gemm: GemmConfig) -> GemmConfig:
+    return replace(gemm, **dict.fromkeys(TRAFFIC_SWITCHES, 0))
 
 
 @dataclass(frozen=True)

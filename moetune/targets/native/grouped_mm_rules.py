@@ -9,6 +9,7 @@ from moetune.targets.native.config import GemmConfig, whole_number
 from moetune.targets.native.layer_rules import default_gemm
 from moetune.targets.native.limits import check_gemm
 from moetune.targets.native.space import gemm_space
+from moetune.targets.native.traffic import with_prefetch
 from moetune.weights import BF16, WeightFormat
 
 
@@ -27,10 +28,17 @@ def parse_gemm_config(config: Config) -> GemmConfig:
         raise IllegalConfigError(f"this is not a GEMM's config: {error}") from None
 
 
+def _with_switches(gemm: GemmConfig, shape: Shape, rows: int) -> GemmConfig:
+    """Weights that lie along N are read in long pieces as it is."""
+    along_k = shape.variant == "gnk"
+    return with_prefetch(gemm, shape.experts, rows, shape.hidden, BF16) if along_k else gemm
+
+
 def default_config(
     device: Device, shape: Shape, tokens: int, weights: WeightFormat = BF16
 ) -> Config:
-    return flat_gemm(default_gemm(device, shape.experts, tokens, shape.ffn, shape.hidden, weights))
+    gemm = default_gemm(device, shape.experts, tokens, shape.ffn, shape.hidden, weights)
+    return flat_gemm(_with_switches(gemm, shape, tokens))
 
 
 def check_config(config: Config, device: Device, shape: Shape) -> None:
@@ -39,5 +47,6 @@ def check_config(config: Config, device: Device, shape: Shape) -> None:
 
 def search_space(device: Device, shape: Shape, tokens: int) -> Mapping[str, Sequence[Config]]:
     gemms = gemm_space(device, shape.experts, tokens, shape.ffn, shape.hidden)
+    gemms = [_with_switches(gemm, shape, tokens) for gemm in gemms]
     choices = [default_config(device, shape, tokens), *map(flat_gemm, gemms)]
     return {"gemm": list(dict.fromkeys(choices))}

@@ -4,6 +4,7 @@ Tensor cores add a row's products to its sum in the order of K, whatever the til
 may follow the batch. These choices do change a row's bits:
 
 - The direct kernels and splits add in other orders, and a scatter rounds each route's share.
+- Compact rows round their smallest values.
 - In FP8, Hopper's two matrix instructions keep different numbers of bits.
 - With a scale to a row, the Hopper kernel sums all of K in those few bits and the portable one does
   not. With 4-bit weights, the two widen in different ways.
@@ -101,7 +102,7 @@ def _needs_hopper_kernel(weights: WeightFormat) -> bool:
 def _nearest_tile(
     gemm: GemmConfig, device: Device, weights: WeightFormat, gated: bool
 ) -> GemmConfig:
-    gemm = replace(gemm, scatter=0)
+    gemm = replace(gemm, scatter=0, compact=0)
     if gemm.specialized:
         return gemm
     if _needs_hopper_kernel(weights):

@@ -1,6 +1,5 @@
 """The native target's rules: its default config, its legal ones and its search space."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -14,6 +13,7 @@ from moetune.targets.native.limits import (
     SPLITS,
     WIDENING_ROWS,
     can_overlap,
+    can_route,
     checked_layer_config,
     shortest_step,
     why_illegal_gemm,
@@ -26,6 +26,14 @@ from moetune.targets.native.space import (
     sched_space,
     specialized_config,
     widening_config,
+)
+from moetune.targets.native.traffic import (
+    is_ragged,
+    may_be_ragged,
+    tall_group,
+    wants_pace,
+    with_one_flipped,
+    with_switches,
 )
 from moetune.weights import BF16, BLOCK64_FP8, BLOCK_FP8, FP32, WeightFormat
 from moetune.weights.dense import SIXTEEN_BIT
@@ -71,14 +79,9 @@ def _arithmetic_share(device: Device, rows_per_group: float) -> float:
     return rows_per_group / 300
 
 
-def _tall_group(groups: int, rows: int, deviations: float = 2.5) -> float:
-    """Under uniform routing few groups are larger, and each that is costs a second tile."""
-    return rows / groups + deviations * math.sqrt(rows / groups)
-
-
 def _widening_gemm(groups: int, rows: int, k: int) -> GemmConfig:
     """Each tile of an expert widens all its weights again, so most experts get a single one."""
-    tall = _tall_group(groups, rows, deviations=1.5)  # spare height leaves room for fewer programs
+    tall = tall_group(groups, rows, deviations=1.5)  # spare height leaves room for fewer programs
     block_m = next((height for height in WIDENING_ROWS if height >= tall), WIDENING_ROWS[-1])
     persistent = int(widening_run(k) > (1 if block_m >= 128 else 2) and rows > INLINE_ROUTES)
     if block_m <= 16:
@@ -89,7 +92,7 @@ def _widening_gemm(groups: int, rows: int, k: int) -> GemmConfig:
 def _tma_gemm(
     device: Device, groups: int, rows: int, n: int, k: int, weights: WeightFormat
 ) -> GemmConfig:
-    tall = _tall_group(groups, rows)
+    tall = tall_group(groups, rows)
     if tall <= 32:
         tiles = min(groups, rows) * cdiv(n, 128)
         return _decode_gemm(device, 16 if tall <= 16 else 32, tiles, k, weights)
@@ -143,7 +146,7 @@ def default_gemm(
     return gemm
 
 
-def _direct_gemms(shape: Shape) -> tuple[GemmConfig, GemmConfig]:
+def _direct_gemms(device: Device, shape: Shape) -> tuple[GemmConfig, GemmConfig]:
     """Small steps, so that many programs share a multiprocessor and the last ones end together."""
     block_k = 256 if shape.ffn < 1024 else 512
     block_n = 8 if shape.top_k <= 2 else 32 if shape.ffn * shape.weights.itemsize <= 256 else 16
@@ -152,6 +155,9 @@ def _direct_gemms(shape: Shape) -> tuple[GemmConfig, GemmConfig]:
         long = shape.hidden % 2048 == 0 or shape.hidden > 4096
         up = GemmConfig(1, 8, 2048, 1, 4) if long else GemmConfig(1, 8, 1024, 1, 2)
         block_n = 32 if block_k == 512 else block_n
+        if shape.weights.code != "int4" and device.capability == 90:  # FP4 is dearer to decode
+            step = min(max(power_of_two(shape.ffn), 256), 1024)
+            return up, GemmConfig(1, 16, step, 1, 8, specialized=1)
     return up, GemmConfig(1, block_n, block_k, 1, 4)
 
 
@@ -162,7 +168,7 @@ def _direct_tokens(weights: WeightFormat) -> int:
 
 def _pins(device: Device, shape: Shape, tokens: int) -> int:
     """Whether holding the tokens in the L2 cache is likely to pay."""
-    read_again = shape.top_k > shape.ep_size and not shape.weights.fp8_activations
+    read_again = shape.top_k > shape.ep_size and not shape.weights.scales_rows
     return int(device.capability == 90 and read_again and tokens >= 128)
 
 
@@ -177,13 +183,18 @@ def default_config(device: Device, shape: Shape, tokens: int) -> Config:
         and tokens <= _direct_tokens(shape.weights)
         and routes <= shape.experts
     ):
-        return LayerConfig(sched, *_direct_gemms(shape)).flat()
+        return LayerConfig(sched, *_direct_gemms(device, shape)).flat()
     up, down = (default_gemm(device, *problem) for problem in _problems(shape, tokens).values())
     if shape.weights.code and up.specialized:  # that kernel needs a tile table
         sched = replace(sched, inline=0, chain=1)
     if shape.unordered and down.specialized and shape.local_routes(tokens) >= 64 * shape.experts:
         down = replace(down, scatter=1, overlap=0)
-    return LayerConfig(sched, replace(up, overlap=0), down).flat()
+    if up.specialized and wants_pace(device, shape, tokens):  # which needs the wide tile
+        up = specialized_config(device, up.block_m, 256, int(up.block_m < 128)) or up
+    up = with_switches(replace(up, overlap=0), "up", device, shape, tokens)
+    down = with_switches(down, "down", device, shape, tokens)
+    ragged = up.specialized and is_ragged(device, shape, tokens)
+    return LayerConfig(replace(sched, ragged=int(ragged)), up, down).flat()
 
 
 def _may_scatter(shape: Shape) -> bool:
@@ -205,11 +216,11 @@ def check_config(config: Config, device: Device, shape: Shape) -> None:
 
 def _may_chain(device: Device, shape: Shape, tokens: int) -> bool:
     """Chained kernels are binaries of their own, and gain only where both are the Hopper kernel."""
-    tall = _tall_group(shape.experts, shape.local_routes(tokens)) > 64
+    tall = tall_group(shape.experts, shape.local_routes(tokens)) > 32
     return tall and device.capability == 90 and not shape.weights.activation_group
 
 
-def search_space(device: Device, shape: Shape, tokens: int) -> Mapping[str, Sequence[Config]]:
+def _sched_choices(device: Device, shape: Shape, tokens: int) -> list[SchedConfig]:
     routes, fp8 = tokens * shape.top_k, bool(shape.weights.activation_group)
     widens = bool(shape.weights.code) and device.capability == 90
     scheds = sched_space(routes, _pins(device, shape, tokens), int(fp8), int(widens))
@@ -217,17 +228,39 @@ def search_space(device: Device, shape: Shape, tokens: int) -> Mapping[str, Sequ
         scheds = [sched for sched in scheds if not sched.inline]
     elif _may_chain(device, shape, tokens):
         scheds += [replace(sched, chain=1) for sched in scheds if sched.threads == 128]
-    space = {"sched": [flatten("sched", sched) for sched in scheds]}
-    for part, problem in _problems(shape, tokens).items():
-        gemms = [default_gemm(device, *problem), *gemm_space(device, *problem)]
-        if shape.weights is BLOCK_FP8 and not (
-            part == "up" and shape.gated
-        ):  # the widest would run as narrower ones
-            gemms = [gemm for gemm in gemms if gemm.specialized or gemm.block_n <= FP8_BLOCK]
-        if part == "up":
-            gemms = [replace(gemm, overlap=0) for gemm in gemms]
-        elif _may_scatter(shape) and shape.local_routes(tokens) >= 16 * shape.experts:
-            gemms += [replace(gemm, scatter=1, overlap=0, splits=1) for gemm in gemms]
-        direct = direct_space(device, part, tokens, *problem[3:])
-        space[part] = [flatten(part, gemm) for gemm in dict.fromkeys([*gemms, *direct])]
+    if may_be_ragged(device, shape, tokens):
+        ragged = int(is_ragged(device, shape, tokens))
+        other_cut = replace(scheds[0], block=128, ragged=1 - ragged)
+        scheds = [*(replace(sched, ragged=ragged) for sched in scheds), other_cut]
+    return scheds
+
+
+def _direct_choices(device: Device, shape: Shape, tokens: int, part: str) -> list[GemmConfig]:
+    k, routes = _problems(shape, tokens)[part][3], tokens * shape.top_k
+    direct = direct_space(device, part, tokens, k, shape.weights)
+    if part == "down" or tokens > 1:
+        return direct
+    # Trials are given their routes, so they would miss what it costs an engine to route apart.
+    return [up for up in direct if can_route(up, routes, shape.up_width, shape.weights)] or direct
+
+
+def _gemm_choices(device: Device, shape: Shape, tokens: int, part: str) -> list[GemmConfig]:
+    problem = _problems(shape, tokens)[part]
+    gemms = [default_gemm(device, *problem), *gemm_space(device, *problem)]
+    if shape.weights is BLOCK_FP8 and not (part == "up" and shape.gated):
+        # The widest would run as narrower ones.
+        gemms = [gemm for gemm in gemms if gemm.specialized or gemm.block_n <= FP8_BLOCK]
+    if part == "up":
+        gemms = [replace(gemm, overlap=0) for gemm in gemms]
+    elif _may_scatter(shape) and shape.local_routes(tokens) >= 16 * shape.experts:
+        gemms += [replace(gemm, scatter=1, overlap=0, splits=1) for gemm in gemms]
+    gemms = [with_switches(gemm, part, device, shape, tokens) for gemm in gemms]
+    flipped = with_one_flipped(gemms[0], part, device, shape, tokens)
+    return list(dict.fromkeys([*gemms, *flipped, *_direct_choices(device, shape, tokens, part)]))
+
+
+def search_space(device: Device, shape: Shape, tokens: int) -> Mapping[str, Sequence[Config]]:
+    space = {"sched": [flatten("sched", sched) for sched in _sched_choices(device, shape, tokens)]}
+    for part in ("up", "down"):
+        space[part] = [flatten(part, gemm) for gemm in _gemm_choices(device, shape, tokens, part)]
     return space

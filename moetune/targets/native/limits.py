@@ -5,7 +5,13 @@ from functools import lru_cache
 
 from moetune.errors import IllegalConfigError
 from moetune.spec import FP8_BLOCK, Config, Device
-from moetune.targets.native.config import GemmConfig, LayerConfig, parse_layer_config
+from moetune.targets.native.config import (
+    TRAFFIC_SWITCHES,
+    GemmConfig,
+    LayerConfig,
+    parse_layer_config,
+    without_traffic_switches,
+)
 from moetune.targets.native.resources import accumulator_registers, smem_bytes, weights_per_thread
 from moetune.weights import WeightFormat
 
@@ -18,7 +24,8 @@ WIDENING_ROWS = (8, 16, *SPECIALIZED_ROWS)
 LINE_WEIGHTS = 256  # of 4 bits, in a cache line
 SPECIALIZED_FP8 = GemmConfig(128, 256, FP8_BLOCK, 4, 8, tma=1, persistent=1, specialized=1)
 SPLITS = (1, 2, 4, 8, 16)
-_SWITCHES = ("tma", "swap", "persistent", "specialized", "overlap", "scatter")
+_SWITCHES = ("tma", "swap", "persistent", "specialized", "overlap", "scatter", *TRAFFIC_SWITCHES)
+_ROUTING_WARPS = 8192  # about as many as a Hopper GPU holds at once
 _WARPS = (1, 2, 4, 8, 16)
 
 
@@ -47,6 +54,15 @@ def widening_run(k: int) -> int:
 def can_overlap(gemm: GemmConfig, weights: WeightFormat) -> bool:
     large = gemm.block_m >= 128 and gemm.block_n == 256 and weights.scale_block is None
     return large and bool(gemm.specialized) and not (gemm.swap or gemm.scatter)
+
+
+def can_route(up: GemmConfig, routes: int, up_width: int, weights: WeightFormat) -> bool:
+    """Whether a direct up kernel can find its own experts for less than a launch would cost.
+
+    Each warp repeats the search. With 16-bit weights, more of that hides behind the loads.
+    """
+    most = _ROUTING_WARPS * (1 if weights.scaled else 2)
+    return routes * up_width * up.warps <= most * up.block_n
 
 
 def shortest_step(weights: WeightFormat) -> int:
@@ -90,8 +106,13 @@ def why_illegal_gemm(gemm: GemmConfig, device: Device, weights: WeightFormat) ->
     return None
 
 
+def _is_hopper(device: Device) -> bool:
+    """The interpreter takes any config, and runs a stand-in."""
+    return device.capability == 90 or device.arch == "cpu"
+
+
 def _why_not_specialized(gemm: GemmConfig, device: Device, weights: WeightFormat) -> str | None:
-    if device.capability != 90 and device.arch != "cpu":
+    if not _is_hopper(device):
         return f"the specialized kernel needs a Hopper GPU, not {device.name}"
     if weights.code:
         return _why_not_widening(gemm)
@@ -99,7 +120,8 @@ def _why_not_specialized(gemm: GemmConfig, device: Device, weights: WeightFormat
         return f"the specialized kernel has no {weights.name}"
     step = specialized_step(weights)
     if weights.scale_block:
-        if gemm != replace(SPECIALIZED_FP8, stages=gemm.stages, scatter=gemm.scatter):
+        tile = replace(without_traffic_switches(gemm), stages=SPECIALIZED_FP8.stages, scatter=0)
+        if tile != SPECIALIZED_FP8:
             return "in block FP8 the specialized kernel is 128 x 256 x 128, 8 warps and no swap"
     elif (gemm.block_n, gemm.warps) not in ((128, 4), (256, 8)) or gemm.block_k != step:
         return f"the specialized kernel needs block_k {step} and block_n 128 or 256, 32 per warp"
@@ -117,8 +139,13 @@ def _why_not_widening(gemm: GemmConfig) -> str | None:
 
 
 def _why_not_direct(gemm: GemmConfig, device: Device, weights: WeightFormat) -> str | None:
-    if gemm != GemmConfig(1, gemm.block_n, gemm.block_k, 1, gemm.warps):
+    widens = int(bool(gemm.specialized and weights.code))
+    if gemm != GemmConfig(1, gemm.block_n, gemm.block_k, 1, gemm.warps, specialized=widens):
         return "with block_m 1, stages and splits must be 1 and every switch 0"
+    if widens and not _is_hopper(device):
+        return f"the specialized kernel needs a Hopper GPU, not {device.name}"
+    if widens and (gemm.block_n != 16 or gemm.block_k < 128):
+        return "with block_m 1, the specialized kernel needs block_n 16 and a block_k from 128"
     shortest = shortest_step(weights)
     if gemm.block_n not in (2, 4, 8, 16, 32, 64) or gemm.warps not in _WARPS:
         return "with block_m 1, block_n must be a power of two from 2 to 64, and warps one up to 16"
@@ -135,6 +162,12 @@ def check_gemm(gemm: GemmConfig, device: Device, weights: WeightFormat, part: st
     reason = judge(gemm, device, weights)
     if gemm.scatter and part != "down":
         reason = "only a layer's down GEMM can scatter"
+    if gemm.compact and part != "down":
+        reason = "only a layer's down GEMM can be compact"
+    if gemm.direct and gemm.specialized and part == "up":
+        reason = "only the direct down kernel can be specialized"
+    if gemm.paced and part != "up":
+        reason = "only a layer's up GEMM can be paced"
     if gemm.overlap and part == "up":
         reason = "a GEMM with an activation cannot overlap"
     if reason:
@@ -151,10 +184,26 @@ def checked_layer_config(config: Config, device: Device, weights: WeightFormat) 
             "illegal config for the scheduler: block must be a power of two from 32 to 256, "
             "and threads one from 64 to 1024"
         )
-    if not {sched.inline, sched.pin, sched.quantize, sched.chain} <= {0, 1}:
+    if not {sched.inline, sched.pin, sched.quantize, sched.chain, sched.ragged} <= {0, 1}:
         raise IllegalConfigError(
-            "illegal config for the scheduler: inline, pin, quantize and chain must be 0 or 1"
+            "illegal config for the scheduler: "
+            "inline, pin, quantize, chain and ragged must be 0 or 1"
         )
-    check_gemm(layer.up, device, weights, "up")
-    check_gemm(layer.down, device, weights, "down")
-    return layer
+    up, down = (_as_it_applies(gemm, device, weights) for gemm in (layer.up, layer.down))
+    check_gemm(up, device, weights, "up")
+    check_gemm(down, device, weights, "down")
+    return LayerConfig(sched, up, down)
+
+
+def _as_it_applies(gemm: GemmConfig, device: Device, weights: WeightFormat) -> GemmConfig:
+    """Without the traffic switches that its kernel lacks.
+
+    They are not refused, since programs change a few fields of a config that may have them.
+    """
+    if gemm.direct or not gemm.specialized:
+        return without_traffic_switches(gemm)
+    if weights.code:
+        gemm = replace(gemm, prefetch=0, paced=0)
+    if gemm.scatter or smem_bytes(gemm, device, weights) > device.smem_bytes:
+        gemm = replace(gemm, compact=0)
+    return gemm

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from moetune.spec import Device
-from moetune.targets.native.config import GemmConfig
+from moetune.targets.native.config import GemmConfig, without_traffic_switches
 from moetune.targets.tiles import pipeline_bytes
 from moetune.weights import BF16, WeightFormat
 
@@ -19,6 +19,8 @@ def smem_bytes(config: GemmConfig, device: Device, weights: WeightFormat = BF16)
     operands = pipeline_bytes(config, weights, in_place, scale_bytes)
     if config.specialized:
         exchange = 8192 if config.block_n == 256 and config.block_m >= 128 else 16 * config.block_n
+        if config.compact:
+            exchange = config.block_n**2 // 4
         return operands + exchange + 512
     if weights.code:
         operands += _widening_bytes(config, weights)
@@ -73,6 +75,8 @@ def programs_per_sm(config: GemmConfig, device: Device, weights: WeightFormat = 
 
 def portable(config: GemmConfig, weights: WeightFormat = BF16) -> GemmConfig:
     """The nearest config of the portable kernel, within the same shared memory."""
+    if config.direct:
+        return GemmConfig(1, 32, min(config.block_k, 512), 1, 4)
     if weights.code:
         block_m = min(max(1 << (config.block_m.bit_length() - 1), 16), 64)
         assert weights.scale_block is not None
@@ -83,4 +87,5 @@ def portable(config: GemmConfig, weights: WeightFormat = BF16) -> GemmConfig:
         return GemmConfig(64, step, step, config.stages, 4, tma=1, scatter=config.scatter)
     block_m = 1 << (config.block_m.bit_length() - 1)
     swap = int(block_m < 64)
-    return replace(config, block_m=block_m, swap=swap, persistent=0, specialized=0, overlap=0)
+    plain = without_traffic_switches(config)
+    return replace(plain, block_m=block_m, swap=swap, persistent=0, specialized=0, overlap=0)

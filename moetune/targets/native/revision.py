@@ -28,6 +28,7 @@ _SAME_CODE = Path(__file__).with_name("same_code.json")
 # The kernels that a row can run. Routing and the staged ops take no config, so they are not here.
 KERNELS = (
     "clear_rows",
+    "combine_compact",
     "combine_rows",
     "count_routes",
     "direct_down",
@@ -41,6 +42,7 @@ KERNELS = (
     "specialized_gemm_fp8",
     "tile_groups",
     "unpin",
+    "widening_down",
     "widening_gemm",
     *BACKWARD_KERNELS,
 )
@@ -96,6 +98,8 @@ def _layer_kernels(traits: Traits, config: Config) -> set[str]:
     up, down, inline = layer.up, layer.down, bool(layer.sched.inline)
     kernels = {"direct_up"} if up.direct else _tiled_kernels(traits, up, inline)
     kernels |= {"direct_down"} if down.direct else _tiled_kernels(traits, down, inline)
+    if down.direct and down.specialized:
+        kernels.add("widening_down")
     if up.direct and down.direct:
         return kernels
     kernels |= {"count_routes", "sort_routes"}
@@ -106,7 +110,7 @@ def _layer_kernels(traits: Traits, config: Config) -> set[str]:
     if down.scatter:
         kernels |= {"clear_rows", "unpin"} if down.specialized else {"clear_rows"}
     elif not down.direct:
-        kernels.add("combine_rows")
+        kernels |= {"combine_rows", "combine_compact"} if down.compact else {"combine_rows"}
     return kernels
 
 

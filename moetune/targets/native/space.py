@@ -198,13 +198,23 @@ def direct_space(
     """The direct kernel's choices for the "up" or the "down" GEMM of a layer."""
     # A down program has rows of several experts, so it needs more of them.
     sizes = ((2, 4, 8), (1024, 2048)) if part == "up" else ((8, 16, 32), (256, 512, 1024))
-    most = 64 * weights.per_element
+    most = 128 if weights.scaled else 64
     gemms = [
         GemmConfig(1, block_n, block_k, 1, warps)
         for block_n, block_k, warps in product(*sizes, (2, 4, 8))
         if tokens <= _DIRECT_TOKENS and block_k <= max(power_of_two(k), sizes[1][0])
     ]
-    return [gemm for gemm in gemms if 32 <= weights_per_thread(gemm, device) <= most]
+    gemms = [gemm for gemm in gemms if 32 <= weights_per_thread(gemm, device) <= most]
+    if gemms and weights.code and part == "down":
+        gemms += _widening_down(device, k)
+    return gemms
+
+
+def _widening_down(device: Device, k: int) -> Iterator[GemmConfig]:
+    """The direct Hopper kernel for 4-bit weights."""
+    for block_k, warps in product((256, 512, 1024), (8, 16)):
+        if device.capability == 90 and block_k <= max(power_of_two(k), 256):
+            yield GemmConfig(1, 16, block_k, 1, warps, specialized=1)
 
 
 def sched_space(routes: int, pin: int = 0, quantize: int = 0, chain: int = 0) -> list[SchedConfig]:

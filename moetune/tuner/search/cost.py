@@ -25,6 +25,7 @@ _ROUTES_PER_LAUNCH = 8192  # that a scheduler sorts in the time of a launch
 _SPLIT_LAUNCHES = 1.5  # a second kernel adds the parts, and starts while the first ends
 _OVERLAPPED_STORE = 0.5
 _SCATTERED_WRITE = 0.5  # with the combine that it saves
+_COMPACT_WRITE = 0.7  # with what it saves the combine
 # To widen a 4-bit weight on one SM, from the H100's times at small T.
 _WIDEN_NS_ON_HOPPER = 0.02
 _WIDEN_NS = 0.05
@@ -236,8 +237,10 @@ class _Gemm:
         running_bytes = input_bytes + broad * self.n * row_bytes * np.maximum(tall / per_expert, 1)
         weight_reads = (per_expert - 1) / tall * _missed(expert_bytes + input_bytes, cache_bytes)
         input_reads = (self.column_tiles / broad - 1) * _missed(running_bytes, cache_bytes)
-        bursts = 1 + c.burst_bytes / np.minimum(self.k * self.itemsize, row_bytes)
+        run_bytes = self.k * self.itemsize * (1 + self.tiles["prefetch"])
+        bursts = 1 + c.burst_bytes / np.minimum(run_bytes, row_bytes)
         written = np.where(self.tiles["scatter"] > 0, _SCATTERED_WRITE, 1)
+        written = np.where(self.tiles["compact"] > 0, _COMPACT_WRITE, written)
         moved = (
             self.experts * expert_bytes * bursts * (1 + c.miss_scale * weight_reads)
             + input_row_bytes * (self.input_rows + self.rows * c.miss_scale * input_reads)

@@ -22,6 +22,8 @@ _DISTANCES = {
     "swap": 0.3,
     "specialized": 1.5,
     "overlap": 0.2,
+    "compact": 0.2,
+    "prefetch": 0.2,
 }
 _OTHER_DISTANCE = 0.5
 _RESIDENT_DISTANCE = 0.3

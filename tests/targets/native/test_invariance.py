@@ -56,10 +56,12 @@ def test_the_tile_that_replaces_a_direct_kernel_widens_with_the_batch():
     assert [tile["up_block_n"] for tile in tiles] == [32, 64, 128]
 
 
-def test_a_prefill_config_is_kept():
+def test_a_prefill_config_is_kept_but_for_its_compact_rows():
     shape = Shape(64, 2, 4096, 256)
     config = fields_in_use(rules.default_config(H100, shape, 4096))
-    assert invariant_config(config, H100, shape.weights, SIZES, 8192) == config
+    assert invariant_config(config, H100, shape.weights, SIZES, 8192) == fields_in_use(
+        config | {"down_compact": 0}
+    )
 
 
 def test_every_config_field_is_known_to_the_mapping():
@@ -67,5 +69,5 @@ def test_every_config_field_is_known_to_the_mapping():
     assert {one.name for kind in (SchedConfig, GemmConfig) for one in fields(kind)} == {
         "block", "threads", "inline", "pin", "quantize", "block_m", "block_n", "block_k", "stages",
         "warps", "tma", "swap", "persistent", "specialized", "overlap", "splits", "scatter",
-        "chain",
+        "chain", "ragged", "compact", "prefetch", "paced",
     }  # fmt: skip

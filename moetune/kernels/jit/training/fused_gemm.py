@@ -100,7 +100,7 @@ def fused_gemm(
                 (_consume, ((z, activated, z_grad, dots), routing, ring, notes,
                             BLOCK_M, K, OUTPUT)),
                 (produce, (operands, order, tiles, tiles_m, None, ring, notes, (), None,
-                           F, K, TOP_K, FORWARD, BLOCK_M, TILES_N, FORWARD, False)),
+                           F, K, TOP_K, FORWARD, BLOCK_M, TILES_N, FORWARD, False, False)),
             ],
             [4],
             [56],

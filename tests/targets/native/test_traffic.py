@@ -1,0 +1,78 @@
+"""Where the default rule and the search set the switches that spare memory traffic."""
+
+import pytest
+
+from moetune.errors import IllegalConfigError
+from moetune.spec import GemmShape, Shape
+from moetune.spec.devices import find_device
+from moetune.targets.native import grouped_mm_rules
+from moetune.targets.native import layer_rules as rules
+from moetune.targets.native.config import parse_layer_config
+from moetune.targets.native.limits import can_route, checked_layer_config
+
+H100, A100 = map(find_device, ("NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-80GB"))
+DEEPSEEK, QWEN = Shape(256, 8, 7168, 256), Shape(128, 8, 2048, 768)
+SWITCHES = ("sched_ragged", "up_prefetch", "up_paced", "down_prefetch", "down_compact")
+
+
+@pytest.mark.parametrize(
+    ("shape", "tokens", "expected"),
+    [
+        (DEEPSEEK, 16, set()),
+        (DEEPSEEK, 4096, {"up_prefetch", "up_paced", "down_compact"}),
+        (DEEPSEEK, 16384, {"sched_ragged", "down_compact"}),
+        (Shape(256, 8, 7168, 256, "fp8_block"), 4096, {"up_prefetch", "down_compact"}),
+        (Shape(128, 8, 2048, 768, "fp8_block"), 4096, {"sched_ragged", "down_compact"}),
+        (Shape(128, 8, 2048, 768, "fp16"), 2048, {"up_prefetch", "down_prefetch"}),
+        (Shape(8, 2, 4096, 14336), 512, {"up_prefetch", "down_prefetch"}),
+        (Shape(384, 8, 7168, 256, "int4_g32"), 4096, {"down_compact"}),
+    ],
+)
+def test_the_default_rule_sets_them_where_they_were_seen_to_pay(shape, tokens, expected):
+    config = rules.default_config(H100, shape, tokens)
+    assert {name for name in SWITCHES if config[name]} == expected
+    assert checked_layer_config(config, H100, shape.weights) == parse_layer_config(config)
+    assert not any(rules.default_config(A100, shape, tokens)[name] for name in SWITCHES)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "name"), [*((4096, name) for name in SWITCHES[1:]), (16384, SWITCHES[0])]
+)
+def test_the_search_has_the_hopper_kernel_with_and_without_each(tokens, name):
+    part = name.partition("_")[0]
+    choices = rules.search_space(H100, DEEPSEEK, tokens)[part]
+    assert {one[name] for one in choices if one.get(f"{part}_specialized", 1)} == {0, 1}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"down_scatter": 1},
+        {"down_stages": 8},
+        {"down_specialized": 0, "down_block_m": 64, "down_stages": 3},
+    ],
+)
+def test_a_program_may_change_a_field_without_knowing_of_them(changes):
+    config = rules.default_config(H100, QWEN, 512)
+    assert config["down_compact"]
+    assert not checked_layer_config(config | changes, H100, QWEN.weights).down.compact
+
+
+@pytest.mark.parametrize("name", ["up_compact", "down_paced"])
+def test_a_switch_of_the_other_gemm_is_refused(name):
+    with pytest.raises(IllegalConfigError, match="only a layer's"):
+        rules.check_config(rules.default_config(H100, QWEN, 2048) | {name: 1}, H100, QWEN)
+
+
+@pytest.mark.parametrize(("layout", "expected"), [("GNK", 1), ("GKN", 0)])
+def test_a_bare_gemm_prefetches_weights_that_lie_along_k(layout, expected):
+    shape = GemmShape.of(64, 2048, 2048, layout=layout)
+    assert grouped_mm_rules.default_config(H100, shape, 8192)["prefetch"] == expected
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp8_block", "mxfp4"])
+def test_every_direct_choice_for_one_token_can_route(dtype):
+    shape = Shape(128, 8, 2048, 768, dtype)
+    default = rules.default_config(H100, shape, 1)
+    ups = [parse_layer_config(default | up).up for up in rules.search_space(H100, shape, 1)["up"]]
+    assert {can_route(up, 8, 1536, shape.weights) for up in ups if up.direct} == {True}
