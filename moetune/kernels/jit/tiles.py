@@ -11,7 +11,7 @@ import triton.language as tl
 
 TILE_FIELDS = tl.constexpr(4)
 # Row 0 holds the number of row tiles, a counter from which programs claim tiles, whether they
-# should take them in fixed turns instead, and the number of rows.
+# should take them in fixed turns instead (pace.py counts above that bit), and the number of rows.
 CLAIMED = tl.constexpr(1)
 FIXED = tl.constexpr(2)
 USED = tl.constexpr(3)
