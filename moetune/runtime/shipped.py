@@ -26,6 +26,7 @@ LAYERS = {
     "mixtral-8x7b-fp8-tensor-tp2": Shape(8, 2, 4096, 7168, "fp8_tensor"),
     "deepseek-v3-tp8": Shape(256, 8, 7168, 256),
     "deepseek-v3-fp8-tp8": Shape(256, 8, 7168, 256, "fp8_block"),
+    "deepseek-v3-awq-tp8": Shape(256, 8, 7168, 256, "int4_g64"),
     "kimi-k2-int4-tp8": Shape(384, 8, 7168, 256, "int4_g32"),
     "gpt-oss-120b-tp1": Shape(128, 4, 2880, 2880, "mxfp4"),
     "gpt-oss-20b-tp1": Shape(32, 4, 2880, 2880, "mxfp4"),
