@@ -39,6 +39,7 @@ from moetune.weights import BF16, BLOCK64_FP8, BLOCK_FP8, FP32, WeightFormat
 from moetune.weights.dense import SIXTEEN_BIT
 
 _SHORT_K = 1024  # up to here, a tile's start and end are much of its time
+_NARROW_FFN = 256
 
 
 def _problems(shape: Shape, tokens: int) -> dict[str, tuple[int, int, int, int, WeightFormat]]:
@@ -155,15 +156,19 @@ def _direct_gemms(device: Device, shape: Shape) -> tuple[GemmConfig, GemmConfig]
         long = shape.hidden % 2048 == 0 or shape.hidden > 4096
         up = GemmConfig(1, 8, 2048, 1, 4) if long else GemmConfig(1, 8, 1024, 1, 2)
         block_n = 32 if block_k == 512 else block_n
-        if shape.weights.code != "int4" and device.capability == 90:  # FP4 is dearer to decode
+        # On int4 rows of any length but the shortest, the tensor cores gain nothing.
+        if device.capability == 90 and (shape.weights.code != "int4" or shape.ffn <= _NARROW_FFN):
             step = min(max(power_of_two(shape.ffn), 256), 1024)
             return up, GemmConfig(1, 16, step, 1, 8, specialized=1)
     return up, GemmConfig(1, block_n, block_k, 1, 4)
 
 
-def _direct_tokens(weights: WeightFormat) -> int:
-    """Up to here the direct kernels win. With 4 bits they are limited by their arithmetic."""
-    return 2 if weights.code else 4
+def _direct_tokens(shape: Shape) -> int:
+    """Up to here the direct kernels win.
+
+    With 4 bits their arithmetic limits them, but narrow experts have too few tiles to do better.
+    """
+    return 2 if shape.weights.code and shape.ffn > _NARROW_FFN else 4
 
 
 def _pins(device: Device, shape: Shape, tokens: int) -> int:
@@ -178,11 +183,7 @@ def default_config(device: Device, shape: Shape, tokens: int) -> Config:
     inline = routes <= min(INLINE_ROUTES, shape.experts * shape.ep_size)
     block, fp8 = 128 if routes > 8192 else 64, bool(shape.weights.activation_group)
     sched = SchedConfig(block, 128, int(inline), _pins(device, shape, tokens), int(fp8))
-    if (
-        device.capability >= 90
-        and tokens <= _direct_tokens(shape.weights)
-        and routes <= shape.experts
-    ):
+    if device.capability >= 90 and tokens <= _direct_tokens(shape) and routes <= shape.experts:
         return LayerConfig(sched, *_direct_gemms(device, shape)).flat()
     up, down = (default_gemm(device, *problem) for problem in _problems(shape, tokens).values())
     if shape.weights.code and up.specialized:  # that kernel needs a tile table
