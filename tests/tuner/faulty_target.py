@@ -30,8 +30,9 @@ def bind(shape, x, config):
     def call():
         out = torch.empty_like(answer)
         _copy[(1,)](answer, out, flag, config["fault"], answer.numel())
-        for _ in range(20):  # long enough to time
-            answer.clone()
+        # Long enough to time. Many tiny copies would not do: graphs of the same copies differ by
+        # up to 6%, which whole layers do not.
+        torch.cuda._sleep(50_000)
         return out
 
     return call
