@@ -11,6 +11,7 @@ from moetune.kernels.addressing import as_stored, describable, describe_all_rows
 from moetune.kernels.jit.gemm import grouped_gemm
 from moetune.kernels.jit.rows import finish_splits
 from moetune.kernels.launcher import launch
+from moetune.kernels.permute import is_compact
 from moetune.kernels.projection import NO_EXTRAS, Extras
 from moetune.kernels.schedule import Routes, max_tiles
 from moetune.kernels.triton_api import INTERPRETED, hopper_kernel, widening_kernel
@@ -54,7 +55,7 @@ class Gemm(NamedTuple):
     @property
     def width(self) -> int:
         """The values in a row of c."""
-        return self.b.shape[1] if self.c.dtype == torch.int32 else self.c.shape[1]
+        return self.b.shape[1] if is_compact(self.c) else self.c.shape[1]
 
 
 def _describe_weights(gemm: Gemm, config: GemmConfig) -> TensorDescriptor | None:

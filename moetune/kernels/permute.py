@@ -89,11 +89,11 @@ def combine(
 ) -> Tensor:
     """`unpermute` on checked, non-empty input, into `out`. Wider rows are a split GEMM's parts.
 
-    Rows of int32 are from `new_compact`. It destroys the rows from `first_spent` on, and lets go of
-    what is `pinned`.
+    They may be compact. It destroys the rows from `first_spent` on, and lets go of what is
+    `pinned`.
     """
     (tokens, top_k), width = weights.shape, out.shape[1]
-    if rows.dtype == torch.int32:
+    if is_compact(rows):
         launch(
             combine_compact, tokens * cdiv(row_runs(width), _COMPACT_RUNS),
             rows, position, weights.contiguous(), float(scale), out, first_spent, *pinned,
@@ -114,6 +114,11 @@ def combine(
 def new_compact(rows: int, hidden: Tensor) -> Tensor:
     """Room for this many compact rows, as wide as the tokens. See jit/compact.py."""
     return hidden.new_empty((rows, 3 * row_runs(hidden.shape[1])), dtype=torch.int32)
+
+
+def is_compact(rows: Tensor) -> bool:
+    """The kernels, too, know such rows by their dtype."""
+    return rows.dtype == torch.int32
 
 
 def cleared(out: Tensor, device: Device, pinned: cache.Pinned) -> Tensor:

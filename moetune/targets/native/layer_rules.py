@@ -6,7 +6,13 @@ from dataclasses import replace
 from moetune.errors import IllegalConfigError
 from moetune.spec import FP8_BLOCK, UNORDERED, Config, Device, Shape
 from moetune.spec.sizes import cdiv, power_of_two
-from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig, flatten
+from moetune.targets.native.config import (
+    GemmConfig,
+    LayerConfig,
+    SchedConfig,
+    flatten,
+    parse_layer_config,
+)
 from moetune.targets.native.limits import (
     INLINE_ROUTES,
     SPECIALIZED_FP8,
@@ -26,6 +32,7 @@ from moetune.targets.native.space import (
     sched_space,
     specialized_config,
     widening_config,
+    widening_down_config,
 )
 from moetune.targets.native.traffic import (
     is_ragged,
@@ -159,7 +166,7 @@ def _direct_gemms(device: Device, shape: Shape) -> tuple[GemmConfig, GemmConfig]
         # On int4 rows of any length but the shortest, the tensor cores gain nothing.
         if device.capability == 90 and (shape.weights.code != "int4" or shape.ffn <= _NARROW_FFN):
             step = min(max(power_of_two(shape.ffn), 256), 1024)
-            return up, GemmConfig(1, 16, step, 1, 8, specialized=1)
+            return up, widening_down_config(step, 8)
     return up, GemmConfig(1, block_n, block_k, 1, 4)
 
 
@@ -167,8 +174,10 @@ def _direct_tokens(shape: Shape) -> int:
     """Up to here the direct kernels win.
 
     With 4 bits their arithmetic limits them, but narrow experts have too few tiles to do better.
+    Among few experts, too many routes would read the same weights again.
     """
-    return 2 if shape.weights.code and shape.ffn > _NARROW_FFN else 4
+    widens_much = shape.weights.code and shape.ffn > _NARROW_FFN
+    return 2 if widens_much or shape.experts <= 4 * shape.top_k else 4
 
 
 def _pins(device: Device, shape: Shape, tokens: int) -> int:
@@ -256,7 +265,8 @@ def _gemm_choices(device: Device, shape: Shape, tokens: int, part: str) -> list[
     elif _may_scatter(shape) and shape.local_routes(tokens) >= 16 * shape.experts:
         gemms += [replace(gemm, scatter=1, overlap=0, splits=1) for gemm in gemms]
     gemms = [with_switches(gemm, part, device, shape, tokens) for gemm in gemms]
-    flipped = with_one_flipped(gemms[0], part, device, shape, tokens)
+    default = getattr(parse_layer_config(default_config(device, shape, tokens)), part)
+    flipped = with_one_flipped(default, part, device, shape, tokens)
     return list(dict.fromkeys([*gemms, *flipped, *_direct_choices(device, shape, tokens, part)]))
 
 

@@ -200,6 +200,9 @@ def _as_it_applies(gemm: GemmConfig, device: Device, weights: WeightFormat) -> G
 
     They are not refused, since programs change a few fields of a config that may have them.
     """
+    for switch in TRAFFIC_SWITCHES:
+        if getattr(gemm, switch) not in (0, 1):
+            raise IllegalConfigError(f"illegal config: {switch} must be 0 or 1")
     if gemm.direct or not gemm.specialized:
         return without_traffic_switches(gemm)
     if weights.code:

@@ -210,11 +210,15 @@ def direct_space(
     return gemms
 
 
+def widening_down_config(block_k: int, warps: int) -> GemmConfig:
+    """Of the direct Hopper kernel for 4-bit weights."""
+    return GemmConfig(1, 16, block_k, 1, warps, specialized=1)
+
+
 def _widening_down(device: Device, k: int) -> Iterator[GemmConfig]:
-    """The direct Hopper kernel for 4-bit weights."""
     for block_k, warps in product((256, 512, 1024), (8, 16)):
         if device.capability == 90 and block_k <= max(power_of_two(k), 256):
-            yield GemmConfig(1, 16, block_k, 1, warps, specialized=1)
+            yield widening_down_config(block_k, warps)
 
 
 def sched_space(routes: int, pin: int = 0, quantize: int = 0, chain: int = 0) -> list[SchedConfig]:

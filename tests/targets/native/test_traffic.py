@@ -44,6 +44,20 @@ def test_the_search_has_the_hopper_kernel_with_and_without_each(tokens, name):
     assert {one[name] for one in choices if one.get(f"{part}_specialized", 1)} == {0, 1}
 
 
+def test_the_search_has_the_paced_default_without_its_pace():
+    default = rules.default_config(H100, DEEPSEEK, 4096)
+    choices = [default | up for up in rules.search_space(H100, DEEPSEEK, 4096)["up"]]
+    assert default["up_paced"]
+    assert default | {"up_paced": 0} in choices
+
+
+@pytest.mark.parametrize("name", SWITCHES)
+@pytest.mark.parametrize("tokens", [1, 16, 4096])
+def test_a_value_other_than_0_or_1_is_refused_whatever_the_kernel(tokens, name):
+    with pytest.raises(IllegalConfigError, match="must be 0 or 1"):
+        rules.check_config(rules.default_config(H100, QWEN, tokens) | {name: 2}, H100, QWEN)
+
+
 @pytest.mark.parametrize(
     "changes",
     [
