@@ -108,6 +108,7 @@ def compile_every_form() -> None:
     scales = dict.fromkeys(("a_scale", "b_scale"), _empty(torch.float32))
     _compile(fp8, **up, **scales, c=_empty(fp8), c_scale=_empty(torch.float32), num_warps=4)
     _compile(fp8, **scales, destinations=_empty(torch.int32), span=2, num_warps=4)
+    _compile(fp8, **scales, c=_empty(torch.int16), num_warps=4)
     by_row = dict.fromkeys(("a_scale", "b_factor"), _empty(torch.float32))
     _compile(fp8, **up, **by_row, FACTORS=1, BLOCK_M=32, SWAP=True)
     _compile_widening()

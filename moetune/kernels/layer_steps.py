@@ -136,7 +136,7 @@ class _Run:
         if plan.down.splits > 1:
             results = new_parts(self.route_count, call.w_down, plan.down)
         elif plan.down.compact:
-            results = new_compact(self.route_count, call.hidden)
+            results = new_compact(self.route_count, call.hidden, call.weights)
         else:
             results = call.hidden.new_empty((self.route_count, call.hidden.shape[1]))
         if plan.keeps_results:

@@ -11,6 +11,7 @@ from moetune.kernels.schedule import Routes, sort_routes
 from moetune.spec import Device
 from moetune.spec.sizes import cdiv
 from moetune.targets.native.config import SchedConfig
+from moetune.weights import WeightFormat
 
 _BLOCK = 1024
 _COMPACT_RUNS = 128
@@ -111,14 +112,15 @@ def combine(
     return out
 
 
-def new_compact(rows: int, hidden: Tensor) -> Tensor:
+def new_compact(rows: int, hidden: Tensor, weights: WeightFormat) -> Tensor:
     """Room for this many compact rows, as wide as the tokens. See jit/compact.py."""
-    return hidden.new_empty((rows, 3 * row_runs(hidden.shape[1])), dtype=torch.int32)
+    tail = torch.int16 if weights.activation_group else torch.int32
+    run_elements = 1 + 8 // tail.itemsize
+    return hidden.new_empty((rows, run_elements * row_runs(hidden.shape[1])), dtype=tail)
 
 
 def is_compact(rows: Tensor) -> bool:
-    """The kernels, too, know such rows by their dtype."""
-    return rows.dtype == torch.int32
+    return not rows.is_floating_point()
 
 
 def cleared(out: Tensor, device: Device, pinned: cache.Pinned) -> Tensor:

@@ -31,7 +31,7 @@ class GemmTile(NamedTuple):
     specialized: int = 0  # there are producer and consumer warps
     overlap: int = 0  # a tile is stored while the next is multiplied
     scatter: int = 0  # rows are added straight into the output
-    compact: int = 0  # rows reach the combine in three quarters of their bytes
+    compact: int = 0  # rows reach the combine in at most three quarters of their bytes
     prefetch: int = 0  # two steps' weights are asked for together
     paced: int = 0  # programs keep in step along K
 

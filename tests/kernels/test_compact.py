@@ -40,8 +40,8 @@ QUANTIZED = {
 }
 
 
-def encode_run(values):
-    """Eight floats as three words, by the format's description."""
+def scaled_codes(values):
+    """The shared exponent of eight floats, and each as a bf16 whose exponent field is at most 7."""
     exponent = max(int(np.frexp(np.abs(values).max())[1]) + 126, 7) if values.any() else 7
     codes = []
     for value in values:
@@ -51,6 +51,11 @@ def encode_run(values):
             round(steps) if field == 0 else 128 * (field - 1) + int(steps) // 2 ** (field - 1)
         )
         codes.append(int(np.signbit(value)) << 15 | magnitude)
+    return exponent, codes
+
+
+def in_12_bits(exponent, codes):
+    """Two words and a tail, by the format's description."""
     words = [0, 0, 0]
     for half, nibble in enumerate((exponent % 16, exponent // 16)):
         last = codes[6 + half]
@@ -60,23 +65,37 @@ def encode_run(values):
     return words
 
 
-def encode(rows):
+def in_10_bits(exponent, codes):
+    words = [0, 0, exponent]
+    for pair, half in np.ndindex(4, 2):
+        code = codes[2 * pair + half]
+        words[pair // 2] |= code % 1024 // 4 << 8 * (2 * half + pair % 2)
+        words[2] |= code >> 15 << 8 + 4 * half + pair
+    return words
+
+
+FORMATS = {12: (in_12_bits, np.uint32, np.int32), 10: (in_10_bits, np.uint16, np.int16)}
+
+
+def encode(rows, bits):
+    pack, tail_type, row_type = FORMATS[bits]
     padded = np.pad(rows.double().cpu().numpy(), ((0, 0), (0, -rows.shape[1] % 256)))
     runs = padded.shape[1] // 8
-    words = np.zeros((len(rows), 3 * runs), np.uint32)
+    words = np.zeros((len(rows), 2 * runs), np.uint32)
+    tails = np.zeros((len(rows), runs), tail_type)
     for row, section, quarter, thread, half in np.ndindex(len(rows), runs // 16, 2, 4, 2):
         first = 128 * section + 64 * half + 32 * quarter + 2 * thread
         columns = [first + 8 * pair + value for pair in range(4) for value in range(2)]
-        *early, third = encode_run(padded[row, columns])
+        *early, tail = pack(*scaled_codes(padded[row, columns]))
         run = 16 * section + 8 * quarter + 2 * thread + half
         words[row, 2 * run : 2 * run + 2] = early
-        words[row, 2 * runs + 16 * section + 4 * thread + 2 * quarter + half] = third
-    return torch.from_numpy(words.view(np.int32)).to(DEVICE)
+        tails[row, 16 * section + 4 * thread + 2 * quarter + half] = tail
+    return torch.from_numpy(np.hstack([words.view(row_type), tails.view(row_type)])).to(DEVICE)
 
 
-def combined(rows, position, weights, scale=1.0):
+def combined(rows, position, weights, scale=1.0, bits=12):
     out = torch.empty(len(weights), rows.shape[1], device=DEVICE)
-    return combine(encode(rows), position, weights, scale, out, checks.tensor_device(out))
+    return combine(encode(rows, bits), position, weights, scale, out, checks.tensor_device(out))
 
 
 def within_a_factor_of_64(*shape):
@@ -84,12 +103,15 @@ def within_a_factor_of_64(*shape):
     return (signs * torch.empty(shape, device=DEVICE).uniform_(0, 6).exp2()).bfloat16()
 
 
+@pytest.mark.parametrize("bits", FORMATS)
 @pytest.mark.parametrize("width", [128, 200, 1352])
-def test_the_combine_reads_values_of_any_size_exactly(width):
+def test_the_combine_reads_values_of_any_size_exactly(width, bits):
     sizes = torch.tensor([-119.0, -40, 0, 3, 120], device=DEVICE).exp2()[:, None]
-    rows = within_a_factor_of_64(5, width).float() * sizes
+    shortened = within_a_factor_of_64(5, width).view(torch.int16) & -(2 ** (12 - bits))
+    rows = shortened.view(torch.bfloat16).float() * sizes
     position = torch.arange(5, dtype=torch.int32, device=DEVICE).flip(0)
-    assert torch.equal(combined(rows, position, torch.ones(5, 1, device=DEVICE)), rows.flip(0))
+    out = combined(rows, position, torch.ones(5, 1, device=DEVICE), bits=bits)
+    assert torch.equal(out, rows.flip(0))
 
 
 def test_the_combine_weights_sums_and_skips_dropped_routes():
@@ -138,11 +160,39 @@ class TestOnHopper:
         layer.check(config(QUANTIZED[dtype]))
         assert_as_good_as_whole_rows(layer.run, QUANTIZED[dtype])
 
-    def test_block_fp8(self):
-        inputs, options = fp8_layer(700, 12, 3, 1152, 256)
-        assert_as_good_as_whole_rows(
-            lambda one: fused_experts(*inputs, one, **options), SPECIALIZED_FP8
+    @pytest.mark.parametrize("hidden", [1024, 1152, 1536])
+    def test_block_fp8_keeps_five_bits_of_each_mantissa_without_bias(self, hidden):
+        """With one route of weight 1, a token's result is its row."""
+        inputs, options = fp8_layer(700, 12, 1, hidden, 256)
+        inputs[3].fill_(1)
+        options["w_down_scale"] *= torch.logspace(-20, 20, 12, device=DEVICE)[:, None, None]
+        out, whole = (
+            fused_experts(*inputs, config(SPECIALIZED_FP8, compact), **options).double()
+            for compact in (1, 0)
         )
+        largest = whole.abs().amax(1, keepdim=True)
+        assert ((out - whole).abs() <= 2**-6 * whole.abs() + 2**-10 * largest).all()
+        assert (out != whole).any()
+        assert ((out / largest).abs().sum() / (whole / largest).abs().sum() - 1).abs() < 2e-4
+
+    def test_block_fp8_is_about_as_close_to_the_reference_as_with_whole_rows(self):
+        inputs, options = fp8_layer(700, 12, 3, 1024, 256)
+        inputs[4][::7, 1] = -1
+        expected = reference.fused_experts(*inputs, **options)
+        out, again, whole = (
+            fused_experts(*inputs, config(SPECIALIZED_FP8, compact), **options)
+            for compact in (1, 1, 0)
+        )
+        assert torch.equal(out, again)
+        assert (out - expected).norm() < 1.02 * (whole - expected).norm()
+
+    @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+    def test_block_fp8_keeps_a_value_that_is_not_finite_to_its_own_tokens(self, bad):
+        inputs, options = fp8_layer(300, 4, 1, 256, 128)
+        options["w_down_scale"][2, 1] = bad
+        finite = fused_experts(*inputs, config(SPECIALIZED_FP8), **options).isfinite()
+        assert finite[:, :128].all()
+        assert torch.equal(finite[:, 128:], (inputs[4] != 2).expand(-1, 128))
 
     @pytest.mark.parametrize("name", ["wide", "overlap", "swapped"])
     def test_values_are_exact_near_their_largest_neighbour_and_close_below(self, name):

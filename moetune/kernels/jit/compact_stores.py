@@ -1,6 +1,14 @@
 """How the Hopper GEMMs write compact rows. compact.py has the format, and epilogue.py OUTPUT."""
 
-from moetune.kernels.jit.compact import ENCODING, SECTION, SECTION_RUNS, row_runs
+from moetune.kernels.jit.compact import (
+    SECTION,
+    SECTION_RUNS,
+    as_words,
+    row_runs,
+    row_words,
+    tail_words,
+)
+from moetune.kernels.jit.compact_runs import encoding
 from moetune.kernels.jit.pairs import to_pairs
 from moetune.kernels.triton_api import gl, gluon
 
@@ -26,12 +34,12 @@ def _in_store_order(layout):
 
 
 @gluon.jit
-def _store_words(words, into, row, count, OUTPUT: gl.constexpr):
+def _store_words(words, into, row, count, ROW_WORDS: gl.constexpr, OUTPUT: gl.constexpr):
     layout: gl.constexpr = _in_store_order(words.type.layout)
     words = gl.convert_layout(words, layout, True)
     row = gl.convert_layout(row, gl.SliceLayout(1, layout), True)[:, None]
     word = gl.arange(0, words.shape[1], gl.SliceLayout(0, layout))[None, :]
-    pointers = into + (row * (3 * row_runs(OUTPUT[0])) + word)
+    pointers = into + (row * ROW_WORDS + word)
     gl.store(pointers, words, row < count, eviction_policy=OUTPUT[3])
 
 
@@ -40,17 +48,24 @@ def write_section(pairs, c, row, start, end, section, OUTPUT: gl.constexpr):
     """Store a section's bf16 pairs, of which a thread has whole runs. `row` counts from `start`."""
     ROWS: gl.constexpr = pairs.shape[0]
     RUNS: gl.constexpr = row_runs(OUTPUT[0])
+    TAIL: gl.constexpr = c.dtype.element_ty
+    ROW_WORDS: gl.constexpr = row_words(RUNS, TAIL)
     # From (half, quarter, pair, thread) to (quarter, thread, half, pair).
     even, odd = pairs.reshape(ROWS, 2, 2, 2, 2, 4).permute(0, 2, 5, 1, 3, 4).split()
     even, odd = even.split(), odd.split()
-    first, second, third = gl.inline_asm_elementwise(
-        ENCODING, "=r,=r,=r,r,r,r,r", [even[0], odd[0], even[1], odd[1]], (gl.int32,) * 3, True, 1
-    )
-    into, run = c + start.to(gl.int64) * (3 * RUNS), section * SECTION_RUNS
+    first, second, tails = gl.inline_asm_elementwise(
+        encoding(TAIL), "=r,=r,=r,r,r,r,r", [even[0], odd[0], even[1], odd[1]],
+        (gl.int32,) * 3, True, 1,
+    )  # fmt: skip
+    into, run = as_words(c) + start.to(gl.int64) * ROW_WORDS, section * SECTION_RUNS
     first_two = gl.join(first, second).reshape(ROWS, 2 * SECTION_RUNS)
-    _store_words(first_two, into + 2 * run, row, end - start, OUTPUT)
-    third = third.permute(0, 2, 1, 3).reshape(ROWS, SECTION_RUNS)
-    _store_words(third, into + 2 * RUNS + run, row, end - start, OUTPUT)
+    _store_words(first_two, into + 2 * run, row, end - start, ROW_WORDS, OUTPUT)
+    tails = tails.permute(0, 2, 1, 3)
+    if gl.int16 == TAIL:
+        low, high = tails.split()
+        tails, run = low & 0xFFFF | high << 16, section * (SECTION_RUNS // 2)
+    tails = tails.reshape(ROWS, tail_words(SECTION_RUNS, TAIL))
+    _store_words(tails, into + 2 * RUNS + run, row, end - start, ROW_WORDS, OUTPUT)
 
 
 @gluon.jit

@@ -2,15 +2,13 @@
 
 from moetune.kernels.jit.common import FP8_BLOCK
 from moetune.kernels.jit.epilogue import rows_to_store, store_halves
-from moetune.kernels.jit.multiply import accumulator, await_stage, multiply
+from moetune.kernels.jit.multiply import accumulator, multiply
 from moetune.kernels.jit.ring import SHARE, advance, receive, regroup, release, rows_of
-from moetune.kernels.triton_api import gl, gluon, mbarrier, warpgroup_mma_wait
+from moetune.kernels.triton_api import gl, gluon, mbarrier, sync_warps, warpgroup_mma_wait
 
 
 @gluon.jit
-def _scaled_halves(
-    ring, scaling, stage, phase, FIRST: gl.constexpr, K: gl.constexpr, GATHERED: gl.constexpr
-):
+def _scaled_halves(ring, scaling, stage, phase, FIRST: gl.constexpr, K: gl.constexpr):
     """The products with both halves of the weights. Each half of a step has one scale."""
     head, tail, weights, full, empty = ring
     row_scales, weight_scales = scaling[2], scaling[3]
@@ -20,9 +18,12 @@ def _scaled_halves(
     product = low
     by_row: gl.constexpr = gl.SliceLayout(1, low.type.layout)
     for _ in range(0, K, head.shape[2]):
-        await_stage(full, stage, phase, GATHERED)
+        # No proxy fence follows. The tensor cores would idle through it, and Triton's own pipelines
+        # multiply copied rows without one too.
+        mbarrier.wait(full.index(stage), phase)
         x = rows_of(head, tail, stage, FIRST, SHARE)
         issued = multiply(x, halves.index(2 * stage), product, False)
+        sync_warps()  # or the loads below would be moved up, and stall the product halfway
         scale = row_scales.index(stage).slice(FIRST, SHARE).load(by_row)
         low_scale = scale * weight_scales.index(stage).slice(0, SHARE).load(by_row)
         high_scale = scale * weight_scales.index(stage).slice(SHARE, SHARE).load(by_row)
@@ -43,7 +44,7 @@ def _scaled_halves(
 @gluon.jit
 def consume_scaled(
     c, c_scale, destinations, ring, notes, scaling, FIRST: gl.constexpr,
-    K: gl.constexpr, GATHERED: gl.constexpr, OUTPUT: gl.constexpr,
+    K: gl.constexpr, OUTPUT: gl.constexpr,
 ):  # fmt: skip
     """Block FP8: each tile's SHARE rows from FIRST on."""
     head, _, _, full, empty = ring
@@ -53,9 +54,7 @@ def consume_scaled(
     while start < end:
         if start + FIRST < end:
             rows = rows_to_store(destinations, start + FIRST, end, SHARE, FP8_BLOCK, False)
-            low, high, stage, phase = _scaled_halves(
-                ring, scaling, stage, phase, FIRST, K, GATHERED
-            )
+            low, high, stage, phase = _scaled_halves(ring, scaling, stage, phase, FIRST, K)
             store_halves(low, high, c, c_scale, rows, tile_n, OUTPUT, False)
         else:
             for _step in range(0, K, head.shape[2]):

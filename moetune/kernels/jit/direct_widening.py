@@ -4,7 +4,7 @@ These designs were measured on an H100, and did not pay:
 
 - An up kernel of this kind. It was 4% faster at best, and could not route.
 - Tiles of 32 rows.
-- Having the up kernel prefetch these weights.
+- Having the up kernel prefetch these weights, or its own.
 """
 
 from moetune.kernels.jit.cache import LINE_BYTES, prefetch
@@ -59,16 +59,20 @@ def widening_down(
         if PDL:  # these are so few that they can arrive while the kernel before still runs
             for half in gl.static_range(2):
                 _prefetch_rows(words[half], b_scale + numbers[half] * (K // GROUP), live, K, GROUP)
-                if b_bias is not None:
-                    prefetch(b_bias + numbers[half], live)
+        if b_bias is not None:  # loaded now, they arrive while the weights do
+            upper_bias = with_row_terms(0.0, None, b_bias, expert, upper, True, N, FACTORS)
+            lower_bias = with_row_terms(0.0, None, b_bias, expert, lower, True, N, FACTORS)
         await_inputs(PDL)
         x_row = route if position is None else gl.load(position + route, live, 0)
         scaling = (b_scale,) if b_zero is None else (b_scale, b_zero)
         upper_sum, lower_sum = dot_products(
             a + x_row.to(gl.int64) * K, words, scaling, numbers, live, K, BLOCK_K, CODE, GROUP
         )
-        upper_sum = with_row_terms(upper_sum, b_factor, b_bias, expert, upper, True, N, FACTORS)
-        lower_sum = with_row_terms(lower_sum, b_factor, b_bias, expert, lower, True, N, FACTORS)
+        upper_sum = with_row_terms(upper_sum, b_factor, None, expert, upper, True, N, FACTORS)
+        lower_sum = with_row_terms(lower_sum, b_factor, None, expert, lower, True, N, FACTORS)
+        if b_bias is not None:
+            upper_sum += upper_bias
+            lower_sum += lower_bias
         upper_total += gl.where(live, weight * upper_sum, 0.0)
         lower_total += gl.where(live, weight * lower_sum, 0.0)
     for half in gl.static_range(2):

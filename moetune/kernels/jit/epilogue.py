@@ -133,7 +133,7 @@ def store_halves(low, high, c, c_scale, rows, tile_n, OUTPUT: gl.constexpr, SWAP
     """Store a tile's two halves of columns. In a gated GEMM they are the gate and up values."""
     ACTIVATION: gl.constexpr = OUTPUT[1]
     GATED: gl.constexpr = OUTPUT[2]
-    if c.dtype.element_ty == gl.int32:
+    if c.dtype.element_ty.is_int():
         store_compact(low, high, c, rows, tile_n, OUTPUT, SWAP)
     elif GATED:
         _store_half(activate(low, high, ACTIVATION, True), c, c_scale, rows, tile_n, OUTPUT, SWAP)

@@ -28,7 +28,7 @@ def _pieces(acc, DTYPE: gl.constexpr, COLUMNS: gl.constexpr):
 @gluon.jit
 def hold(acc, DTYPE: gl.constexpr):
     """The result as a tuple of pieces, from left to right. A compact piece is a section wide."""
-    if gl.int32 == DTYPE:
+    if DTYPE.is_int():
         return _pieces(acc, gl.bfloat16, SECTION)
     else:
         return _pieces(acc, DTYPE, _COLUMNS)
@@ -57,7 +57,7 @@ def _store_lines(packed, c, tile, INDEX: gl.constexpr, BLOCK_N: gl.constexpr, OU
 
 @gluon.jit
 def store_piece(packed, c, tile, INDEX: gl.constexpr, BLOCK_N: gl.constexpr, OUTPUT: gl.constexpr):
-    if c.dtype.element_ty == gl.int32:
+    if c.dtype.element_ty.is_int():
         row = gl.arange(0, HELD_ROWS // 2, gl.SliceLayout(1, packed.type.layout))
         row += (row // 8 + INDEX % 2) * 8
         write_section(packed, c, row, tile[0], tile[1], 2 * tile[2] + INDEX // 2, OUTPUT)

@@ -10,15 +10,19 @@ These designs were measured on an H100, and did not pay:
 - Tiles that share weights taking K in different orders.
 - Overlapping the stores of the up GEMM or of 160-row tiles (registers spill), or a scatter's adds.
 - Prefetching four steps' weights at a time, and pacing narrow or block FP8 tiles.
+- In block FP8: swapped tiles for 32 rows or fewer, rows from registers, and loading four steps'
+  scales at once. With no epilogue and all weights cached, a layer was only 14% faster at T=4096.
+- SiLU through `tanh.approx`, which gained under 1%.
 
 These were measured only for what they could gain at most:
 
 - Clusters that multicast. Loading half of each tile's weights gained 0.4 to 2.3%.
-- Ragged and swapped block FP8 tiles with overlapped stores. Per-row FP8 has all that and scales
-  nothing in its loop, yet its GEMMs are only 8% faster at T=4096, and no faster at T=512.
+- Block FP8 tiles of 160 rows, with overlapped stores. Per-row FP8 has those and scales nothing in
+  its loop, yet its GEMMs are only 8% faster at T=4096, and no faster at T=512.
 - One program for both GEMMs of a narrow expert. Their activations are under 1% of its traffic, and
   its down GEMM already moves 3.0 TB/s.
-- Loading weights as evict-first gained up to 6% at T=512, but Triton 3.6 cannot ask for it.
+- Loading weights as evict-first, which Triton 3.6 cannot ask for. Beside compact rows and
+  prefetching it gained nothing.
 
 Nor did these, on an H200:
 
@@ -83,9 +87,9 @@ def specialized_gemm(
             gl.warp_specialize(
                 [
                     (consume_scaled, (c, c_scale, destinations, ring, notes, scaling,
-                                      gl.constexpr(0), K, GATHERED, OUTPUT)),
+                                      gl.constexpr(0), K, OUTPUT)),
                     (consume_scaled, (c, c_scale, destinations, ring, notes, scaling,
-                                      SHARE, K, GATHERED, OUTPUT)),
+                                      SHARE, K, OUTPUT)),
                     (produce, (operands, order, tiles, tiles_m, span, ring, notes, scaling, pending,
                                N, K, TOP_K, GATED, BLOCK_M, TILES_N, K_MAJOR, HAS_TERMS, PACED)),
                 ],

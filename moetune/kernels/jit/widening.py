@@ -13,6 +13,8 @@ These designs were measured on an H100, and did not pay:
   the cost of reordering.
 - Fewer registers, for five or six programs to a multiprocessor.
 - Fetching 64 or 256 bytes of a row at a time, in place of 128.
+- For 8 rows, a kernel with no ring, whose warps split K and load straight into registers. It was 3
+  to 6% faster on gpt-oss's layer, and 6 to 14% slower on others.
 """
 
 from moetune.kernels.jit.cache import prefetch

@@ -38,7 +38,7 @@ class GemmConfig:
     overlap: int = 0  # specialized: store each tile's result while the next is multiplied
     splits: int = 1  # portable: programs that share a tile, each with a part of K
     scatter: int = 0  # down: add weighted rows straight into the output, with no combine
-    compact: int = 0  # down, specialized: pass the rows to the combine in 12 bits a value
+    compact: int = 0  # down, specialized: pass the rows to the combine in 12 or 10 bits a value
     prefetch: int = 0  # specialized: ask for two steps' weights at a time
     paced: int = 0  # up, specialized: programs keep in step, to find each other's tokens cached
 

@@ -70,10 +70,10 @@ def edit(folder, name):
         file.write_text(ast.unparse(tree))
 
 
-def test_every_row_still_has_the_first_releases_revision():
+def test_only_the_hopper_block_fp8_kernel_differs_from_the_first_releases():
     """If this fails after an edit of jit/, run benchmarks/compare_ptx.py with --record."""
-    of_rows = {found for row, found in revisions().items() if row != "installation"}
-    assert of_rows == {"98113eda0d58"}
+    changed = {row for row, found in revisions().items() if found != "98113eda0d58"}
+    assert changed == {"fp8", "installation"}
 
 
 @pytest.mark.parametrize(
