@@ -47,6 +47,7 @@ from moetune.weights.dense import SIXTEEN_BIT
 
 _SHORT_K = 1024  # up to here, a tile's start and end are much of its time
 _NARROW_FFN = 256
+_ONE_WARP = GemmConfig(1, 4, 1024, 1, 1)
 
 
 def _problems(shape: Shape, tokens: int) -> dict[str, tuple[int, int, int, int, WeightFormat]]:
@@ -154,14 +155,25 @@ def default_gemm(
     return gemm
 
 
-def _direct_gemms(device: Device, shape: Shape) -> tuple[GemmConfig, GemmConfig]:
+def _wants_one_warp(shape: Shape, tokens: int) -> bool:
+    """With its routing and biases, gpt-oss's up kernel is faster so. Trials have neither."""
+    return tokens == 1 and shape.weights.code == "mxfp4" and not _has_long_steps(shape)
+
+
+def _has_long_steps(shape: Shape) -> bool:
+    """Whether steps of 2,048 waste little of a token."""
+    return shape.hidden % 2048 == 0 or shape.hidden > 4096
+
+
+def _direct_gemms(device: Device, shape: Shape, tokens: int) -> tuple[GemmConfig, GemmConfig]:
     """Small steps, so that many programs share a multiprocessor and the last ones end together."""
     block_k = 256 if shape.ffn < 1024 else 512
     block_n = 8 if shape.top_k <= 2 else 32 if shape.ffn * shape.weights.itemsize <= 256 else 16
     up = GemmConfig(1, 4, 1024, 1, 2)
     if shape.weights.code:  # the same steps would be a quarter of the bytes
-        long = shape.hidden % 2048 == 0 or shape.hidden > 4096
-        up = GemmConfig(1, 8, 2048, 1, 4) if long else GemmConfig(1, 8, 1024, 1, 2)
+        up = _ONE_WARP if _wants_one_warp(shape, tokens) else GemmConfig(1, 8, 1024, 1, 2)
+        if _has_long_steps(shape):
+            up = GemmConfig(1, 8, 2048, 1, 4)
         block_n = 32 if block_k == 512 else block_n
         # On int4 rows of any length but the shortest, the tensor cores gain nothing.
         if device.capability == 90 and (shape.weights.code != "int4" or shape.ffn <= _NARROW_FFN):
@@ -193,7 +205,7 @@ def default_config(device: Device, shape: Shape, tokens: int) -> Config:
     block, fp8 = 128 if routes > 8192 else 64, bool(shape.weights.activation_group)
     sched = SchedConfig(block, 128, int(inline), _pins(device, shape, tokens), int(fp8))
     if device.capability >= 90 and tokens <= _direct_tokens(shape) and routes <= shape.experts:
-        return LayerConfig(sched, *_direct_gemms(device, shape)).flat()
+        return LayerConfig(sched, *_direct_gemms(device, shape, tokens)).flat()
     up, down = (default_gemm(device, *problem) for problem in _problems(shape, tokens).values())
     if shape.weights.code and up.specialized:  # that kernel needs a tile table
         sched = replace(sched, inline=0, chain=1)
@@ -250,6 +262,8 @@ def _direct_choices(device: Device, shape: Shape, tokens: int, part: str) -> lis
     direct = direct_space(device, part, tokens, k, shape.weights)
     if part == "down" or tokens > 1:
         return direct
+    if _wants_one_warp(shape, tokens):
+        return [_ONE_WARP]
     # Trials are given their routes, so they would miss what it costs an engine to route apart.
     return [up for up in direct if can_route(up, routes, shape.up_width, shape.weights)] or direct
 

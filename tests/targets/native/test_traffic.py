@@ -84,9 +84,15 @@ def test_a_bare_gemm_prefetches_weights_that_lie_along_k(layout, expected):
     assert grouped_mm_rules.default_config(H100, shape, 8192)["prefetch"] == expected
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp8_block", "mxfp4"])
-def test_every_direct_choice_for_one_token_can_route(dtype):
-    shape = Shape(128, 8, 2048, 768, dtype)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        *(Shape(128, 8, 2048, 768, dtype) for dtype in ("bf16", "fp8_block", "mxfp4")),
+        Shape(128, 4, 2880, 2880, "mxfp4"),
+    ],
+)
+def test_every_direct_choice_for_one_token_can_route(shape):
     default = rules.default_config(H100, shape, 1)
     ups = [parse_layer_config(default | up).up for up in rules.search_space(H100, shape, 1)["up"]]
-    assert {can_route(up, 8, 1536, shape.weights) for up in ups if up.direct} == {True}
+    sizes = shape.top_k, shape.up_width, shape.weights
+    assert {can_route(up, *sizes) for up in ups if up.direct} == {True}
