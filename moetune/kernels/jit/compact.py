@@ -23,7 +23,7 @@ _LINE_WORDS = tl.constexpr(LINE_BYTES.value // 4)
 
 @triton.constexpr_function
 def row_runs(columns):
-    """A row has room for the widest tiles, so that stores need no mask and it is whole lines."""
+    """A row has room for the widest tiles, so that stores need no mask on its columns."""
     return (columns + 255) // 256 * 32
 
 

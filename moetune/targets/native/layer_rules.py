@@ -6,13 +6,7 @@ from dataclasses import replace
 from moetune.errors import IllegalConfigError
 from moetune.spec import FP8_BLOCK, UNORDERED, Config, Device, Shape
 from moetune.spec.sizes import cdiv, power_of_two
-from moetune.targets.native.config import (
-    GemmConfig,
-    LayerConfig,
-    SchedConfig,
-    flatten,
-    parse_layer_config,
-)
+from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig, flatten
 from moetune.targets.native.limits import (
     INLINE_ROUTES,
     SPECIALIZED_FP8,
@@ -198,14 +192,14 @@ def _pins(device: Device, shape: Shape, tokens: int) -> int:
     return int(device.capability == 90 and read_again and tokens >= 128)
 
 
-def default_config(device: Device, shape: Shape, tokens: int) -> Config:
+def _default_layer(device: Device, shape: Shape, tokens: int) -> LayerConfig:
     routes = tokens * shape.top_k
     # With more routes than experts, most of the tiles that inline scheduling starts are empty.
     inline = routes <= min(INLINE_ROUTES, shape.experts * shape.ep_size)
     block, fp8 = 128 if routes > 8192 else 64, bool(shape.weights.activation_group)
     sched = SchedConfig(block, 128, int(inline), _pins(device, shape, tokens), int(fp8))
     if device.capability >= 90 and tokens <= _direct_tokens(shape) and routes <= shape.experts:
-        return LayerConfig(sched, *_direct_gemms(device, shape, tokens)).flat()
+        return LayerConfig(sched, *_direct_gemms(device, shape, tokens))
     up, down = (default_gemm(device, *problem) for problem in _problems(shape, tokens).values())
     if shape.weights.code and up.specialized:  # that kernel needs a tile table
         sched = replace(sched, inline=0, chain=1)
@@ -216,7 +210,11 @@ def default_config(device: Device, shape: Shape, tokens: int) -> Config:
     up = with_switches(replace(up, overlap=0), "up", device, shape, tokens)
     down = with_switches(down, "down", device, shape, tokens)
     ragged = up.specialized and is_ragged(device, shape, tokens)
-    return LayerConfig(replace(sched, ragged=int(ragged)), up, down).flat()
+    return LayerConfig(replace(sched, ragged=int(ragged)), up, down)
+
+
+def default_config(device: Device, shape: Shape, tokens: int) -> Config:
+    return _default_layer(device, shape, tokens).flat()
 
 
 def _may_scatter(shape: Shape) -> bool:
@@ -268,7 +266,9 @@ def _direct_choices(device: Device, shape: Shape, tokens: int, part: str) -> lis
     return [up for up in direct if can_route(up, routes, shape.up_width, shape.weights)] or direct
 
 
-def _gemm_choices(device: Device, shape: Shape, tokens: int, part: str) -> list[GemmConfig]:
+def _gemm_choices(
+    device: Device, shape: Shape, tokens: int, part: str, default: GemmConfig
+) -> list[GemmConfig]:
     problem = _problems(shape, tokens)[part]
     gemms = [default_gemm(device, *problem), *gemm_space(device, *problem)]
     if shape.weights is BLOCK_FP8 and not (part == "up" and shape.gated):
@@ -279,13 +279,14 @@ def _gemm_choices(device: Device, shape: Shape, tokens: int, part: str) -> list[
     elif _may_scatter(shape) and shape.local_routes(tokens) >= 16 * shape.experts:
         gemms += [replace(gemm, scatter=1, overlap=0, splits=1) for gemm in gemms]
     gemms = [with_switches(gemm, part, device, shape, tokens) for gemm in gemms]
-    default = getattr(parse_layer_config(default_config(device, shape, tokens)), part)
     flipped = with_one_flipped(default, part, device, shape, tokens)
     return list(dict.fromkeys([*gemms, *flipped, *_direct_choices(device, shape, tokens, part)]))
 
 
 def search_space(device: Device, shape: Shape, tokens: int) -> Mapping[str, Sequence[Config]]:
     space = {"sched": [flatten("sched", sched) for sched in _sched_choices(device, shape, tokens)]}
-    for part in ("up", "down"):
-        space[part] = [flatten(part, gemm) for gemm in _gemm_choices(device, shape, tokens, part)]
+    layer = _default_layer(device, shape, tokens)
+    for part, default in (("up", layer.up), ("down", layer.down)):
+        gemms = _gemm_choices(device, shape, tokens, part, default)
+        space[part] = [flatten(part, gemm) for gemm in gemms]
     return space

@@ -72,11 +72,17 @@ def shortest_step(weights: WeightFormat) -> int:
     return max(weights.scale_block[1] if weights.scale_block else 0, 32)
 
 
-def why_illegal_gemm(gemm: GemmConfig, device: Device, weights: WeightFormat) -> str | None:
-    """Why the device cannot run this GEMM config, if it cannot."""
-    for switch in _SWITCHES:
+def _why_not_on_or_off(gemm: GemmConfig, switches: tuple[str, ...]) -> str | None:
+    for switch in switches:
         if getattr(gemm, switch) not in (0, 1):
             return f"{switch} must be 0 or 1"
+    return None
+
+
+def why_illegal_gemm(gemm: GemmConfig, device: Device, weights: WeightFormat) -> str | None:
+    """Why the device cannot run this GEMM config, if it cannot."""
+    if reason := _why_not_on_or_off(gemm, _SWITCHES):
+        return reason
     if gemm.splits not in SPLITS:
         return "splits must be a power of two up to 16"
     if gemm.splits > 1 and (gemm.specialized or gemm.persistent or gemm.scatter):
@@ -200,9 +206,8 @@ def _as_it_applies(gemm: GemmConfig, device: Device, weights: WeightFormat) -> G
 
     They are not refused, since programs change a few fields of a config that may have them.
     """
-    for switch in TRAFFIC_SWITCHES:
-        if getattr(gemm, switch) not in (0, 1):
-            raise IllegalConfigError(f"illegal config: {switch} must be 0 or 1")
+    if reason := _why_not_on_or_off(gemm, TRAFFIC_SWITCHES):
+        raise IllegalConfigError(f"illegal config: {reason}")
     if gemm.direct or not gemm.specialized:
         return without_traffic_switches(gemm)
     if weights.code:
