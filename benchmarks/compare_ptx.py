@@ -146,6 +146,30 @@ def call_traffic_switches():
     )
 
 
+def call_merged():
+    if util.find_spec("moetune.kernels.jit.merged"):
+        call_layer(False, "silu", 2048, {}, WIDE, WIDE | {"merged": 1, "compact": 1})
+        call_layer(False, "gelu_no_mul", 512, {}, DEEP | {"prefetch": 1}, DEEP | {"merged": 1})
+
+
+def call_backward():
+    """With the default config, which runs the kernels that share code with those above."""
+    if not util.find_spec("moetune.kernels.training"):
+        return
+    from moetune.kernels.call import checked_call
+    from moetune.kernels.training.backward import Gradients, backward, new_gradient
+    from moetune.spec import BackwardShape
+    from moetune.targets.native.backward_rules import default_config
+
+    tokens, shape = 4096, BackwardShape(EXPERTS, TOP_K, HIDDEN, FFN)
+    inputs = [empty(tokens, HIDDEN), empty(EXPERTS, 2 * FFN, HIDDEN), empty(EXPERTS, HIDDEN, FFN)]
+    inputs.append(empty(tokens, TOP_K, dtype="float32"))
+    call = checked_call(*inputs, empty(tokens, TOP_K, dtype="int32"))
+    into = Gradients(*map(new_gradient, inputs), None, None)
+    config = default_config(call.device, shape, tokens)
+    backward(call, empty(tokens, HIDDEN), empty(tokens * TOP_K, 2 * FFN), into, config)
+
+
 def call_stages():
     from moetune.kernels import activation, grouped_mm, permute, schedule, topk
 
@@ -185,6 +209,8 @@ def compile_for_an_h100():
             call_layer(*layer)
         call_stages()
         call_traffic_switches()
+        call_merged()
+        call_backward()
         usual = len(binaries)
         call_other_formats()
     seen = {}

@@ -39,6 +39,7 @@ _STAGE_OF = {
     Step.DOWN: "GEMM down",
     Step.DOWN_DIRECT: "GEMM down",
     Step.DOWN_SCATTER: "GEMM down",
+    Step.MERGED: "GEMM down",
     Step.COMBINE: "Unpermute",
 }
 
@@ -77,8 +78,10 @@ def run(
             calls = [Routed(shape, call, _gating(shape, call), found.config) for call in work.calls]
             error_of = partial(reference.output_error, expected=work.expected)
             outcome = compete(card, contenders, calls, error_of, shape.weights.tolerance)
+            # One kernel's time cannot be split between two stages.
+            apart = [call._replace(config=call.config | {"down_merged": 0}) for call in calls]
             stages = {
-                OURS: _stages(card, _fused, _FUSED_STAGES, calls),
+                OURS: _stages(card, _fused, _FUSED_STAGES, apart),
                 STAGED: _stages(card, _staged, STAGES, calls),
             }
             shown, details = {"match": match_of(found)}, {"stages": stages}

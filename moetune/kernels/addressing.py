@@ -75,3 +75,9 @@ def hopper_serves_down(hidden: Tensor, w_down: Tensor, scatters: bool) -> bool:
     # It loads rows, and a scatter adds to them, in pieces of 16 bytes.
     aligned = ffn * w_down.element_size() % 16 == 0 and not (scatters and width % 8)
     return aligned and hopper_reads(w_down, hidden.dtype, gathers=False)
+
+
+def hopper_merges(w_down: Tensor, up: Extras, down: Extras) -> bool:
+    """What the merged kernel asks beyond the two that it replaces."""
+    whole_lines = w_down.shape[2] % _STEP == 0
+    return whole_lines and w_down.stride(2) == 1 and up.bias is None and down.bias is None

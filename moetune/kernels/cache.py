@@ -11,6 +11,7 @@ from moetune.kernels.triton_api import INTERPRETED
 from moetune.spec import Device
 
 _SET_ASIDE = 3 / 16  # the share of the cache that the driver gives to held lines, by default
+_ROUND_SHARE = 0.75  # of that room; with more, the first rows are pushed out before their use
 _PASS_GAIN = 4  # a further pass pays if it keeps this many bytes cached for each byte re-read
 
 
@@ -45,6 +46,12 @@ def first_kept_row(results: Tensor, device: Device) -> int | None:
     if not (room := _room_bytes(device)) or (row_bytes | results.data_ptr()) % LINE_BYTES.value:
         return None
     return max(len(results) - room // row_bytes, 0)
+
+
+def rows_in_flight(tensors: list[Tensor], device: Device) -> int:
+    """How many rows of all these tensors a kernel can hold until it reads them back."""
+    row_bytes = sum(tensor.shape[1] * tensor.element_size() for tensor in tensors)
+    return int(_ROUND_SHARE * _room_bytes(device)) // row_bytes
 
 
 def scatter_passes(out: Tensor, rows: Tensor, device: Device) -> int:

@@ -72,7 +72,7 @@ def _describe_weights(gemm: Gemm, config: GemmConfig) -> TensorDescriptor | None
 
 def _launch_specialized(gemm: Gemm, config: GemmConfig, device: Device, programs: int) -> None:
     a, b = gemm.a, as_stored(gemm.b)
-    kernel, describe, unit = hopper_kernel(b.element_size())
+    kernel, describe, unit = hopper_kernel(b.element_size(), gemm.b_scale is not None)
     n, k = config.block_n, config.block_k
     weights, expert_rows = describe_all_rows(describe, b, [n // 2, k] if b is gemm.b else [k, n])
     if not gemm.top_k:

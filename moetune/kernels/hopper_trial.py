@@ -14,6 +14,7 @@ from moetune.kernels.triton_api import (
     OfflineDriver,
     hopper_descriptor,
     hopper_kernel,
+    merged_kernel,
     widening_down_kernel,
     widening_kernel,
 )
@@ -28,7 +29,7 @@ def _empty(dtype: torch.dtype) -> torch.Tensor:
 
 
 def _compile(dtype: torch.dtype, **form: Any) -> None:
-    kernel, describe, unit = hopper_kernel(dtype.itemsize)
+    kernel, describe, unit = hopper_kernel(dtype.itemsize, "b_scale" in form)
 
     def blocks(rows: int) -> Any:
         block = [rows, _STEP_BYTES // dtype.itemsize]
@@ -47,6 +48,18 @@ def _compile(dtype: torch.dtype, **form: Any) -> None:
     arguments |= {"BLOCK_M": 128, "BLOCK_N": _BLOCK_N, "STAGES": 3, "K_MAJOR": True, "PDL": True}
     arguments |= {"TOP_K": 0, "ACTIVATION": "none", "EVICTION": "", "num_warps": 8, "maxnreg": 168}
     kernel.warmup(grid=(1,), **arguments | FLOAT_OPTIONS | form)
+
+
+def _compile_merged() -> None:
+    kernel, values, describe = merged_kernel(), _empty(torch.bfloat16), hopper_kernel(2)[1]
+    weights = describe(values, [_SIZE, _SIZE], [_SIZE, 1], [_BLOCK_N // 2, _STEP_BYTES // 2])
+    arguments = dict.fromkeys(kernel.arg_names) | dict.fromkeys(("w_up", "w_down"), weights)
+    arguments |= dict.fromkeys(("hidden", "activated", "results"), values)
+    arguments |= dict.fromkeys(("tiles", "order"), _empty(torch.int32))
+    arguments |= dict.fromkeys(("stride", "held_rows", "up_rows", "down_rows", "H", "F"), _SIZE)
+    arguments |= {"TOP_K": 2, "ACTIVATION": "silu", "GATED": True, "EVICTION": "", "PDL": True}
+    arguments |= {"BLOCK_M": 64, "BLOCK_N": _BLOCK_N, "STAGES": 3, "SWAP": True}
+    kernel.warmup(grid=(1,), num_warps=8, maxnreg=168, **arguments | FLOAT_OPTIONS)
 
 
 def _compile_widening() -> None:
@@ -111,6 +124,7 @@ def compile_every_form() -> None:
     _compile(fp8, **scales, c=_empty(torch.int16), num_warps=4)
     by_row = dict.fromkeys(("a_scale", "b_factor"), _empty(torch.float32))
     _compile(fp8, **up, **by_row, FACTORS=1, BLOCK_M=32, SWAP=True)
+    _compile_merged()
     _compile_widening()
     _compile_widening_down()
     _compile_training()

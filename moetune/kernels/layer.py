@@ -7,7 +7,12 @@ import torch
 from torch import Tensor
 
 from moetune.kernels import checks
-from moetune.kernels.addressing import hopper_serves_down, hopper_serves_up, hopper_takes
+from moetune.kernels.addressing import (
+    hopper_merges,
+    hopper_serves_down,
+    hopper_serves_up,
+    hopper_takes,
+)
 from moetune.kernels.call import LayerCall, checked_call
 from moetune.kernels.layer_steps import run_plan
 from moetune.kernels.plan import Batch, LayerPlan, LayerProblem, Step, plan_layer, routes_in_up
@@ -69,5 +74,7 @@ def plan_call(call: LayerCall, config: Config) -> LayerPlan:
         and routes_in_up(config, call.routes.ids.numel(), call.w_up.shape[1], call.weights),
         batch_invariant=call.batch_invariant,
         in_bf16=call.hidden.dtype == torch.bfloat16,
+        hopper_merges=bool(asked.down.merged)
+        and hopper_merges(call.w_down, call.up_extras, call.down_extras),
     )
     return plan_layer(problem, config, call.device)

@@ -10,6 +10,7 @@ from moetune.kernels.call import LayerCall
 from moetune.kernels.direct import launch_down, launch_up, launch_up_routing
 from moetune.kernels.gemm import Gemm, launch_gemm, launch_whole, new_parts, stored_parts
 from moetune.kernels.jit.gemm import AS_ON_HOPPER
+from moetune.kernels.merged import launch_merged
 from moetune.kernels.permute import cleared, combine, new_compact
 from moetune.kernels.plan import LayerPlan, Step
 from moetune.kernels.quantize import new_quantized, quantize
@@ -131,7 +132,7 @@ class _Run:
     def up_routing(self) -> None:
         self.rows = launch_up_routing(self.call, self.plan.up)
 
-    def down(self) -> None:
+    def _new_results(self) -> Tensor:
         plan, call = self.plan, self.call
         if plan.down.splits > 1:
             results = new_parts(self.route_count, call.w_down, plan.down)
@@ -141,7 +142,16 @@ class _Run:
             results = call.hidden.new_empty((self.route_count, call.hidden.shape[1]))
         if plan.keeps_results:
             self.first_kept = cache.first_kept_row(results, call.device)
+        return results
+
+    def down(self) -> None:
+        results = self._new_results()
         self._launch_down(results, held=self.first_kept is not None)
+
+    def merged(self) -> None:
+        assert self.order is not None and isinstance(self.up_tiles, Tensor)
+        self.rows = self._new_results()
+        launch_merged(self.call, self.order, self.up_tiles, self.rows, self.plan.up)
 
     def down_direct(self) -> None:
         self.rows = launch_down(self.call, self.rows, self.position, self.plan.down)
@@ -202,5 +212,6 @@ _LAUNCHERS = {
     Step.DOWN: _Run.down,
     Step.DOWN_DIRECT: _Run.down_direct,
     Step.DOWN_SCATTER: _Run.down_scatter,
+    Step.MERGED: _Run.merged,
     Step.COMBINE: _Run.combine,
 }

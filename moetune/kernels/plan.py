@@ -16,8 +16,9 @@ from moetune.targets.native.limits import (
     UNCOUNTED_ROUTES,
     can_route,
     checked_layer_config,
+    routing_tile,
 )
-from moetune.targets.native.resources import portable
+from moetune.targets.native.resources import merged_tile, portable
 from moetune.weights import WeightFormat
 
 
@@ -34,6 +35,7 @@ class Step(Enum):
     DOWN = "down"  # writes a row for each route, which COMBINE sums
     DOWN_DIRECT = "down_direct"  # sums the routes itself
     DOWN_SCATTER = "down_scatter"  # adds each row into the zeroed output
+    MERGED = "merged"  # UP and DOWN in one
     COMBINE = "combine"
 
 
@@ -65,6 +67,7 @@ class LayerProblem(NamedTuple):
     up_routes: bool = False  # see `routes_in_up`
     batch_invariant: bool = False  # the config is then from `invariant_config`
     in_bf16: bool = True  # the tokens are
+    hopper_merges: bool = False  # the merged kernel has what the tensors need
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,12 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
     if problem.interleaved:  # the kernel that adds a split's parts expects the gate columns first
         up = replace(up, splits=1)
 
+    merges = bool(problem.hopper_merges and down.merged and up.specialized)
+    if merges:
+        up = down = merged_tile(up, down, device)
+    if problem.up_routes:
+        up = routing_tile(up)
+
     # The direct kernels widen the weights instead of quantising the activations.
     group = weights.activation_group
     up_reads_fp8 = weights.fp8_activations and not up.direct
@@ -138,6 +147,8 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
     if down_reads_fp8 and not up_quantizes:
         steps.append(Step.QUANTIZE_ACTIVATED)
     steps += _down_steps(down)
+    if merges:
+        steps = [Step.SORT, Step.MERGED, Step.COMBINE]
     if problem.up_routes:
         steps[0] = Step.UP_ROUTING
     elif problem.routes_itself:

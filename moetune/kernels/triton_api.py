@@ -141,14 +141,23 @@ def __getattr__(name: str) -> Any:
 
 
 @cache
-def hopper_kernel(itemsize: int) -> tuple[Any, Any, int]:
+def hopper_kernel(itemsize: int, scaled: bool = False) -> tuple[Any, Any, int]:
     """The specialized kernel, the maker of its descriptors, and the rows of a block of `a`."""
-    from moetune.kernels.jit.ring import ROW_BYTES, UNIT
+    from moetune.kernels.jit.ring import ROW_BYTES, SHARE, UNIT
     from moetune.kernels.jit.specialized import specialized_gemm
 
     names = _gluon_names()
     layout = names["gl"].NVMMASharedLayout(ROW_BYTES.value, 8 * itemsize, rank=2)
-    return specialized_gemm, partial(names["GluonDescriptor"], layout=layout), UNIT.value
+    rows = SHARE if scaled else UNIT
+    return specialized_gemm, partial(names["GluonDescriptor"], layout=layout), rows.value
+
+
+@cache
+def merged_kernel() -> Any:
+    """The Hopper kernel that runs both GEMMs. It takes the specialized kernel's descriptors."""
+    from moetune.kernels.jit.merged import merged_gemms
+
+    return merged_gemms
 
 
 @cache
@@ -196,6 +205,7 @@ def why_no_hopper() -> str | None:
     """Why this Triton cannot build the specialized kernel. Only an untested one is tried out."""
     try:
         hopper_kernel(2)
+        merged_kernel()
         widening_kernel(128)
         widening_down_kernel()
         cause = None if IS_TESTED else _why_trial_fails()

@@ -34,6 +34,8 @@ class GemmTile(NamedTuple):
     compact: int = 0  # rows reach the combine in at most three quarters of their bytes
     prefetch: int = 0  # two steps' weights are asked for together
     paced: int = 0  # programs keep in step along K
+    merged: int = 0  # the down GEMM runs in the up GEMM's kernel
+    held: int = 0  # and its results wait in the L2 cache
 
 
 class GemmKernel(NamedTuple):

@@ -68,6 +68,7 @@ def build_other_formats(device):
             call_layer(shape, tokens, rules.default_config(device, shape, tokens))
         call_layer(DEEPSEEK_V3, 4096, rules.default_config(device, DEEPSEEK_V3, 4096))  # paced
         shape = Shape(128, 8, 2048, 768)
+        call_layer(shape, 512, rules.default_config(device, shape, 512))  # merged, and held
         call_layer(shape, 64, rules.default_config(device, shape, 4096), activation="swiglu_step")
 
 

@@ -177,3 +177,13 @@ def test_in_a_graph_no_layer_sees_the_routes_of_the_one_before(width, ffn):
         for graph, _ in graphs:
             graph.replay()
         assert torch.equal(graphs[0][1], graphs[1][1])
+
+
+@pytest.mark.parametrize(("block_k", "warps"), [(1024, 2), (1024, 4), (2048, 2), (256, 2)])
+def test_a_tile_of_two_rows_gives_the_same_bits_when_it_routes(block_k, warps):
+    hidden, ffn = (2304, 256) if GPU else (256, 4)
+    tensors, router = layer_inputs(1, 8, 2, hidden, ffn), checked_router(randn(1, 8), 2)
+    config = direct() | {"up_block_n": 2, "up_block_k": block_k, "up_warps": warps}
+    out, weights, ids, steps = routed(tensors, router, config)
+    assert steps == INSIDE
+    assert_same(out, fused_experts(*tensors[:3], weights, ids, config))

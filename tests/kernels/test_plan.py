@@ -76,3 +76,28 @@ def test_the_layer_reports_each_step_that_it_launches():
     config = LayerConfig(SchedConfig(64, 128), PORTABLE, PORTABLE).flat()
     x.assert_right(fused_experts(*x.args, config, after_step=seen.append))
     assert seen == [Step.SORT, Step.UP, Step.DOWN, Step.COMBINE]
+
+
+def plan_merged(up, down=HOPPER, weights=BF16, merges=True):
+    config = LayerConfig(SchedConfig(64, 128, chain=1), up, replace(down, merged=1)).flat()
+    problem = LayerProblem(Batch.LARGE, True, weights, True, True, hopper_merges=merges)
+    return plan_layer(problem, config, H100)
+
+
+def test_merged_gemms_share_the_up_tile_with_as_many_stages_as_fit():
+    deep = GemmConfig(96, 128, 64, 8, 4, tma=1, swap=1, persistent=1, specialized=1)
+    planned = plan_merged(deep, replace(HOPPER, compact=1))
+    assert planned.steps == (Step.SORT, Step.MERGED, Step.COMBINE)
+    assert planned.up == planned.down == replace(deep, stages=7, compact=1, merged=1)
+    assert not planned.chained
+
+
+def test_the_gemms_stay_apart_where_the_merged_kernel_cannot_run():
+    for planned in (
+        plan_merged(HOPPER, merges=False),
+        plan_merged(PORTABLE),
+        plan_merged(HOPPER, PORTABLE),
+        plan_merged(HOPPER, replace(HOPPER, scatter=1)),
+        plan_merged(SPECIALIZED_FP8, SPECIALIZED_FP8, BLOCK_FP8),
+    ):
+        assert Step.UP in planned.steps and Step.MERGED not in planned.steps

@@ -3,10 +3,19 @@
 import triton
 import triton.language as tl
 
+# A value of PTX below, for results that are rounded to FP8. A sigmoid may then be off by 2^-12.
+ROUGH = tl.constexpr(2)
+
 
 @triton.jit
 def _sigmoid(x, PTX: tl.constexpr):
-    if PTX:
+    if PTX == ROUGH:
+        # One special function in place of two, which are what an epilogue waits for.
+        return tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1; fma.rn.f32 $0, $0, 0.5, 0.5;",
+            "=f,f", [0.5 * x], tl.float32, is_pure=True, pack=1,
+        )  # fmt: skip
+    elif PTX:
         # Half the instructions of the portable form, and as exact but for denormals.
         return tl.inline_asm_elementwise(
             "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;",

@@ -4,7 +4,24 @@ from moetune.kernels.jit.common import FP8_BLOCK
 from moetune.kernels.jit.epilogue import rows_to_store, store_halves
 from moetune.kernels.jit.multiply import accumulator, multiply
 from moetune.kernels.jit.ring import SHARE, advance, receive, regroup, release, rows_of
-from moetune.kernels.triton_api import gl, gluon, mbarrier, sync_warps, warpgroup_mma_wait
+from moetune.kernels.triton_api import (
+    gl,
+    gluon,
+    mbarrier,
+    reinterpret,
+    sync_warps,
+    warpgroup_mma_wait,
+)
+
+
+@gluon.jit
+def _weight_scale(weight_scales, stage, HALF: gl.constexpr):
+    """A stage holds many copies of each. The two in its middle are read with one instruction."""
+    COPIES: gl.constexpr = weight_scales.shape[1]
+    SHAPE: gl.constexpr = [weight_scales.shape[0] * COPIES, 1]
+    each = reinterpret(weight_scales, gl.float32, SHAPE, weight_scales.layout)
+    layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    return gl.max(each.index(stage * COPIES + COPIES // 2 - 1 + HALF).load(layout), 0)
 
 
 @gluon.jit
@@ -25,8 +42,8 @@ def _scaled_halves(ring, scaling, stage, phase, FIRST: gl.constexpr, K: gl.const
         issued = multiply(x, halves.index(2 * stage), product, False)
         sync_warps()  # or the loads below would be moved up, and stall the product halfway
         scale = row_scales.index(stage).slice(FIRST, SHARE).load(by_row)
-        low_scale = scale * weight_scales.index(stage).slice(0, SHARE).load(by_row)
-        high_scale = scale * weight_scales.index(stage).slice(SHARE, SHARE).load(by_row)
+        low_scale = scale * _weight_scale(weight_scales, stage, 0)
+        high_scale = scale * _weight_scale(weight_scales, stage, 1)
         product = warpgroup_mma_wait(0, deps=[issued])
         low += product * low_scale[:, None]
         # The next two lines do no work: they stop the compilers from moving the sum above past the

@@ -3,7 +3,7 @@
 OUTPUT is N, the activation, whether it is gated, and the stores' eviction policy.
 """
 
-from moetune.kernels.jit.activation import activate
+from moetune.kernels.jit.activation import ROUGH, activate
 from moetune.kernels.jit.common import to_fp8
 from moetune.kernels.jit.compact_stores import store_compact
 from moetune.kernels.jit.tiles import load_destinations
@@ -133,14 +133,15 @@ def store_halves(low, high, c, c_scale, rows, tile_n, OUTPUT: gl.constexpr, SWAP
     """Store a tile's two halves of columns. In a gated GEMM they are the gate and up values."""
     ACTIVATION: gl.constexpr = OUTPUT[1]
     GATED: gl.constexpr = OUTPUT[2]
+    PTX: gl.constexpr = True if c_scale is None else ROUGH
     if c.dtype.element_ty.is_int():
         store_compact(low, high, c, rows, tile_n, OUTPUT, SWAP)
     elif GATED:
-        _store_half(activate(low, high, ACTIVATION, True), c, c_scale, rows, tile_n, OUTPUT, SWAP)
+        _store_half(activate(low, high, ACTIVATION, PTX), c, c_scale, rows, tile_n, OUTPUT, SWAP)
     else:
-        low = activate(low, None, ACTIVATION, True)
+        low = activate(low, None, ACTIVATION, PTX)
         _store_half(low, c, c_scale, rows, 2 * tile_n, OUTPUT, SWAP)
-        high = activate(high, None, ACTIVATION, True)
+        high = activate(high, None, ACTIVATION, PTX)
         _store_half(high, c, c_scale, rows, 2 * tile_n + 1, OUTPUT, SWAP)
 
 

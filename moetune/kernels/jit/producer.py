@@ -4,81 +4,10 @@ Programs claim tiles from a counter: with tiles of unequal cost, a fixed assignm
 apart, and tiles of one expert then read its weights from memory separately.
 """
 
-from moetune.kernels.jit.cache import prefetch
-from moetune.kernels.jit.common import FP8_BLOCK
-from moetune.kernels.jit.pace import MARK_STEPS, end_pace, keep_pace
-from moetune.kernels.jit.progress import await_rows, show_to_copy_engine
-from moetune.kernels.jit.ring import ROW_BYTES, SHARE, UNIT, advance, post, regroup, rows_of
-from moetune.kernels.jit.terms import with_expert
+from moetune.kernels.jit.pace import end_pace
+from moetune.kernels.jit.tile_loads import end_loads, load_tile
 from moetune.kernels.jit.tiles import CLAIMED, FIXED, locate
-from moetune.kernels.triton_api import arrive_after_loads, async_load, gl, gluon, mbarrier, tma_load
-
-_DEEP = gl.constexpr(7)  # from this many stages on, a ring is filled two stages at a time
-
-
-@gluon.jit
-def _sources(order, start, end, ROWS: gl.constexpr, TOP_K: gl.constexpr, layout: gl.constexpr):
-    """Where the rows from `start` on come from, and which of them the tile has."""
-    row = start + gl.arange(0, ROWS, layout)
-    source = gl.load(order + row, mask=row < end, other=0) // TOP_K if TOP_K > 0 else row
-    return source.to(gl.int64), row < end
-
-
-@gluon.jit
-def row_pointers(a, stride_a, order, start, end, blocks, TOP_K: gl.constexpr):
-    BLOCK_K: gl.constexpr = blocks.shape[2]
-    layout: gl.constexpr = gl.BlockedLayout([1, BLOCK_K // 8], [4, 8], [gl.num_warps(), 1], [1, 0])
-    token, live = _sources(order, start, end, blocks.shape[1], TOP_K, gl.SliceLayout(1, layout))
-    k = gl.arange(0, BLOCK_K, gl.SliceLayout(0, layout))[None, :]
-    return a + token[:, None] * stride_a + k, live[:, None]
-
-
-@gluon.jit
-def _scale_pointers(
-    scaling, order, tile,
-    N: gl.constexpr, STEPS: gl.constexpr, TOP_K: gl.constexpr, GATED: gl.constexpr,
-):  # fmt: skip
-    """Pointers to the first step's scales: each row's, its mask, and those of the weights.
-
-    The scale of each half of the weights is repeated SHARE times, once for each consumer row.
-    """
-    expert, start, end, tile_n = tile
-    layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    source, live = _sources(order, start, end, 2 * SHARE, TOP_K, layout)
-    half = gl.arange(0, 2 * SHARE, layout) // SHARE
-    BLOCKS: gl.constexpr = (2 * N if GATED else N) // FP8_BLOCK
-    block = tile_n + half * (BLOCKS // 2) if GATED else gl.minimum(2 * tile_n + half, BLOCKS - 1)
-    return scaling[0] + source * STEPS, live, scaling[1] + (expert * BLOCKS + block) * STEPS
-
-
-@gluon.jit
-def _load_weights(
-    b, first_row, tile_n, k, weights, stage, ready,
-    N: gl.constexpr, GATED: gl.constexpr, K_MAJOR: gl.constexpr,
-):  # fmt: skip
-    if K_MAJOR:
-        HALF: gl.constexpr = weights.shape[1] // 2
-        row = first_row + tile_n * (HALF if GATED else 2 * HALF)
-        for half in gl.static_range(2):
-            into = regroup(weights, HALF).index(2 * stage + half)
-            tma_load(b, [row + half * (N if GATED else HALF), k], ready, into)
-    else:
-        corner = [first_row + k, tile_n * weights.shape[2]]
-        tma_load(b, corner, ready, weights.index(stage))
-
-
-@gluon.jit
-def _row_starts(
-    stored, first_row, tile_n, N: gl.constexpr, GATED: gl.constexpr, BLOCK_N: gl.constexpr
-):
-    """Pointers to a tile's rows of weights. Past the matrix, its last row repeats."""
-    HALF: gl.constexpr = BLOCK_N // 2
-    lane = gl.arange(0, BLOCK_N, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    if GATED:
-        row = gl.minimum(tile_n * HALF + lane % HALF, N - 1) + lane // HALF * N
-    else:
-        row = gl.minimum(tile_n * BLOCK_N + lane, N - 1)
-    return stored[0] + (first_row + row).to(gl.int64) * stored[1]
+from moetune.kernels.triton_api import gl, gluon
 
 
 @gluon.jit
@@ -88,84 +17,21 @@ def produce(
     BLOCK_M: gl.constexpr, TILES_N: gl.constexpr, K_MAJOR: gl.constexpr, HAS_TERMS: gl.constexpr,
     PACED: gl.constexpr,
 ):  # fmt: skip
-    a, stride_a, b, expert_rows = operands[:4]
-    PREFETCHES: gl.constexpr = len(operands) > 4
-    head, tail, weights, full, empty = ring
-    HEAD: gl.constexpr = head.shape[1]
-    STEPS: gl.constexpr = (K - 1) // head.shape[2] + 1
-    SCALED: gl.constexpr = len(scaling) > 0
-    BLOCK_N: gl.constexpr = weights.shape[1 if K_MAJOR else 2]
-    # The weights of two steps are neighbours in memory, and are read faster together. Only a deep
-    # ring can afford to wait until two stages are free.
-    PAIRED: gl.constexpr = K_MAJOR and full.shape[0] >= _DEEP
     stage = 0
     phase = 1
     # Beside the up GEMM, many programs start late, so none can have a tile set aside for it.
     FOLLOWS: gl.constexpr = pending is not None and TOP_K == 0
     number = gl.atomic_add(tiles + CLAIMED, 1, sem="relaxed") if FOLLOWS else gl.program_id(0)
     fixed = (gl.load(tiles + FIXED) & 1 if PACED else gl.load(tiles + FIXED)) != 0
+    pace = ()
     if PACED:
-        marks = 0
-        programs = gl.minimum(gl.num_programs(0), tiles_m * TILES_N)
+        pace = (tiles, gl.to_tensor(0), gl.minimum(gl.num_programs(0), tiles_m * TILES_N))
     while number < tiles_m * TILES_N:
         tile = locate(tiles, number, tiles_m, span, TILES_N)
-        expert, start, end, tile_n = tile
-        units = gl.cdiv(end - start, UNIT)
-        if TOP_K > 0:
-            head_from, head_live = row_pointers(a, stride_a, order, start, end, head, TOP_K)
-            if BLOCK_M > HEAD:
-                tail_from, tail_live = row_pointers(
-                    a, stride_a, order, start + HEAD, end, tail, TOP_K
-                )
-        if SCALED:
-            a_scale, live, b_scale = _scale_pointers(scaling, order, tile, N, STEPS, TOP_K, GATED)
-        if PREFETCHES:
-            row_starts = _row_starts(operands[4:], expert * expert_rows, tile_n, N, GATED, BLOCK_N)
-        if FOLLOWS:
-            await_rows(pending, start, end)
-        mbarrier.wait(empty.index(stage), phase)
-        post(notes, stage, start, end, with_expert(tile_n, expert) if HAS_TERMS else tile_n)
-        if FOLLOWS:
-            show_to_copy_engine()
-        for step in range(STEPS):
-            k = step * head.shape[2]
-            if PAIRED and step % 2 == 0:
-                next_stage, next_phase = advance(stage, phase, full.shape[0])
-                mbarrier.wait(empty.index(next_stage), next_phase)
-            mbarrier.wait(empty.index(stage), phase)
-            ready = full.index(stage)
-            if PREFETCHES:  # noqa: SIM102 (the outer test is made at compile time)
-                # Memory serves two neighbouring lines faster together than apart.
-                if step % 2 == 0:
-                    following = k + head.shape[2]
-                    prefetch(row_starts + following, following < K)
-            if TOP_K > 0:
-                mbarrier.expect(ready, BLOCK_N * ROW_BYTES)
-            else:
-                for unit in gl.static_range(1, BLOCK_M // UNIT + 1):
-                    mbarrier.expect(ready, (BLOCK_N + unit * UNIT) * ROW_BYTES, units == unit)
-            first_row = expert * expert_rows
-            _load_weights(b, first_row, tile_n, k, weights, stage, ready, N, GATED, K_MAJOR)
-            if TOP_K > 0:
-                async_load(head.index(stage), head_from + k, head_live)
-                if BLOCK_M > HEAD and end - start > HEAD:
-                    async_load(tail.index(stage), tail_from + k, tail_live)
-            else:
-                for unit in gl.static_range(BLOCK_M // UNIT):
-                    rows = rows_of(head, tail, stage, unit * UNIT, UNIT)
-                    corner = [start + unit * UNIT, k]
-                    tma_load(a, corner, ready, rows, unit < units)
-            if SCALED:
-                row_scales, weight_scales = scaling[2].index(stage), scaling[3].index(stage)
-                async_load(row_scales, a_scale + step, live)
-                async_load(weight_scales, b_scale + step)
-            if TOP_K > 0 or SCALED:
-                arrive_after_loads(ready, increment_count=False)
-            stage, phase = advance(stage, phase, full.shape[0])
-            if PACED:  # noqa: SIM102 (as above)
-                if step % MARK_STEPS == 0:
-                    keep_pace(tiles, marks, programs)
-                    marks += 1
+        stage, phase, pace = load_tile(
+            operands, order, tile, tile[3], ring, notes, scaling, pending if FOLLOWS else None,
+            pace, stage, phase, N, K, TOP_K, GATED, BLOCK_M, K_MAJOR, HAS_TERMS, TOP_K > 0,
+        )  # fmt: skip
         # The next tile is claimed only now, so that tiles start in the order of their numbers.
         if FOLLOWS:
             number = gl.atomic_add(tiles + CLAIMED, 1, sem="relaxed")
@@ -175,8 +41,4 @@ def produce(
             number += gl.num_programs(0)
     if PACED:
         end_pace(tiles)
-    mbarrier.wait(empty.index(stage), phase)
-    post(notes, stage, 0, 0, 0)
-    mbarrier.arrive(full.index(stage))
-    if TOP_K > 0 or SCALED:
-        arrive_after_loads(full.index(stage), increment_count=False)
+    end_loads(ring, notes, stage, phase, TOP_K > 0 or len(scaling) > 0)

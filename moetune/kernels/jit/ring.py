@@ -15,7 +15,7 @@ from moetune.kernels.triton_api import (
 
 UNIT = gl.constexpr(32)  # rows
 SHARE = gl.constexpr(64)  # rows of each FP8 consumer
-COPIERS = gl.constexpr(128)  # threads of a producer that copies rows or scales itself
+COPIERS = gl.constexpr(128)  # threads of a producer that copies rows itself
 ROW_BYTES = gl.constexpr(128)  # of one step along K
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 

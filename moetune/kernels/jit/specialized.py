@@ -64,8 +64,10 @@ def specialized_gemm(
     GATHERED: gl.constexpr = TOP_K > 0
     OUTPUT: gl.constexpr = (N, ACTIVATION, GATED, EVICTION)
     gl.static_assert(not (SCALED and (HAS_TERMS or pending is not None)))
+    # Several warps take far longer than one to start a step's tensor copies.
+    PRODUCERS: gl.constexpr = COPIERS // 32 if GATHERED else 1
     # One arrival for the tensor copies, and one for each thread that copies rows or scales.
-    FILLERS: gl.constexpr = 1 + COPIERS if GATHERED or SCALED else 1
+    FILLERS: gl.constexpr = 1 + 32 * PRODUCERS if GATHERED or SCALED else 1
     ring, notes = new_ring(b, BLOCK_M, BLOCK_N, STAGES, K_MAJOR, FILLERS, 2 if SCALED else 1)
     FOLLOWS: gl.constexpr = pending is not None and not GATHERED
     if FOLLOWS:
@@ -82,7 +84,7 @@ def specialized_gemm(
             operands = (a, stride_a, b, expert_rows, b_values, stride_b)
         if SCALED:
             row_scales = gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_M], PLAIN)
-            weight_scales = gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_M], PLAIN)
+            weight_scales = gl.allocate_shared_memory(gl.float32, [STAGES, 32 * PRODUCERS], PLAIN)
             scaling = (a_scale, b_scale, row_scales, weight_scales)
             gl.warp_specialize(
                 [
@@ -93,7 +95,7 @@ def specialized_gemm(
                     (produce, (operands, order, tiles, tiles_m, span, ring, notes, scaling, pending,
                                N, K, TOP_K, GATED, BLOCK_M, TILES_N, K_MAJOR, HAS_TERMS, PACED)),
                 ],
-                [4, 4],
+                [4, PRODUCERS],
                 [224, 56],
             )  # fmt: skip
         else:
@@ -105,7 +107,7 @@ def specialized_gemm(
                     (produce, (operands, order, tiles, tiles_m, span, ring, notes, (), pending,
                                N, K, TOP_K, GATED, BLOCK_M, TILES_N, K_MAJOR, HAS_TERMS, PACED)),
                 ],
-                [4 if GATHERED else 1],
+                [PRODUCERS],
                 [64 if GATHERED else 40],
             )  # fmt: skip
     if FOLLOWS:

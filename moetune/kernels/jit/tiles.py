@@ -70,11 +70,8 @@ def write_tiles(
 
 
 @triton.jit
-def locate(tiles, tile, tiles_m, span, TILES_N: tl.constexpr):
-    """A tile's expert, first row, end row and column tile.
-
-    With a `span`, all experts' first `span` column tiles come first, then their next, and so on.
-    """
+def locate_with_row_tile(tiles, tile, tiles_m, span, TILES_N: tl.constexpr):
+    """What `locate` gives, and then the number of the tile's row tile."""
     if span is None:
         first, across = 0, TILES_N
     else:
@@ -86,7 +83,17 @@ def locate(tiles, tile, tiles_m, span, TILES_N: tl.constexpr):
     place, band, height = packed & 255, packed >> 8 & 255, packed >> 16
     within = place * across + tile % across
     start += within % band * height
-    return expert, start, tl.minimum(start + height, end), first + within // band
+    row_tile = tile // across - place + within % band
+    return expert, start, tl.minimum(start + height, end), first + within // band, row_tile
+
+
+@triton.jit
+def locate(tiles, tile, tiles_m, span, TILES_N: tl.constexpr):
+    """A tile's expert, first row, end row and column tile.
+
+    With a `span`, all experts' first `span` column tiles come first, then their next, and so on.
+    """
+    return locate_with_row_tile(tiles, tile, tiles_m, span, TILES_N)[:4]
 
 
 @triton.jit

@@ -22,10 +22,10 @@ from moetune.kernels.jit.common import await_inputs
 from moetune.kernels.jit.epilogue import rows_to_store, store_halves
 from moetune.kernels.jit.fragments import BLOCK, SECTION, WORDS, as_pairs, shortfall, widen
 from moetune.kernels.jit.multiply import await_sums, new_sums
-from moetune.kernels.jit.producer import row_pointers
 from moetune.kernels.jit.progress import await_rows, end_last, report_rows, start_early
 from moetune.kernels.jit.ring import ROW_BYTES, UNIT, advance, rows_of
 from moetune.kernels.jit.row_terms import with_row_terms
+from moetune.kernels.jit.tile_loads import row_pointers
 from moetune.kernels.jit.tiles import locate
 from moetune.kernels.jit.widening_loads import HALF, first_row, load_rows, load_weights, step_groups
 from moetune.kernels.triton_api import (

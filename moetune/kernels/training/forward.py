@@ -24,6 +24,8 @@ def forward(call: LayerCall, config: Config) -> tuple[Tensor, Tensor]:
     routes, (experts, up_width, width) = call.routes.ids.numel(), call.w_up.shape
     if config.get("up_block_m") == 1:  # the direct kernel has no pre-activation to keep
         config |= _tiled_up(call.device, experts, max(routes, 1), up_width, width, call.weights)
+    if config.get("down_merged"):  # nor has the merged one
+        config |= {"down_merged": 0}
     plan = replace(plan_call(call, config), chained=False)  # its up GEMMs report no rows
     z = call.hidden.new_empty((routes, up_width))
     if routes == 0:

@@ -41,6 +41,8 @@ class GemmConfig:
     compact: int = 0  # down, specialized: pass the rows to the combine in 12 or 10 bits a value
     prefetch: int = 0  # specialized: ask for two steps' weights at a time
     paced: int = 0  # up, specialized: programs keep in step, to find each other's tokens cached
+    merged: int = 0  # down, specialized: run in the up GEMM's kernel, and with its tile
+    held: int = 0  # merged: results wait in the L2 cache too, which shortens the rounds
 
     def width(self, gated: bool) -> int:
         """Output columns per tile."""
@@ -62,7 +64,7 @@ class GemmConfig:
         return self.block_m // 2 if ragged else 1
 
 
-TRAFFIC_SWITCHES = ("compact", "prefetch", "paced")
+TRAFFIC_SWITCHES = ("compact", "prefetch", "paced", "merged", "held")
 
 
 def without_traffic_switches(gemm: GemmConfig) -> GemmConfig:

@@ -31,7 +31,9 @@ from moetune.targets.native.space import (
 from moetune.targets.native.traffic import (
     is_ragged,
     may_be_ragged,
+    merged,
     tall_group,
+    wants_merge,
     wants_pace,
     with_one_flipped,
     with_switches,
@@ -205,10 +207,14 @@ def _default_layer(device: Device, shape: Shape, tokens: int) -> LayerConfig:
         sched = replace(sched, inline=0, chain=1)
     if shape.unordered and down.specialized and shape.local_routes(tokens) >= 64 * shape.experts:
         down = replace(down, scatter=1, overlap=0)
-    if up.specialized and wants_pace(device, shape, tokens):  # which needs the wide tile
+    merges = up.specialized and wants_merge(down, shape, tokens)
+    # Pacing needs the wide tile, and so do tall merged tiles, whose producer copies all rows.
+    if up.specialized and (wants_pace(device, shape, tokens) or (merges and up.block_m > 96)):
         up = specialized_config(device, up.block_m, 256, int(up.block_m < 128)) or up
     up = with_switches(replace(up, overlap=0), "up", device, shape, tokens)
     down = with_switches(down, "down", device, shape, tokens)
+    if merges:
+        down = merged(down, device, shape, tokens)
     ragged = up.specialized and is_ragged(device, shape, tokens)
     return LayerConfig(replace(sched, ragged=int(ragged)), up, down)
 
@@ -279,7 +285,7 @@ def _gemm_choices(
     elif _may_scatter(shape) and shape.local_routes(tokens) >= 16 * shape.experts:
         gemms += [replace(gemm, scatter=1, overlap=0, splits=1) for gemm in gemms]
     gemms = [with_switches(gemm, part, device, shape, tokens) for gemm in gemms]
-    flipped = with_one_flipped(default, part, device, shape, tokens)
+    flipped = [default, *with_one_flipped(default, part, device, shape, tokens)]
     return list(dict.fromkeys([*gemms, *flipped, *_direct_choices(device, shape, tokens, part)]))
 
 

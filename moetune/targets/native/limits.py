@@ -26,6 +26,7 @@ SPECIALIZED_FP8 = GemmConfig(128, 256, FP8_BLOCK, 4, 8, tma=1, persistent=1, spe
 SPLITS = (1, 2, 4, 8, 16)
 _SWITCHES = ("tma", "swap", "persistent", "specialized", "overlap", "scatter", *TRAFFIC_SWITCHES)
 _ROUTING_WARPS = 8192  # about as many as a Hopper GPU holds at once
+_DIRECT_RUN = 8  # neighbouring weights that a thread of a direct kernel takes
 _WARPS = (1, 2, 4, 8, 16)
 
 
@@ -63,6 +64,15 @@ def can_route(up: GemmConfig, routes: int, up_width: int, weights: WeightFormat)
     """
     most = _ROUTING_WARPS * (1 if weights.scaled else 2)
     return routes * up_width * up.warps <= most * up.block_n
+
+
+def routing_tile(up: GemmConfig) -> GemmConfig:
+    """The direct up tile to run if it routes too. For two rows, a warp's search is too dear.
+
+    While all threads lie along K, more rows leave the order of each row's sum as it is.
+    """
+    along_k = _DIRECT_RUN * 32 * up.warps <= up.block_k <= 2048
+    return replace(up, block_n=4) if up.block_n == 2 and along_k else up
 
 
 def shortest_step(weights: WeightFormat) -> int:
@@ -170,6 +180,8 @@ def check_gemm(gemm: GemmConfig, device: Device, weights: WeightFormat, part: st
         reason = "only a layer's down GEMM can scatter"
     if gemm.compact and part != "down":
         reason = "only a layer's down GEMM can be compact"
+    if (gemm.merged or gemm.held) and part != "down":
+        reason = "only a layer's down GEMM can be merged or held"
     if gemm.direct and gemm.specialized and part == "up":
         reason = "only the direct down kernel can be specialized"
     if gemm.paced and part != "up":
@@ -212,6 +224,8 @@ def _as_it_applies(gemm: GemmConfig, device: Device, weights: WeightFormat) -> G
         return without_traffic_switches(gemm)
     if weights.code:
         gemm = replace(gemm, prefetch=0, paced=0)
+    if weights.scaled or gemm.scatter:
+        gemm = replace(gemm, merged=0, held=0)
     if gemm.scatter or smem_bytes(gemm, device, weights) > device.smem_bytes:
         gemm = replace(gemm, compact=0)
     return gemm

@@ -89,3 +89,11 @@ def portable(config: GemmConfig, weights: WeightFormat = BF16) -> GemmConfig:
     swap = int(block_m < 64)
     plain = without_traffic_switches(config)
     return replace(plain, block_m=block_m, swap=swap, persistent=0, specialized=0, overlap=0)
+
+
+def merged_tile(up: GemmConfig, down: GemmConfig, device: Device) -> GemmConfig:
+    """The one tile of a merged layer. The exchange of compact rows may cost it a stage."""
+    tile = replace(up, paced=0, compact=down.compact, merged=1, held=down.held)
+    while smem_bytes(tile, device) > device.smem_bytes:
+        tile = replace(tile, stages=tile.stages - 1)
+    return tile

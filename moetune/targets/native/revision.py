@@ -35,6 +35,7 @@ KERNELS = (
     "direct_up",
     "finish_splits",
     "grouped_gemm",
+    "merged_gemms",
     "quantize_rows",
     "quantize_whole_rows",
     "sort_routes",
@@ -105,6 +106,8 @@ def _layer_kernels(traits: Traits, config: Config) -> set[str]:
     kernels |= {"count_routes", "sort_routes"}
     if traits.weights.fp8_activations:
         kernels.add("quantize_whole_rows" if traits.weights.scales_rows else "quantize_rows")
+    if down.merged and up.specialized and down.specialized:
+        kernels.add("merged_gemms")
     if up.splits > 1:
         kernels.add("finish_splits")
     if down.scatter:

@@ -19,6 +19,9 @@ _COMPACT_FFN = 2048  # with wider experts, the results are too little of the tra
 _COMPACT_FFN_IN_4_BITS = 512  # that kernel has less time to spare for encoding
 _PACED_UP_WIDTH = 512  # with wider experts, too few are under way at once to share tokens
 _PACED_CACHE_SHARE = 0.5  # of the L2 cache; fewer tokens are mostly held there
+_MERGED_FFN = range(512, 2049)  # narrower activations are little traffic; wider ones cannot be held
+_MERGED_EXPERTS = 32  # fewer do not make up two rounds
+_HELD_CACHE_SHARE = 0.4  # of the L2 cache, for results in 16 bits; more would push out activations
 _RAGGED_FP8_HIDDEN = 4096  # over a longer K, a short tile runs too far ahead of its expert's others
 
 
@@ -57,6 +60,23 @@ def wants_pace(device: Device, shape: Shape, tokens: int) -> bool:
     return not shape.weights.scaled and spills and shares and streams
 
 
+def _may_merge(gemm: GemmConfig, shape: Shape) -> bool:
+    whole_lines = shape.ffn % specialized_step(shape.weights) == 0
+    return bool(gemm.specialized) and whole_lines and not (shape.weights.scaled or gemm.scatter)
+
+
+def wants_merge(down: GemmConfig, shape: Shape, tokens: int) -> bool:
+    """It pays while memory is the limit."""
+    streams = tall_group(shape.experts, shape.local_routes(tokens)) <= 2 * _TALLEST
+    fits = shape.ffn in _MERGED_FFN and shape.experts >= _MERGED_EXPERTS
+    return _may_merge(down, shape) and streams and fits
+
+
+def merged(down: GemmConfig, device: Device, shape: Shape, tokens: int) -> GemmConfig:
+    few = 2 * shape.local_routes(tokens) * shape.hidden <= _HELD_CACHE_SHARE * device.l2_bytes
+    return replace(down, merged=1, held=int(few))
+
+
 def _fitted(gemm: GemmConfig, device: Device, weights: WeightFormat) -> GemmConfig:
     """Compact rows need more shared memory for their exchange, which may cost a stage."""
     if gemm.compact and gemm.stages > 2 and why_illegal_gemm(gemm, device, weights):
@@ -80,7 +100,11 @@ def with_switches(
 def with_one_flipped(
     gemm: GemmConfig, part: str, device: Device, shape: Shape, tokens: int
 ) -> Iterator[GemmConfig]:
-    if gemm.specialized and not shape.weights.code:
+    if gemm.merged:
+        yield replace(gemm, held=1 - gemm.held)
+    elif part == "down" and _may_merge(gemm, shape):
+        yield merged(gemm, device, shape, tokens)
+    if gemm.specialized and not (shape.weights.code or gemm.merged):
         yield replace(gemm, prefetch=1 - gemm.prefetch)
     if gemm.paced:
         yield replace(gemm, paced=0)

@@ -26,6 +26,7 @@ _SPLIT_LAUNCHES = 1.5  # a second kernel adds the parts, and starts while the fi
 _OVERLAPPED_STORE = 0.5
 _SCATTERED_WRITE = 0.5  # with the combine that it saves
 _COMPACT_WRITE = 0.7  # with what it saves the combine
+_MERGED_DOWN = 0.95  # with what it saves the up GEMM
 # To widen a 4-bit weight on one SM, from the H100's times at small T.
 _WIDEN_NS_ON_HOPPER = 0.02
 _WIDEN_NS = 0.05
@@ -156,7 +157,8 @@ class _Gemm:
         terms[1:, direct] = 0
         total_us = _soft_max(c.sharpness, *terms)
         launches = np.where(self.split > 1, _SPLIT_LAUNCHES, 1)
-        return Cost(total_us + launches * c.launch_us, (terms / total_us) ** c.sharpness, resident)
+        time_us = total_us * np.where(self.tiles["merged"] > 0, _MERGED_DOWN, 1)
+        return Cost(time_us + launches * c.launch_us, (terms / total_us) ** c.sharpness, resident)
 
     def _waves(self, exact: Floats) -> Floats:
         """Tiles drift apart over many waves, so that only the first few round up sharply."""

@@ -24,6 +24,7 @@ _DISTANCES = {
     "overlap": 0.2,
     "compact": 0.2,
     "prefetch": 0.2,
+    "held": 0.2,
 }
 _OTHER_DISTANCE = 0.5
 _RESIDENT_DISTANCE = 0.3

@@ -72,7 +72,7 @@ def test_a_program_may_change_a_field_without_knowing_of_them(changes):
     assert not checked_layer_config(config | changes, H100, QWEN.weights).down.compact
 
 
-@pytest.mark.parametrize("name", ["up_compact", "down_paced"])
+@pytest.mark.parametrize("name", ["up_compact", "down_paced", "up_merged", "up_held"])
 def test_a_switch_of_the_other_gemm_is_refused(name):
     with pytest.raises(IllegalConfigError, match="only a layer's"):
         rules.check_config(rules.default_config(H100, QWEN, 2048) | {name: 1}, H100, QWEN)
@@ -96,3 +96,25 @@ def test_every_direct_choice_for_one_token_can_route(shape):
     ups = [parse_layer_config(default | up).up for up in rules.search_space(H100, shape, 1)["up"]]
     sizes = shape.top_k, shape.up_width, shape.weights
     assert {can_route(up, *sizes) for up in ups if up.direct} == {True}
+
+
+@pytest.mark.parametrize(
+    ("shape", "tokens", "merged", "held"),
+    [
+        (QWEN, 64, 0, 0),
+        (QWEN, 512, 1, 1),
+        (QWEN, 4096, 1, 0),
+        (QWEN, 16384, 0, 0),
+        (DEEPSEEK, 4096, 0, 0),
+        (Shape(8, 2, 4096, 14336), 512, 0, 0),
+        (Shape(128, 8, 2048, 768, "fp8_channel"), 512, 0, 0),
+    ],
+)
+def test_the_default_merges_the_gemms_where_activations_are_dear(shape, tokens, merged, held):
+    config = rules.default_config(H100, shape, tokens)
+    assert (config["down_merged"], config["down_held"]) == (merged, held)
+
+
+@pytest.mark.parametrize("tokens", [512, 16384])
+def test_the_search_has_the_gemms_merged_and_apart(tokens):
+    assert {one["down_merged"] for one in rules.search_space(H100, QWEN, tokens)["down"]} == {0, 1}
