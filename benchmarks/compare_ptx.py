@@ -152,7 +152,7 @@ def call_merged():
         call_layer(False, "gelu_no_mul", 512, {}, DEEP | {"prefetch": 1}, DEEP | {"merged": 1})
 
 
-def call_backward():
+def call_backward(activation, tokens):
     """With the default config, which runs the kernels that share code with those above."""
     if not util.find_spec("moetune.kernels.training"):
         return
@@ -161,13 +161,13 @@ def call_backward():
     from moetune.spec import BackwardShape
     from moetune.targets.native.backward_rules import default_config
 
-    tokens, shape = 4096, BackwardShape(EXPERTS, TOP_K, HIDDEN, FFN)
-    inputs = [empty(tokens, HIDDEN), empty(EXPERTS, 2 * FFN, HIDDEN), empty(EXPERTS, HIDDEN, FFN)]
-    inputs.append(empty(tokens, TOP_K, dtype="float32"))
-    call = checked_call(*inputs, empty(tokens, TOP_K, dtype="int32"))
+    shape = BackwardShape(EXPERTS, TOP_K, HIDDEN, FFN, "bf16", activation)
+    weights = empty(EXPERTS, shape.up_width, HIDDEN), empty(EXPERTS, HIDDEN, FFN)
+    inputs = [empty(tokens, HIDDEN), *weights, empty(tokens, TOP_K, dtype="float32")]
+    call = checked_call(*inputs, empty(tokens, TOP_K, dtype="int32"), activation=activation)
     into = Gradients(*map(new_gradient, inputs), None, None)
     config = default_config(call.device, shape, tokens)
-    backward(call, empty(tokens, HIDDEN), empty(tokens * TOP_K, 2 * FFN), into, config)
+    backward(call, empty(tokens, HIDDEN), empty(tokens * TOP_K, shape.up_width), into, config)
 
 
 def call_stages():
@@ -210,7 +210,9 @@ def compile_for_an_h100():
         call_stages()
         call_traffic_switches()
         call_merged()
-        call_backward()
+        call_backward("silu", 4096)
+        call_backward("silu", 64)
+        call_backward("gelu_tanh_no_mul", 64)
         usual = len(binaries)
         call_other_formats()
     seen = {}

@@ -122,7 +122,7 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
     merges = bool(problem.hopper_merges and down.merged and up.specialized)
     if merges:
         up = down = merged_tile(up, down, device)
-    if problem.up_routes:
+    elif problem.up_routes:
         up = routing_tile(up)
 
     # The direct kernels widen the weights instead of quantising the activations.

@@ -10,19 +10,17 @@ These designs were measured on an H100, and did not pay:
 - Tiles that share weights taking K in different orders.
 - Overlapping the stores of the up GEMM or of 160-row tiles (registers spill), or a scatter's adds.
 - Prefetching four steps' weights at a time, and pacing narrow or block FP8 tiles.
-- In block FP8: swapped tiles for 32 rows or fewer, rows from registers, and loading four steps'
-  scales at once. With no epilogue and all weights cached, a layer was only 14% faster at T=4096.
-- SiLU through `tanh.approx`, which gained under 1%.
+- Clusters of two programs that multicast their weights (1 to 6% slower, in fixed turns).
+- Loading weights as evict-first, or storing activations so, or in slabs that a tile fills whole.
 
-These were measured only for what they could gain at most:
+Nor did these in block FP8, where the card's power limit holds the clock near 1.55 GHz at T=4096:
 
-- Clusters that multicast. Loading half of each tile's weights gained 0.4 to 2.3%.
-- Block FP8 tiles of 160 rows, with overlapped stores. Per-row FP8 has those and scales nothing in
-  its loop, yet its GEMMs are only 8% faster at T=4096, and no faster at T=512.
-- One program for both GEMMs of a narrow expert. Their activations are under 1% of its traffic, and
-  its down GEMM already moves 3.0 TB/s.
-- Loading weights as evict-first, which Triton 3.6 cannot ask for. Beside compact rows and
-  prefetching it gained nothing.
+- Swapped tiles for 32 rows or fewer. Such a tile runs ahead of its expert's others, and then waits
+  for memory.
+- Rescaling the sums in place, so that one half is scaled while the other is multiplied (no gain).
+- With the registers that this frees: storing a tile during the next (3 to 10% slower), and tiles of
+  160 rows (5% slower).
+- Rows from registers, and loading four steps' scales at once.
 
 Nor did these, on an H200:
 
