@@ -18,7 +18,7 @@ from moetune.kernels.layer_steps import run_plan
 from moetune.kernels.plan import Batch, LayerPlan, LayerProblem, Step, plan_layer, routes_in_up
 from moetune.spec import Config
 from moetune.targets.native.invariance import LayerSizes, invariant_config
-from moetune.targets.native.limits import checked_layer_config
+from moetune.targets.native.limits import checked_layer_config, routes_with_more_rows
 
 
 def fused_experts(
@@ -56,9 +56,12 @@ def plan_call(call: LayerCall, config: Config) -> LayerPlan:
         sizes = LayerSizes(call.routes.experts, call.hidden.shape[1], call.ffn, call.gated)
         config = invariant_config(config, call.device, call.weights, sizes, call.routes.ids.numel())
     asked = checked_layer_config(config, call.device, call.weights)
+    routes, up_width = call.routes.ids.numel(), call.w_up.shape[1]
+    is_plain = call.router is not None and call.router.is_plain
+    up_routes = is_plain and routes_in_up(config, routes, up_width, call.weights)
     # Looking at the tensors costs host time, so it is done only where the answer matters.
     problem = LayerProblem(
-        Batch.of(call.routes.ids.numel()),
+        Batch.of(routes),
         call.gated,
         call.weights,
         bool(asked.up.specialized)
@@ -69,9 +72,8 @@ def plan_call(call: LayerCall, config: Config) -> LayerPlan:
         and hopper_serves_down(call.hidden, call.w_down, bool(asked.down.scatter)),
         call.up_extras.interleaved,
         routes_itself=call.router is not None,
-        up_routes=call.router is not None
-        and call.router.is_plain
-        and routes_in_up(config, call.routes.ids.numel(), call.w_up.shape[1], call.weights),
+        up_routes=up_routes,
+        doubles_up=up_routes and routes_with_more_rows(asked.up, routes, up_width),
         batch_invariant=call.batch_invariant,
         in_bf16=call.hidden.dtype == torch.bfloat16,
         hopper_merges=bool(asked.down.merged)

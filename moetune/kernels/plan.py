@@ -16,7 +16,6 @@ from moetune.targets.native.limits import (
     UNCOUNTED_ROUTES,
     can_route,
     checked_layer_config,
-    routing_tile,
 )
 from moetune.targets.native.resources import merged_tile, portable
 from moetune.weights import WeightFormat
@@ -68,6 +67,7 @@ class LayerProblem(NamedTuple):
     batch_invariant: bool = False  # the config is then from `invariant_config`
     in_bf16: bool = True  # the tokens are
     hopper_merges: bool = False  # the merged kernel has what the tensors need
+    doubles_up: bool = False  # with `up_routes`: see `routes_with_more_rows`
 
 
 @dataclass(frozen=True)
@@ -122,8 +122,8 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
     merges = bool(problem.hopper_merges and down.merged and up.specialized)
     if merges:
         up = down = merged_tile(up, down, device)
-    elif problem.up_routes:
-        up = routing_tile(up)
+    elif problem.doubles_up:
+        up = replace(up, block_n=2 * up.block_n)
 
     # The direct kernels widen the weights instead of quantising the activations.
     group = weights.activation_group

@@ -11,6 +11,7 @@ from moetune.kernels.plan import Step, routes_in_up
 from moetune.kernels.topk import checked_router, fused_topk
 from moetune.ops import reference
 from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig
+from moetune.targets.native.limits import routes_with_more_rows
 from moetune.weights import BF16, BLOCK_FP8
 from tests.kernels.cases import DEVICE, GPU, HALF, assert_close, layer_config, layer_inputs, randn
 from tests.kernels.quantized import KINDS, QuantizedLayer
@@ -179,11 +180,19 @@ def test_in_a_graph_no_layer_sees_the_routes_of_the_one_before(width, ffn):
         assert torch.equal(graphs[0][1], graphs[1][1])
 
 
-@pytest.mark.parametrize(("block_k", "warps"), [(1024, 2), (1024, 4), (2048, 2), (256, 2)])
-def test_a_tile_of_two_rows_gives_the_same_bits_when_it_routes(block_k, warps):
-    hidden, ffn = (2304, 256) if GPU else (256, 4)
-    tensors, router = layer_inputs(1, 8, 2, hidden, ffn), checked_router(randn(1, 8), 2)
+def test_only_a_tile_whose_warps_exceed_one_wave_takes_more_rows_to_route():
+    two_rows = GemmConfig(1, 2, 1024, 1, 2)
+    assert routes_with_more_rows(two_rows, routes=8, up_width=1536)
+    assert not routes_with_more_rows(two_rows, routes=8, up_width=512)
+    assert not routes_with_more_rows(GemmConfig(1, 2, 256, 1, 2), routes=8, up_width=1536)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("block_k", "warps"), [(512, 2), (1024, 2), (1024, 4), (2048, 2)])
+def test_those_rows_change_no_bit(block_k, warps):
+    tensors, router = layer_inputs(1, 16, 8, 2304, 1536 // warps), checked_router(randn(1, 16), 8)
     config = direct() | {"up_block_n": 2, "up_block_k": block_k, "up_warps": warps}
+    assert routes_with_more_rows(GemmConfig(1, 2, block_k, 1, warps), 8, tensors[1].shape[1])
     out, weights, ids, steps = routed(tensors, router, config)
     assert steps == INSIDE
     assert_same(out, fused_experts(*tensors[:3], weights, ids, config))

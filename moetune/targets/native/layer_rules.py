@@ -194,6 +194,15 @@ def _pins(device: Device, shape: Shape, tokens: int) -> int:
     return int(device.capability == 90 and read_again and tokens >= 128)
 
 
+def _merged_tile(device: Device, shape: Shape, tokens: int) -> GemmConfig:
+    """Taller than uniform routing needs. That costs little, and gains much under skew."""
+    tall = tall_group(shape.experts, shape.local_routes(tokens))
+    sizes = (64, 128, 1) if tall <= 32 else (128, 128, 0) if tall <= 96 else (160, 256, 0)
+    tile = specialized_config(device, *sizes)
+    assert tile is not None
+    return tile
+
+
 def _default_layer(device: Device, shape: Shape, tokens: int) -> LayerConfig:
     routes = tokens * shape.top_k
     # With more routes than experts, most of the tiles that inline scheduling starts are empty.
@@ -207,9 +216,11 @@ def _default_layer(device: Device, shape: Shape, tokens: int) -> LayerConfig:
         sched = replace(sched, inline=0, chain=1)
     if shape.unordered and down.specialized and shape.local_routes(tokens) >= 64 * shape.experts:
         down = replace(down, scatter=1, overlap=0)
-    merges = up.specialized and wants_merge(down, shape, tokens)
-    # Pacing needs the wide tile, and so do tall merged tiles, whose producer copies all rows.
-    if up.specialized and (wants_pace(device, shape, tokens) or (merges and up.block_m > 96)):
+    merges = wants_merge(device, shape, tokens) and not down.scatter
+    if merges:
+        up = _merged_tile(device, shape, tokens)
+        down = down if down.specialized else replace(up, block_m=32, stages=5)
+    if up.specialized and wants_pace(device, shape, tokens):  # which needs the wide tile
         up = specialized_config(device, up.block_m, 256, int(up.block_m < 128)) or up
     up = with_switches(replace(up, overlap=0), "up", device, shape, tokens)
     down = with_switches(down, "down", device, shape, tokens)

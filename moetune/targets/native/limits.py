@@ -66,13 +66,14 @@ def can_route(up: GemmConfig, routes: int, up_width: int, weights: WeightFormat)
     return routes * up_width * up.warps <= most * up.block_n
 
 
-def routing_tile(up: GemmConfig) -> GemmConfig:
-    """The direct up tile to run if it routes too. For two rows, a warp's search is too dear.
+def routes_with_more_rows(up: GemmConfig, routes: int, up_width: int) -> bool:
+    """Whether a direct up tile should take twice its rows if it routes too.
 
-    While all threads lie along K, more rows leave the order of each row's sum as it is.
+    A second wave of warps would pay for the search again. While all threads lie along K, more rows
+    leave the order of each row's sum as it is.
     """
     along_k = _DIRECT_RUN * 32 * up.warps <= up.block_k <= 2048
-    return replace(up, block_n=4) if up.block_n == 2 and along_k else up
+    return up.block_n == 2 and along_k and routes * up_width * up.warps > 2 * _ROUTING_WARPS
 
 
 def shortest_step(weights: WeightFormat) -> int:

@@ -10,8 +10,14 @@ from dataclasses import replace
 
 from moetune.spec import Device, Shape
 from moetune.targets.native.config import GemmConfig
-from moetune.targets.native.limits import SPECIALIZED_ROWS, specialized_step, why_illegal_gemm
+from moetune.targets.native.limits import (
+    INLINE_ROUTES,
+    SPECIALIZED_ROWS,
+    specialized_step,
+    why_illegal_gemm,
+)
 from moetune.weights import WeightFormat
+from moetune.weights.dense import SIXTEEN_BIT
 
 _TALLEST = SPECIALIZED_ROWS[-1]
 _PREFETCHED_STEPS = 4  # up to here, the ring asks for a whole tile at once anyway
@@ -60,16 +66,17 @@ def wants_pace(device: Device, shape: Shape, tokens: int) -> bool:
     return not shape.weights.scaled and spills and shares and streams
 
 
-def _may_merge(gemm: GemmConfig, shape: Shape) -> bool:
-    whole_lines = shape.ffn % specialized_step(shape.weights) == 0
-    return bool(gemm.specialized) and whole_lines and not (shape.weights.scaled or gemm.scatter)
+def _can_merge(shape: Shape) -> bool:
+    step = specialized_step(shape.weights)
+    return shape.weights in SIXTEEN_BIT and shape.hidden % step == shape.ffn % step == 0
 
 
-def wants_merge(down: GemmConfig, shape: Shape, tokens: int) -> bool:
-    """It pays while memory is the limit."""
-    streams = tall_group(shape.experts, shape.local_routes(tokens)) <= 2 * _TALLEST
+def wants_merge(device: Device, shape: Shape, tokens: int) -> bool:
+    """It pays while memory is the limit, from the first batch that is sorted."""
+    routes = shape.local_routes(tokens)
+    streams = routes > INLINE_ROUTES and tall_group(shape.experts, routes) <= _TALLEST
     fits = shape.ffn in _MERGED_FFN and shape.experts >= _MERGED_EXPERTS
-    return _may_merge(down, shape) and streams and fits
+    return device.capability == 90 and _can_merge(shape) and streams and fits
 
 
 def merged(down: GemmConfig, device: Device, shape: Shape, tokens: int) -> GemmConfig:
@@ -102,7 +109,7 @@ def with_one_flipped(
 ) -> Iterator[GemmConfig]:
     if gemm.merged:
         yield replace(gemm, held=1 - gemm.held)
-    elif part == "down" and _may_merge(gemm, shape):
+    elif part == "down" and gemm.specialized and not gemm.scatter and _can_merge(shape):
         yield merged(gemm, device, shape, tokens)
     if gemm.specialized and not (shape.weights.code or gemm.merged):
         yield replace(gemm, prefetch=1 - gemm.prefetch)

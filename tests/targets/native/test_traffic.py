@@ -101,10 +101,11 @@ def test_every_direct_choice_for_one_token_can_route(shape):
 @pytest.mark.parametrize(
     ("shape", "tokens", "merged", "held"),
     [
-        (QWEN, 64, 0, 0),
+        (QWEN, 8, 0, 0),
+        (QWEN, 16, 1, 1),
         (QWEN, 512, 1, 1),
-        (QWEN, 4096, 1, 0),
-        (QWEN, 16384, 0, 0),
+        (QWEN, 2048, 1, 0),
+        (QWEN, 4096, 0, 0),
         (DEEPSEEK, 4096, 0, 0),
         (Shape(8, 2, 4096, 14336), 512, 0, 0),
         (Shape(128, 8, 2048, 768, "fp8_channel"), 512, 0, 0),
