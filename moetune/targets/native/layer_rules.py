@@ -19,6 +19,13 @@ from moetune.targets.native.limits import (
     why_illegal_gemm,
     widening_run,
 )
+from moetune.targets.native.merging import (
+    default_tile,
+    merged,
+    merged_or_apart,
+    suits_merging,
+    wants_merge,
+)
 from moetune.targets.native.space import (
     direct_space,
     for_narrow_blocks,
@@ -31,9 +38,7 @@ from moetune.targets.native.space import (
 from moetune.targets.native.traffic import (
     is_ragged,
     may_be_ragged,
-    merged,
     tall_group,
-    wants_merge,
     wants_pace,
     with_one_flipped,
     with_switches,
@@ -194,15 +199,6 @@ def _pins(device: Device, shape: Shape, tokens: int) -> int:
     return int(device.capability == 90 and read_again and tokens >= 128)
 
 
-def _merged_tile(device: Device, shape: Shape, tokens: int) -> GemmConfig:
-    """Taller than uniform routing needs. That costs little, and gains much under skew."""
-    tall = tall_group(shape.experts, shape.local_routes(tokens))
-    sizes = (64, 128, 1) if tall <= 32 else (128, 128, 0) if tall <= 96 else (160, 256, 0)
-    tile = specialized_config(device, *sizes)
-    assert tile is not None
-    return tile
-
-
 def _default_layer(device: Device, shape: Shape, tokens: int) -> LayerConfig:
     routes = tokens * shape.top_k
     # With more routes than experts, most of the tiles that inline scheduling starts are empty.
@@ -218,7 +214,7 @@ def _default_layer(device: Device, shape: Shape, tokens: int) -> LayerConfig:
         down = replace(down, scatter=1, overlap=0)
     merges = wants_merge(device, shape, tokens) and not down.scatter
     if merges:
-        up = _merged_tile(device, shape, tokens)
+        up = default_tile(device, shape, tokens)
         down = down if down.specialized else replace(up, block_m=32, stages=5)
     if up.specialized and wants_pace(device, shape, tokens):  # which needs the wide tile
         up = specialized_config(device, up.block_m, 256, int(up.block_m < 128)) or up
@@ -284,26 +280,30 @@ def _direct_choices(device: Device, shape: Shape, tokens: int, part: str) -> lis
 
 
 def _gemm_choices(
-    device: Device, shape: Shape, tokens: int, part: str, default: GemmConfig
+    device: Device, shape: Shape, tokens: int, part: str, layer: LayerConfig
 ) -> list[GemmConfig]:
-    problem = _problems(shape, tokens)[part]
+    problem, default = _problems(shape, tokens)[part], getattr(layer, part)
     gemms = [default_gemm(device, *problem), *gemm_space(device, *problem)]
     if shape.weights is BLOCK_FP8 and not (part == "up" and shape.gated):
         # The widest would run as narrower ones.
         gemms = [gemm for gemm in gemms if gemm.specialized or gemm.block_n <= FP8_BLOCK]
     if part == "up":
         gemms = [replace(gemm, overlap=0) for gemm in gemms]
+        if layer.down.merged:
+            gemms = [gemm for gemm in gemms if suits_merging(gemm, device, shape, tokens)]
     elif _may_scatter(shape) and shape.local_routes(tokens) >= 16 * shape.experts:
         gemms += [replace(gemm, scatter=1, overlap=0, splits=1) for gemm in gemms]
     gemms = [with_switches(gemm, part, device, shape, tokens) for gemm in gemms]
     flipped = [default, *with_one_flipped(default, part, device, shape, tokens)]
+    if part == "down":
+        flipped += merged_or_apart(default, device, shape, tokens)
     return list(dict.fromkeys([*gemms, *flipped, *_direct_choices(device, shape, tokens, part)]))
 
 
 def search_space(device: Device, shape: Shape, tokens: int) -> Mapping[str, Sequence[Config]]:
     space = {"sched": [flatten("sched", sched) for sched in _sched_choices(device, shape, tokens)]}
     layer = _default_layer(device, shape, tokens)
-    for part, default in (("up", layer.up), ("down", layer.down)):
-        gemms = _gemm_choices(device, shape, tokens, part, default)
+    for part in ("up", "down"):
+        gemms = _gemm_choices(device, shape, tokens, part, layer)
         space[part] = [flatten(part, gemm) for gemm in gemms]
     return space

@@ -10,14 +10,8 @@ from dataclasses import replace
 
 from moetune.spec import Device, Shape
 from moetune.targets.native.config import GemmConfig
-from moetune.targets.native.limits import (
-    INLINE_ROUTES,
-    SPECIALIZED_ROWS,
-    specialized_step,
-    why_illegal_gemm,
-)
+from moetune.targets.native.limits import SPECIALIZED_ROWS, specialized_step, why_illegal_gemm
 from moetune.weights import WeightFormat
-from moetune.weights.dense import SIXTEEN_BIT
 
 _TALLEST = SPECIALIZED_ROWS[-1]
 _PREFETCHED_STEPS = 4  # up to here, the ring asks for a whole tile at once anyway
@@ -25,9 +19,6 @@ _COMPACT_FFN = 2048  # with wider experts, the results are too little of the tra
 _COMPACT_FFN_IN_4_BITS = 512  # that kernel has less time to spare for encoding
 _PACED_UP_WIDTH = 512  # with wider experts, too few are under way at once to share tokens
 _PACED_CACHE_SHARE = 0.5  # of the L2 cache; fewer tokens are mostly held there
-_MERGED_FFN = range(512, 2049)  # narrower activations are little traffic; wider ones cannot be held
-_MERGED_EXPERTS = 32  # fewer do not make up two rounds
-_HELD_CACHE_SHARE = 0.4  # of the L2 cache, for results in 16 bits; more would push out activations
 _RAGGED_FP8_HIDDEN = 4096  # over a longer K, a short tile runs too far ahead of its expert's others
 
 
@@ -66,24 +57,6 @@ def wants_pace(device: Device, shape: Shape, tokens: int) -> bool:
     return not shape.weights.scaled and spills and shares and streams
 
 
-def _can_merge(shape: Shape) -> bool:
-    step = specialized_step(shape.weights)
-    return shape.weights in SIXTEEN_BIT and shape.hidden % step == shape.ffn % step == 0
-
-
-def wants_merge(device: Device, shape: Shape, tokens: int) -> bool:
-    """It pays while memory is the limit, from the first batch that is sorted."""
-    routes = shape.local_routes(tokens)
-    streams = routes > INLINE_ROUTES and tall_group(shape.experts, routes) <= _TALLEST
-    fits = shape.ffn in _MERGED_FFN and shape.experts >= _MERGED_EXPERTS
-    return device.capability == 90 and _can_merge(shape) and streams and fits
-
-
-def merged(down: GemmConfig, device: Device, shape: Shape, tokens: int) -> GemmConfig:
-    few = 2 * shape.local_routes(tokens) * shape.hidden <= _HELD_CACHE_SHARE * device.l2_bytes
-    return replace(down, merged=1, held=int(few))
-
-
 def _fitted(gemm: GemmConfig, device: Device, weights: WeightFormat) -> GemmConfig:
     """Compact rows need more shared memory for their exchange, which may cost a stage."""
     if gemm.compact and gemm.stages > 2 and why_illegal_gemm(gemm, device, weights):
@@ -107,10 +80,6 @@ def with_switches(
 def with_one_flipped(
     gemm: GemmConfig, part: str, device: Device, shape: Shape, tokens: int
 ) -> Iterator[GemmConfig]:
-    if gemm.merged:
-        yield replace(gemm, held=1 - gemm.held)
-    elif part == "down" and gemm.specialized and not gemm.scatter and _can_merge(shape):
-        yield merged(gemm, device, shape, tokens)
     if gemm.specialized and not (shape.weights.code or gemm.merged):
         yield replace(gemm, prefetch=1 - gemm.prefetch)
     if gemm.paced:

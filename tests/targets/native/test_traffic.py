@@ -119,3 +119,11 @@ def test_the_default_merges_the_gemms_where_activations_are_dear(shape, tokens, 
 @pytest.mark.parametrize("tokens", [512, 16384])
 def test_the_search_has_the_gemms_merged_and_apart(tokens):
     assert {one["down_merged"] for one in rules.search_space(H100, QWEN, tokens)["down"]} == {0, 1}
+
+
+@pytest.mark.parametrize("tokens", [16, 512, 2048])
+def test_a_merged_default_leaves_few_hopper_tiles_to_compile(tokens):
+    default = rules.default_config(H100, QWEN, tokens)
+    ups = [default | up for up in rules.search_space(H100, QWEN, tokens)["up"]]
+    assert default in ups
+    assert 3 <= sum(up["up_specialized"] for up in ups) <= 4 < len(ups)
