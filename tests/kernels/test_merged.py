@@ -11,6 +11,7 @@ import triton.language as tl
 from moetune.kernels import cache
 from moetune.kernels.jit.rounds import plan_rounds, tile_of_turn
 from moetune.kernels.jit.tiles import MAX_BAND
+from moetune.kernels.launcher import launch
 from moetune.kernels.layer import fused_experts
 from moetune.kernels.plan import Step
 from moetune.kernels.projection import Extras
@@ -50,7 +51,8 @@ def test_every_tile_has_one_turn_and_a_down_tile_follows_any_band_that_holds_it(
     row_tiles, rows = rng.choice([0, 1, 16, 17, rng.randrange(256)]), rng.randint(1, 160)
     header = torch.tensor([row_tiles, 0, 0, row_tiles * rows], dtype=torch.int32, device=DEVICE)
     out = header.new_empty(TURNS)
-    list_turns[(1,)](header, rng.randrange(9000), rng.randint(2, 264), out, UPS, DOWNS, TURNS)
+    held_rows, programs = rng.randrange(9000), rng.randint(2, 264)
+    launch(list_turns, 1, header, held_rows, programs, out, UPS=UPS, DOWNS=DOWNS, TURNS=TURNS)
     ups = downs = 0
     for tile in out[: row_tiles * (UPS + DOWNS)].tolist():
         if tile >= 0:

@@ -12,6 +12,9 @@ from moetune.weights.dense import SIXTEEN_BIT
 _FFN = range(512, 2049)  # narrower activations are little traffic, and wider ones cannot be held
 _EXPERTS = 32  # fewer do not make up two rounds
 _HELD_CACHE_SHARE = 0.4  # of the L2 cache, for results in 16 bits; more would push out activations
+# For each multiprocessor. An H100 has 25 GB/s. The merged kernel's producer cannot keep up with the
+# 36 of an H200, where it is up to 6% slower than two kernels.
+_MOST_GBS = 27
 # Rows, weight rows and swap, up to each height of a tall group. The default is the last.
 _TILES = {
     32: ((32, 128, 1), (96, 128, 1), (64, 128, 1)),
@@ -30,7 +33,8 @@ def wants_merge(device: Device, shape: Shape, tokens: int) -> bool:
     routes = shape.local_routes(tokens)
     streams = routes > INLINE_ROUTES and tall_group(shape.experts, routes) <= max(_TILES)
     fits = shape.ffn in _FFN and shape.experts >= _EXPERTS
-    return device.capability == 90 and _can_merge(shape) and streams and fits
+    keeps_up = 0 < (device.bandwidth_gbs or 0) <= _MOST_GBS * device.sm_count
+    return device.capability == 90 and keeps_up and _can_merge(shape) and streams and fits
 
 
 def _tiles(device: Device, shape: Shape, tokens: int) -> list[GemmConfig]:

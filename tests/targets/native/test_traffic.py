@@ -114,6 +114,8 @@ def test_every_direct_choice_for_one_token_can_route(shape):
 def test_the_default_merges_the_gemms_where_activations_are_dear(shape, tokens, merged, held):
     config = rules.default_config(H100, shape, tokens)
     assert (config["down_merged"], config["down_held"]) == (merged, held)
+    for other in (A100, find_device("NVIDIA H200")):
+        assert not rules.default_config(other, shape, tokens)["down_merged"]
 
 
 @pytest.mark.parametrize("tokens", [512, 16384])
