@@ -34,7 +34,9 @@ def run(report: Report, cases: Sequence[tuple[Shape, int, str]], location: str |
         sizes = _group_sizes(shape, tokens, distribution).to(card.place)
         a, b = normal(rows, k), normal(shape.experts, n, k).mul_(k**-0.5).mT
         found = resolver.resolve(device, shape, tokens)
-        chosen = parse_layer_config(found.config).down
+        # A bare GEMM has no combine to serve, and no up GEMM to share a kernel with.
+        down = parse_layer_config(found.config).down
+        chosen = replace(down, scatter=0, compact=0, merged=0, held=0)
         contenders = {OURS: partial(_bind, chosen, 1, b, sizes)}
         for name, block_m in HEIGHTS.items():
             contenders[name] = partial(_bind, _config(device, block_m), block_m, b, sizes)

@@ -152,6 +152,18 @@ def test_block_m_counts_the_padding(bench, monkeypatch):
     )
 
 
+@pytest.mark.parametrize("switch", ["down_compact", "down_merged", "down_held", "down_scatter"])
+def test_block_m_takes_a_row_with_a_switch_that_only_layers_have(
+    bench, monkeypatch, tmp_path, switch
+):
+    monkeypatch.setattr(cases, "PADDED_GEMMS", [(SHAPE, 8, "uniform")])
+    with Store(tmp_path / "t.db") as store:
+        store.offer([entry(8, config() | {switch: 1})], force=True)
+    [row] = bench("block-m", "--db", tmp_path / "t.db")[0]["results"]
+    assert row["match"] == "exact"
+    assert row["error"]["moetune"] < SHAPE.weights.tolerance
+
+
 def test_the_unordered_layer_runs_beside_the_ordered_one(bench):
     flags = "--shape", f"4,3,64,32,{cases.DTYPE}", "--tokens", 5, "--peers", "none"
     [row] = bench("layer", *flags, "--unordered")[0]["results"]
