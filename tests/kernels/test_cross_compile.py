@@ -28,7 +28,14 @@ def test_repeated_launches_are_those_that_triton_would_make():
         ("sm_80", set(), {"mma.sync"}),
         (
             "sm_90",
-            {"specialized_gemm", "widening_gemm", "quantize_rows", "quantize_whole_rows", "unpin"}
+            {
+                "specialized_gemm",
+                "merged_gemms",
+                "widening_gemm",
+                "quantize_rows",
+                "quantize_whole_rows",
+                "unpin",
+            }
             | {"combine_compact", "widening_down"},
             {"wgmma", "cp.async.bulk.tensor", "setmaxnreg"},
         ),

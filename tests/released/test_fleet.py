@@ -86,7 +86,7 @@ def released(released_source):
 
 
 def test_its_client_and_worker_follow_todays_service(released, url, http):
-    config = get_target("native").default_config(H100, SHAPE, 16)
+    config = get_target("native").default_config(H100, SHAPE, 8)  # which uses no newer field
     native = replace(entry(), key=key()._replace(target="native"), config=config)
     assert http.post("/v1/results", json=document(native, *later_rows())).is_success
 
