@@ -19,13 +19,7 @@ from moetune.targets.native.limits import (
     why_illegal_gemm,
     widening_run,
 )
-from moetune.targets.native.merging import (
-    default_tile,
-    merged,
-    merged_or_apart,
-    suits_merging,
-    wants_merge,
-)
+from moetune.targets.native.merging import merged, merged_or_apart, tiles_to_merge, wants_merge
 from moetune.targets.native.space import (
     direct_space,
     for_narrow_blocks,
@@ -214,7 +208,7 @@ def _default_layer(device: Device, shape: Shape, tokens: int) -> LayerConfig:
         down = replace(down, scatter=1, overlap=0)
     merges = wants_merge(device, shape, tokens) and not down.scatter
     if merges:
-        up = default_tile(device, shape, tokens)
+        up = tiles_to_merge(device, shape, tokens)[-1]
         down = down if down.specialized else replace(up, block_m=32, stages=5)
     if up.specialized and wants_pace(device, shape, tokens):  # which needs the wide tile
         up = specialized_config(device, up.block_m, 256, int(up.block_m < 128)) or up
@@ -290,7 +284,8 @@ def _gemm_choices(
     if part == "up":
         gemms = [replace(gemm, overlap=0) for gemm in gemms]
         if layer.down.merged:
-            gemms = [gemm for gemm in gemms if suits_merging(gemm, device, shape, tokens)]
+            tiles = tiles_to_merge(device, shape, tokens)
+            gemms = [gemm for gemm in gemms if not gemm.specialized or gemm in tiles]
     elif _may_scatter(shape) and shape.local_routes(tokens) >= 16 * shape.experts:
         gemms += [replace(gemm, scatter=1, overlap=0, splits=1) for gemm in gemms]
     gemms = [with_switches(gemm, part, device, shape, tokens) for gemm in gemms]

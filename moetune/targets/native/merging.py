@@ -15,7 +15,7 @@ _HELD_CACHE_SHARE = 0.4  # of the L2 cache, for results in 16 bits; more would p
 # For each multiprocessor. An H100 has 25 GB/s. The merged kernel's producer cannot keep up with the
 # 36 of an H200, where it is up to 6% slower than two kernels.
 _MOST_GBS = 27
-# Rows, weight rows and swap, up to each height of a tall group. The default is the last.
+# Rows, weight rows and swap, up to each height of a tall group.
 _TILES = {
     32: ((32, 128, 1), (96, 128, 1), (64, 128, 1)),
     96: ((96, 128, 1), (128, 256, 0), (128, 128, 0)),
@@ -37,20 +37,14 @@ def wants_merge(device: Device, shape: Shape, tokens: int) -> bool:
     return device.capability == 90 and keeps_up and _can_merge(shape) and streams and fits
 
 
-def _tiles(device: Device, shape: Shape, tokens: int) -> list[GemmConfig]:
+def tiles_to_merge(device: Device, shape: Shape, tokens: int) -> list[GemmConfig]:
+    """The up tiles to try where merging is wanted: few, since a merged kernel is slow to compile.
+
+    The last is the default. It is taller than uniform routing needs, which gains much under skew.
+    """
     tall = tall_group(shape.experts, shape.local_routes(tokens))
     sizes = next(own for height, own in _TILES.items() if tall <= height)
     return [tile for size in sizes if (tile := specialized_config(device, *size))]
-
-
-def default_tile(device: Device, shape: Shape, tokens: int) -> GemmConfig:
-    """Taller than uniform routing needs. That costs little, and gains much under skew."""
-    return _tiles(device, shape, tokens)[-1]
-
-
-def suits_merging(up: GemmConfig, device: Device, shape: Shape, tokens: int) -> bool:
-    """Whether to try this up GEMM where merging is wanted. A merged kernel is slow to compile."""
-    return not up.specialized or up in _tiles(device, shape, tokens)
 
 
 def merged(down: GemmConfig, device: Device, shape: Shape, tokens: int) -> GemmConfig:
