@@ -152,6 +152,15 @@ def call_merged():
         call_layer(False, "gelu_no_mul", 512, {}, DEEP | {"prefetch": 1}, DEEP | {"merged": 1})
 
 
+def call_newer_tiles():
+    """The clustered tile is compiled, and so compared, only from Triton 3.9 on."""
+    if util.find_spec("moetune.kernels.jit.clustered"):
+        sched, swapped = {"chain": 1, "apart": 1}, specialized(16, 256, 128, 4, 8, swap=1)
+        call_layer(True, "silu", 64, sched | {"quantize": 1}, swapped, swapped)
+        call_layer(True, "silu", 2048, sched, WIDE_FP8, WIDE_FP8 | {"overlap": 1})
+        call_layer(False, "silu", 2048, sched, WIDE, specialized(256, 256, 64, 4, 8, overlap=1))
+
+
 def call_backward(activation, tokens):
     """With the default config, which runs the kernels that share code with those above."""
     if not util.find_spec("moetune.kernels.training"):
@@ -210,6 +219,7 @@ def compile_for_an_h100():
         call_stages()
         call_traffic_switches()
         call_merged()
+        call_newer_tiles()
         call_backward("silu", 4096)
         call_backward("silu", 64)
         call_backward("gelu_tanh_no_mul", 64)

@@ -14,7 +14,12 @@ from moetune.kernels.launcher import launch
 from moetune.kernels.permute import is_compact
 from moetune.kernels.projection import NO_EXTRAS, Extras
 from moetune.kernels.schedule import Routes, max_tiles
-from moetune.kernels.triton_api import INTERPRETED, hopper_kernel, widening_kernel
+from moetune.kernels.triton_api import (
+    INTERPRETED,
+    clustered_kernel,
+    hopper_kernel,
+    widening_kernel,
+)
 from moetune.spec import Device
 from moetune.spec.sizes import cdiv
 from moetune.targets.native.config import GemmConfig
@@ -76,7 +81,7 @@ def _launch_specialized(gemm: Gemm, config: GemmConfig, device: Device, programs
     n, k = config.block_n, config.block_k
     weights, expert_rows = describe_all_rows(describe, b, [n // 2, k] if b is gemm.b else [k, n])
     if not gemm.top_k:
-        a = describe(a, a.shape, a.stride(), [unit, k])
+        a = describe(a, a.shape, a.stride(), [min(unit, config.block_m), k])
     launch(
         kernel, programs,
         a, weights, gemm.c, gemm.a_scale, gemm.b_scale, gemm.c_scale,
@@ -90,6 +95,21 @@ def _launch_specialized(gemm: Gemm, config: GemmConfig, device: Device, programs
         FACTORS=gemm.extras.factors, PACED=bool(config.paced),
         # In block FP8 the consumers are two groups, of which the kernel starts the second itself.
         num_warps=config.warps if gemm.b_scale is None else config.warps // 2,
+        maxnreg=specialized_registers(config), **checks.dependent_launch(device),
+    )  # fmt: skip
+
+
+def _launch_clustered(gemm: Gemm, config: GemmConfig, device: Device, programs: int) -> None:
+    a, b = gemm.a, as_stored(gemm.b)
+    kernel, describe_rows, describe_weights = clustered_kernel()
+    n, k = config.block_n, config.block_k
+    weights, expert_rows = describe_all_rows(describe_weights, b, [n, k] if b is gemm.b else [k, n])
+    launch(
+        kernel, min(programs, device.sm_count // 2),
+        describe_rows(a, a.shape, a.stride(), [config.block_m, k]), weights, gemm.c,
+        gemm.tiles, len(gemm.c), expert_rows,
+        N=gemm.width, K=gemm.b.shape[2], EVICTION=gemm.eviction, STAGES=config.stages,
+        K_MAJOR=b is gemm.b, ZEROES=gemm.zeroes, num_ctas=2, num_warps=config.warps,
         maxnreg=specialized_registers(config), **checks.dependent_launch(device),
     )  # fmt: skip
 
@@ -137,6 +157,9 @@ def launch_gemm(gemm: Gemm, config: GemmConfig, device: Device) -> None:
     persistent = bool(config.persistent) and not inline
     if persistent:
         programs = min(programs, device.sm_count * programs_per_sm(config, device, gemm.weights))
+    if config.clustered:
+        _launch_clustered(gemm, config, device, programs)
+        return
     if config.specialized:
         _launch_specialized(gemm, config, device, programs)
         return

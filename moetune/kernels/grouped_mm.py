@@ -14,7 +14,8 @@ from moetune.kernels.plan import runnable
 from moetune.kernels.schedule import bins, new_tiling
 from moetune.spec import MAX_EXPERTS, check_size
 from moetune.spec.sizes import cdiv
-from moetune.targets.native.config import GemmConfig
+from moetune.targets.native.clusters import triton_has_clusters
+from moetune.targets.native.config import GemmConfig, unclustered
 from moetune.targets.native.limits import check_gemm
 
 # What one scheduler program writes of each group if they are equal, and in all if one has all rows.
@@ -23,7 +24,9 @@ _TILES_PER_PROGRAM = 128
 
 
 def config_as_run(config: GemmConfig, a: Tensor, b: Tensor) -> GemmConfig:
-    """The config, or its portable stand-in. `b` is [G, N, K], in either memory order."""
+    """The config, or its stand-in. `b` is [G, N, K], in either memory order."""
+    if not triton_has_clusters():
+        config = unclustered(config)
     return runnable(
         config, checks.FORMATS[b.dtype], bool(config.specialized) and hopper_serves(a, b)
     )

@@ -12,12 +12,14 @@ from moetune.kernels.launcher import FLOAT_OPTIONS
 from moetune.kernels.triton_api import (
     HOPPER,
     OfflineDriver,
+    clustered_kernel,
     hopper_descriptor,
     hopper_kernel,
     merged_kernel,
     widening_down_kernel,
     widening_kernel,
 )
+from moetune.targets.native.clusters import triton_has_clusters
 
 _SIZE = 512  # of every dimension
 _BLOCK_N = 256
@@ -37,7 +39,7 @@ def _compile(dtype: torch.dtype, **form: Any) -> None:
 
     # A parameter that is not named is None, which switches its feature off.
     arguments = dict.fromkeys(kernel.arg_names) | {
-        "a": _empty(dtype) if form.get("TOP_K") else blocks(unit),
+        "a": _empty(dtype) if form.get("TOP_K") else blocks(min(unit, form.get("BLOCK_M", unit))),
         "b": blocks(_BLOCK_N // 2),
         "c": _empty(torch.bfloat16),
         "tiles": _empty(torch.int32),
@@ -60,6 +62,17 @@ def _compile_merged() -> None:
     arguments |= {"TOP_K": 2, "ACTIVATION": "silu", "GATED": True, "EVICTION": "", "PDL": True}
     arguments |= {"BLOCK_M": 64, "BLOCK_N": _BLOCK_N, "STAGES": 3, "SWAP": True}
     kernel.warmup(grid=(1,), num_warps=8, maxnreg=168, **arguments | FLOAT_OPTIONS)
+
+
+def _compile_clustered() -> None:
+    kernel, describe_rows, describe_weights = clustered_kernel()
+    values = _empty(torch.bfloat16)
+    blocks = values, [_SIZE, _SIZE], [_SIZE, 1], [_BLOCK_N, _STEP_BYTES // 2]
+    kernel.warmup(
+        describe_rows(*blocks), describe_weights(*blocks), values, _empty(torch.int32),
+        grid=(1,), rows=_SIZE, expert_rows=_SIZE, N=_SIZE, K=_SIZE, EVICTION="", STAGES=3,
+        K_MAJOR=True, ZEROES=True, PDL=True, num_ctas=2, num_warps=8, maxnreg=168, **FLOAT_OPTIONS,
+    )  # fmt: skip
 
 
 def _compile_widening() -> None:
@@ -119,12 +132,16 @@ def compile_every_form() -> None:
     _compile(torch.bfloat16, c=_empty(torch.int32), BLOCK_M=160, OVERLAP=True)  # compact rows
     fp8 = torch.float8_e4m3fn
     scales = dict.fromkeys(("a_scale", "b_scale"), _empty(torch.float32))
-    _compile(fp8, **up, **scales, c=_empty(fp8), c_scale=_empty(torch.float32), num_warps=4)
-    _compile(fp8, **scales, destinations=_empty(torch.int32), span=2, num_warps=4)
-    _compile(fp8, **scales, c=_empty(torch.int16), num_warps=4)
+    quantizing = {"c": _empty(fp8), "c_scale": _empty(torch.float32)}
+    chained = {"pending": _empty(torch.int32)}
+    _compile(fp8, **up, **scales, **quantizing, **chained, num_warps=4)
+    _compile(fp8, **scales, destinations=_empty(torch.int32), span=2, BLOCK_M=32, num_warps=4)
+    _compile(fp8, **scales, **chained, c=_empty(torch.int16), OVERLAP=True, num_warps=4)
     by_row = dict.fromkeys(("a_scale", "b_factor"), _empty(torch.float32))
     _compile(fp8, **up, **by_row, FACTORS=1, BLOCK_M=32, SWAP=True)
     _compile_merged()
+    if triton_has_clusters():
+        _compile_clustered()
     _compile_widening()
     _compile_widening_down()
     _compile_training()

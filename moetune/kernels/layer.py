@@ -17,6 +17,7 @@ from moetune.kernels.call import LayerCall, checked_call
 from moetune.kernels.layer_steps import run_plan
 from moetune.kernels.plan import Batch, LayerPlan, LayerProblem, Step, plan_layer, routes_in_up
 from moetune.spec import Config
+from moetune.targets.native.clusters import triton_has_clusters
 from moetune.targets.native.invariance import LayerSizes, invariant_config
 from moetune.targets.native.limits import checked_layer_config, routes_with_more_rows
 
@@ -78,5 +79,6 @@ def plan_call(call: LayerCall, config: Config) -> LayerPlan:
         in_bf16=call.hidden.dtype == torch.bfloat16,
         hopper_merges=bool(asked.down.merged)
         and hopper_merges(call.w_down, call.up_extras, call.down_extras),
+        hopper_clusters=triton_has_clusters() and call.down_extras.bias is None,
     )
     return plan_layer(problem, config, call.device)

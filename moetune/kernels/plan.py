@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from moetune.spec import Config, Device
-from moetune.targets.native.config import GemmConfig, SchedConfig, parse_layer_config
+from moetune.targets.native.config import GemmConfig, SchedConfig, parse_layer_config, unclustered
 from moetune.targets.native.invariance import has_free_tiles
 from moetune.targets.native.limits import (
     INLINE_ROUTES,
@@ -67,6 +67,7 @@ class LayerProblem(NamedTuple):
     batch_invariant: bool = False  # the config is then from `invariant_config`
     in_bf16: bool = True  # the tokens are
     hopper_merges: bool = False  # the merged kernel has what the tensors need
+    hopper_clusters: bool = False  # the clustered kernel can be built, and needs no bias
     doubles_up: bool = False  # with `up_routes`: see `routes_with_more_rows`
 
 
@@ -114,6 +115,8 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
     # The Hopper kernel needs a tile table.
     up = runnable(layer.up, weights, problem.hopper_serves_up and not inline, problem.gated)
     down = runnable(layer.down, weights, problem.hopper_serves_down and not inline)
+    if not problem.hopper_clusters:
+        down = unclustered(down)
     if not problem.in_bf16:
         down = replace(down, compact=0)
     if problem.interleaved:  # the kernel that adds a split's parts expects the gate columns first
@@ -165,7 +168,7 @@ def plan_layer(problem: LayerProblem, config: Config, device: Device) -> LayerPl
         may_pin=sorts and not down.direct and (pins_fp8 or not weights.fp8_activations),
         keeps_results=not inline and Step.COMBINE in steps and down.splits == 1,
         chained=bool(layer.sched.chain and up.specialized and down.specialized)
-        and group is None
+        and not down.clustered
         and steps[-3:] == [Step.UP, Step.DOWN, Step.COMBINE],
         activates_as_hopper=mixes_kernels and not up.specialized,
     )

@@ -16,6 +16,7 @@ from moetune.targets.native.limits import UNCOUNTED_ROUTES
 from moetune.weights import WeightFormat
 
 _MAX_CHUNKS = 64
+_BLOCKS_PER_WRITER = 8  # of routes, for each program that writes a tile table
 _LIST_BLOCK = 16
 _THREADS_PER_GROUP = 4  # of values that share a scale
 
@@ -120,11 +121,13 @@ def sort_routes(
         launch(
             jit.count_routes, chunks, *routes.arguments, counts, count, chunk, num_warps=8, **shared
         )
-    tables: tuple[object, ...] = (None, None, 0, 0, None, 0, 0)
-    if tilings is not None:
-        tables = (tilings.order, *tilings.up, *tilings.down)
-    weights, scale, into = destinations or (None, None, None)
     programs, per_row, groups, side = cdiv(count, config.block), 0, 0, 0
+    tables: tuple[object, ...] = (None, None, 0, 0, None, 0, 0, None)
+    if tilings is not None:
+        writers = cdiv(programs, _BLOCKS_PER_WRITER) if config.apart else 0
+        tables = (tilings.order, *tilings.up, *tilings.down, writers or None)
+        programs += 2 * writers
+    weights, scale, into = destinations or (None, None, None)
     tokens: tuple[object, ...] = (None, 0, 0, None, None)
     if quantized is not None:
         hidden, values, scales = quantized

@@ -142,7 +142,7 @@ def __getattr__(name: str) -> Any:
 
 @cache
 def hopper_kernel(itemsize: int, scaled: bool = False) -> tuple[Any, Any, int]:
-    """The specialized kernel, the maker of its descriptors, and the rows of a block of `a`."""
+    """The specialized kernel, the maker of its descriptors, and the most rows in a block of `a`."""
     from moetune.kernels.jit.ring import ROW_BYTES, SHARE, UNIT
     from moetune.kernels.jit.specialized import specialized_gemm
 
@@ -158,6 +158,22 @@ def merged_kernel() -> Any:
     from moetune.kernels.jit.merged import merged_gemms
 
     return merged_gemms
+
+
+@cache
+def clustered_kernel() -> tuple[Any, Any, Any]:
+    """The Hopper kernel for clusters, and the makers of descriptors of its rows and its weights."""
+    from moetune.kernels.jit.clustered import clustered_gemm
+
+    names = _gluon_names()
+    halved, whole = (
+        partial(
+            names["GluonDescriptor"],
+            layout=names["gl"].NVMMASharedLayout(128, 16, rank=2, cga_layout=[second_starts]),
+        )
+        for second_starts in ([1, 0], [0, 0])
+    )
+    return clustered_gemm, halved, whole
 
 
 @cache

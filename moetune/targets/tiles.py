@@ -36,6 +36,7 @@ class GemmTile(NamedTuple):
     paced: int = 0  # programs keep in step along K
     merged: int = 0  # the down GEMM runs in the up GEMM's kernel
     held: int = 0  # and its results wait in the L2 cache
+    clustered: int = 0  # two multiprocessors, with such a tile each, load its weights once
 
 
 class GemmKernel(NamedTuple):

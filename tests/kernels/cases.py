@@ -108,3 +108,22 @@ def assert_replays_with_changed_routing(inputs, config):
         inputs[4].copy_(ids)
         graph.replay()
         assert_close(out, reference.fused_experts(*inputs))
+
+
+def assert_replays_side_by_side(run, run_plainly, ids, routings):
+    """Two graphs on two streams. Neither has all its programs running, yet neither may hang."""
+    run()
+    graphs, outs = [torch.cuda.CUDAGraph() for _ in range(2)], []
+    for graph in graphs:
+        with torch.cuda.graph(graph):
+            outs += [run() for _ in range(2)]
+    streams = [torch.cuda.Stream() for _ in graphs]
+    for routing in routings:
+        ids.copy_(routing)
+        expected = run_plainly()
+        torch.cuda.synchronize()
+        for graph, stream in [*zip(graphs, streams, strict=True)] * 10:
+            with torch.cuda.stream(stream):
+                graph.replay()
+        torch.cuda.synchronize()
+        assert all(torch.equal(out, expected) for out in outs)

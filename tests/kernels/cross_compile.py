@@ -14,7 +14,8 @@ from moetune.kernels import activation, grouped_mm, permute, schedule, topk
 from moetune.spec import Shape, UnorderedShape
 from moetune.spec.devices import CATALOGUE
 from moetune.targets.native import layer_rules as rules
-from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig
+from moetune.targets.native.clusters import CLUSTERED
+from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig, flatten
 from moetune.targets.native.revision import kernels_run
 from tests.kernels.offline import call_layer, compiling_for, empty
 
@@ -70,6 +71,10 @@ def build_other_formats(device):
         shape = Shape(128, 8, 2048, 768)
         call_layer(shape, 512, rules.default_config(device, shape, 512))  # merged, and held
         call_layer(shape, 64, rules.default_config(device, shape, 4096), activation="swiglu_step")
+        down = flatten("down", CLUSTERED)  # or under an older Triton, its stand-in
+        call_layer(shape, 4096, rules.default_config(device, shape, 4096) | down)
+        fp8 = Shape(128, 8, 2048, 768, "fp8_block")
+        call_layer(fp8, 4096, rules.default_config(device, fp8, 4096) | {"down_overlap": 1})
 
 
 def build_batch_invariant(device):

@@ -14,7 +14,7 @@ from moetune.runtime.resolver import Resolver
 from moetune.spec import Shape
 from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig
 from moetune.targets.native.limits import SPECIALIZED_FP8
-from moetune.targets.native.space import widening_config
+from moetune.targets.native.space import swapped_fp8_config, widening_config
 from moetune.weights import weight_format
 from tests.kernels.cases import DIRECT, GEMMS, GPU, HOPPER, among_nans
 from tests.kernels.quantized import Projection, QuantizedLayer
@@ -126,7 +126,8 @@ TILES = {
         "narrow": GemmConfig(16, 64, 128, 3, 2, swap=1),
         "whole-groups": GemmConfig(16, 256, 128, 3, 4, tma=1, swap=1),
         "unswapped": GemmConfig(64, 128, 128, 3, 4, tma=1, persistent=1),
-        "hopper": SPECIALIZED_FP8,
+        "hopper": replace(SPECIALIZED_FP8, overlap=1),
+        "hopper-swapped": swapped_fp8_config(16),
     },
     "fp8_channel": {"hopper": replace(WIDE_FP8, overlap=1)},
     "int4": {"short-steps": widening_config(64, 128, 3, 1), "least": widening_config(8, 256, 2)},

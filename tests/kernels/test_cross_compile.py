@@ -2,6 +2,7 @@
 
 import pytest
 
+from moetune.targets.native.clusters import triton_has_clusters
 from tests.kernels.offline import run_without_the_interpreter
 
 pytestmark = pytest.mark.slow
@@ -36,7 +37,8 @@ def test_repeated_launches_are_those_that_triton_would_make():
                 "quantize_whole_rows",
                 "unpin",
             }
-            | {"combine_compact", "widening_down"},
+            | {"combine_compact", "widening_down"}
+            | ({"clustered_gemm"} if triton_has_clusters() else set()),
             {"wgmma", "cp.async.bulk.tensor", "setmaxnreg"},
         ),
         ("sm_100", {"quantize_rows", "quantize_whole_rows"}, {"tcgen05", "cp.async.bulk.tensor"}),

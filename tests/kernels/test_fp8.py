@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -9,7 +10,8 @@ from moetune.ops import reference
 from moetune.spec import Shape, is_gated
 from moetune.targets.native import layer_rules as rules
 from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig
-from moetune.targets.native.limits import SPECIALIZED_FP8
+from moetune.targets.native.limits import SPECIALIZED_FP8, SWAPPED_FP8_ROWS
+from moetune.targets.native.space import swapped_fp8_config
 from moetune.weights import BLOCK_FP8, weight_format
 from tests.kernels.cases import (
     DIRECT,
@@ -32,14 +34,16 @@ KINDS = {
     "wide": GemmConfig(16, 256, 128, 3, 4, tma=1, swap=1),
     "split": GemmConfig(16, 256, 128, 3, 4, tma=1, swap=1, splits=2),
     "specialized": SPECIALIZED_FP8 if HOPPER or not GPU else PORTABLE,
+    "swapped": swapped_fp8_config(16) if HOPPER or not GPU else PORTABLE,
     "direct": DIRECT,
 }
 # Without a GPU it would run as "portable", so only its pair with itself is kept.
 SPECIALIZED = pytest.param("specialized", marks=pytest.mark.gpu)
+SWAPPED = pytest.param("swapped", marks=pytest.mark.gpu)
 PAIRS = [
     pair
     for pair in product(KINDS, KINDS)
-    if GPU or pair[0] == pair[1] or not {"wide", "split", "specialized"} & set(pair)
+    if GPU or pair[0] == pair[1] or not {"wide", "split", "specialized", "swapped"} & set(pair)
 ]
 # The interpreter rounds to FP8 less well than a GPU does.
 QUANTIZED_LIMIT = 0.1 if GPU else 0.3
@@ -87,7 +91,7 @@ def test_one_token_with_no_scheduler(kind):
     check(*fp8_layer(1, 3, 2, 384, 128), kind, kind, inline=1)
 
 
-@pytest.mark.parametrize("kind", [SPECIALIZED, "portable", "direct", "wide"])
+@pytest.mark.parametrize("kind", [SPECIALIZED, SWAPPED, "portable", "direct", "wide"])
 @pytest.mark.parametrize("activation", ["gelu_tanh", "silu_no_mul"])
 def test_views_and_widths_of_an_odd_number_of_blocks(kind, activation):
     inputs, options = fp8_layer(150 if GPU else 2, 2, 2, 384, 384, activation)
@@ -114,7 +118,7 @@ def test_fused_quantisation_needs_no_launch_of_its_own(up, monkeypatch):
     check(*fp8_layer(9, 3, 2, 256, 256), up, "portable", sched_quantize=1)
 
 
-@pytest.mark.parametrize("kind", ["narrow", "portable", SPECIALIZED])
+@pytest.mark.parametrize("kind", ["narrow", "portable", SPECIALIZED, SWAPPED])
 def test_scatter(kind):
     inputs, options = fp8_layer(300 if GPU else 9, 5, 3, 384, 128)
     inputs[4][1, 0] = -1
@@ -136,3 +140,25 @@ def test_many_waves_repeat_bit_for_bit(tokens):
     first = check(inputs, options, "specialized", "specialized")
     for _ in range(5):
         assert torch.equal(check(inputs, options, "specialized", "specialized"), first)
+
+
+HOPPER_TILES = {
+    **{f"swapped-{rows}": swapped_fp8_config(rows) for rows in SWAPPED_FP8_ROWS},
+    "overlapped": replace(SPECIALIZED_FP8, overlap=1),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")
+@pytest.mark.parametrize(("ffn", "compact"), [(128, 0), (384, 0), (384, 1)])
+@pytest.mark.parametrize("name", HOPPER_TILES)
+def test_hoppers_other_tiles_give_the_bits_of_the_plain_one(name, ffn, compact):
+    """With a single step or several, and enough tiles that a program takes unlike ones in a row."""
+    tile = HOPPER_TILES[name]
+    sizes = 8 * [*sizes_around_tile_edges(tile.block_m), 7, 8, 9]
+    inputs, options = fp8_layer(sum(sizes), len(sizes), 1, 640, ffn)
+    inputs[4] = shuffled_ids(sizes, 1)
+    expected = check(inputs, options, "specialized", "specialized", down_compact=compact)
+    sched = SchedConfig(64, 128, ragged=compact)
+    config = LayerConfig(sched, replace(tile, overlap=0), replace(tile, compact=compact)).flat()
+    assert torch.equal(fused_experts(*inputs, config, **options), expected)

@@ -24,6 +24,7 @@ from tests.kernels.cases import (
     HOPPER,
     among_nans,
     assert_close,
+    assert_replays_side_by_side,
     layer_inputs,
     randn,
     random_ids,
@@ -106,25 +107,15 @@ class TestOnHopper:
     @pytest.mark.parametrize("held_rows", [0, 5000])
     @pytest.mark.parametrize("name", ["specialized", "paired"])
     def test_graphs_side_by_side_follow_any_routing(self, name, held_rows, monkeypatch):
-        """Neither has all its programs running, which must not make them wait for ever."""
         monkeypatch.setattr(cache, "rows_in_flight", lambda *_: held_rows)
-        inputs = layer_inputs(6000, 256, 3, 2048, 128)
-        run(inputs, config(name))
-        graphs, outs = [torch.cuda.CUDAGraph() for _ in range(2)], []
-        for graph in graphs:
-            with torch.cuda.graph(graph):
-                outs += [run(inputs, config(name)) for _ in range(2)]
-        uniform, streams = random_ids(6000, 3, 256), [torch.cuda.Stream() for _ in graphs]
+        inputs, uniform = layer_inputs(6000, 256, 3, 2048, 128), random_ids(6000, 3, 256)
         few = uniform.masked_fill(torch.rand_like(inputs[3]) > 0.02, -1)
-        for routing in (uniform, 0 * uniform, uniform % 7, few, uniform - 256):
-            inputs[4].copy_(routing)
-            expected = run(inputs, config(name, down_merged=0), merges=False)
-            torch.cuda.synchronize()
-            for graph, stream in [*zip(graphs, streams, strict=True)] * 10:
-                with torch.cuda.stream(stream):
-                    graph.replay()
-            torch.cuda.synchronize()
-            assert all(torch.equal(out, expected) for out in outs)
+        assert_replays_side_by_side(
+            lambda: run(inputs, config(name)),
+            lambda: run(inputs, config(name, down_merged=0), merges=False),
+            inputs[4],
+            (uniform, 0 * uniform, uniform % 7, few, uniform - 256),
+        )
 
     def test_two_kernels_serve_what_it_lacks(self):
         odd = layer_inputs(99, 8, 2, 256, 72)

@@ -1,4 +1,4 @@
-"""Ragged cuts, prefetches, pacing and pinned FP8 tokens change the time, and no bit."""
+"""The scheduler's switches, prefetches and pacing change the time, and no bit."""
 
 from dataclasses import replace
 
@@ -18,6 +18,7 @@ from tests.kernels.cases import (
     HOPPER,
     among_nans,
     assert_close,
+    assert_replays_side_by_side,
     layer_inputs,
     random_ids,
     shuffled_ids,
@@ -28,7 +29,9 @@ from tests.kernels.test_fp8 import fp8_layer
 
 on_hopper = [pytest.mark.gpu, pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")]
 RAGGED_SIZES = [530, 0, 513, 512, 641, 161, 5, 2890]
-ALL_ON = {"sched_ragged": 1, "sched_pin": 1, "up_prefetch": 1, "down_prefetch": 1, "up_paced": 1}
+ALL_ON = dict.fromkeys(
+    ("sched_ragged", "sched_pin", "sched_apart", "up_prefetch", "down_prefetch", "up_paced"), 1
+)
 
 
 def heights_by_expert(sizes, gemm, weights, ragged):
@@ -73,6 +76,25 @@ def test_the_other_cuts(gemm, weights, ragged, expected):
     assert heights_by_expert([530], gemm, weights, ragged) == [expected]
 
 
+@pytest.mark.parametrize("ragged", [0, 1])
+@pytest.mark.parametrize("sizes", [[1], [0, 40, 3], RAGGED_SIZES], ids=len)
+def test_programs_apart_write_the_same_tables(sizes, ragged):
+    ids = shuffled_ids(sizes, 1)
+    ids[1:2] = -1
+
+    def sort(apart):
+        position, order = torch.zeros_like(ids[:, 0]), torch.zeros_like(ids[:, 0])
+        gemms = GEMMS["specialized"], GEMMS["tma-swap"]
+        up, down = (new_tiling(len(ids), len(sizes), gemm, BF16, ids, ragged) for gemm in gemms)
+        tables = up.table.zero_(), down.table.zero_()
+        sched = SchedConfig(256, 128, ragged=ragged, apart=apart)
+        routes, device = Routes(ids, len(sizes), None), checks.tensor_device(ids)
+        sort_routes(routes, position, sched, device, tilings=Tilings(order, up, down))
+        return torch.cat([position, order, *tables])
+
+    assert torch.equal(sort(apart=1), sort(apart=0))
+
+
 def plain_config(up, down=None):
     return LayerConfig(SchedConfig(64, 128, quantize=1), replace(up, overlap=0), down or up).flat()
 
@@ -112,20 +134,11 @@ class TestOnHopper:
         assert torch.equal(layer.check(config | {"sched_ragged": 1}), layer.run(config))
 
     def test_paced_graphs_side_by_side_follow_any_routing(self):
-        """Neither has all its programs running, which must not make them wait for ever."""
         inputs, config = layer_inputs(6000, 64, 3, 2048, 256), plain_config(GEMMS["specialized"])
-        fused_experts(*inputs, config | ALL_ON)
-        graphs, outs = [torch.cuda.CUDAGraph() for _ in range(2)], []
-        for graph in graphs:
-            with torch.cuda.graph(graph):
-                outs.append(fused_experts(*inputs, config | ALL_ON))
-        uniform, streams = random_ids(6000, 3, 64), [torch.cuda.Stream() for _ in graphs]
-        for routing in (uniform, 0 * uniform, uniform - 62, uniform - 64):
-            inputs[4].copy_(routing)
-            expected = fused_experts(*inputs, config)
-            torch.cuda.synchronize()
-            for graph, stream in [*zip(graphs, streams, strict=True)] * 5:
-                with torch.cuda.stream(stream):
-                    graph.replay()
-            torch.cuda.synchronize()
-            assert all(torch.equal(out, expected) for out in outs)
+        uniform = random_ids(6000, 3, 64)
+        assert_replays_side_by_side(
+            lambda: fused_experts(*inputs, config | ALL_ON),
+            lambda: fused_experts(*inputs, config),
+            inputs[4],
+            (uniform, 0 * uniform, uniform - 62, uniform - 64),
+        )

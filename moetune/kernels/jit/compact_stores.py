@@ -29,7 +29,7 @@ def _in_store_order(layout):
     """The same layout, with neighbouring words in neighbouring registers, to be stored together."""
     by_register = sorted(layout.reg_bases)
     return gl.DistributedLinearLayout(
-        by_register, layout.lane_bases, layout.warp_bases, [], layout.shape
+        by_register, layout.lane_bases, layout.warp_bases, layout.block_bases, layout.shape
     )
 
 

@@ -13,14 +13,29 @@ from moetune.kernels.jit.terms import column_terms, column_tile, row_scales, sou
 from moetune.kernels.triton_api import gl, gluon, sync_warps
 
 
+@gluon.constexpr_function
+def least_units(block_m):
+    """Small tiles are rounded up to one of the three largest heights: each costs compile time."""
+    return block_m // UNIT.value - 2
+
+
+@gluon.constexpr_function
+def main_rows(rows):
+    """The power of two that one accumulator takes of a tile's rows. One more unit may follow."""
+    return 1 << (rows.bit_length() - 1)
+
+
+@gluon.constexpr_function
+def swaps_main(rows, block_n, swap):
+    """Without swapping, every warp needs 16 rows of its own, so a short tile must swap."""
+    return swap or main_rows(rows) < block_n // 2
+
+
 @gluon.jit
 def height_in_units(tile, BLOCK_M: gl.constexpr):
-    """The tile's height in units, 0 if it is empty.
-
-    Small tiles are rounded up to one of the three largest heights: each height costs compile time.
-    """
+    """The tile's height in units, 0 if it is empty."""
     start, end, _ = tile
-    return gl.where(start < end, gl.maximum(gl.cdiv(end - start, UNIT), BLOCK_M // UNIT - 2), 0)
+    return gl.where(start < end, gl.maximum(gl.cdiv(end - start, UNIT), least_units(BLOCK_M)), 0)
 
 
 @gluon.jit
@@ -36,10 +51,9 @@ def _consume_run(
     STEPS: gl.constexpr = (K - 1) // head.shape[2] + 1
     BITS: gl.constexpr = weights.dtype.primitive_bitwidth
     HAS_TERMS: gl.constexpr = terms[2] is not None or terms[3] is not None
-    EXTRA: gl.constexpr = ROWS & (ROWS - 1) != 0
-    MAIN: gl.constexpr = ROWS - UNIT if EXTRA else ROWS
-    # Without swapping, every warp needs 16 rows of its own, so a short tile must swap.
-    SWAP_MAIN: gl.constexpr = SWAP or MAIN < BLOCK_N // 2
+    MAIN: gl.constexpr = main_rows(ROWS)
+    EXTRA: gl.constexpr = ROWS > MAIN
+    SWAP_MAIN: gl.constexpr = swaps_main(ROWS, BLOCK_N, SWAP)
     HOLDS: gl.constexpr = OVERLAP and ROWS == HELD_ROWS  # a larger tile leaves no registers
     REPORTS: gl.constexpr = pending is not None and TOP_K > 0
     if REPORTS:
@@ -111,7 +125,7 @@ def consume(
     phase = 0
     tile = receive(notes, ring[3], stage, phase)
     while tile[0] < tile[1]:
-        for size in gl.static_range(max(BLOCK_M // UNIT - 2, 1), BLOCK_M // UNIT + 1):
+        for size in gl.static_range(max(least_units(BLOCK_M), 1), BLOCK_M // UNIT + 1):
             if height_in_units(tile, BLOCK_M) == size:
                 tile, stage, phase = _consume_run(
                     c, destinations, pending, (a_scale, order, b_factor, b_bias), tile, ring,

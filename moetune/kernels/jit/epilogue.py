@@ -5,7 +5,8 @@ OUTPUT is N, the activation, whether it is gated, and the stores' eviction polic
 
 from moetune.kernels.jit.activation import ROUGH, activate
 from moetune.kernels.jit.common import to_fp8
-from moetune.kernels.jit.compact_stores import store_compact
+from moetune.kernels.jit.compact_stores import store_compact, write_section
+from moetune.kernels.jit.pairs import to_pairs
 from moetune.kernels.jit.tiles import load_destinations
 from moetune.kernels.triton_api import gl, gluon
 
@@ -143,6 +144,17 @@ def store_halves(low, high, c, c_scale, rows, tile_n, OUTPUT: gl.constexpr, SWAP
         _store_half(low, c, c_scale, rows, 2 * tile_n, OUTPUT, SWAP)
         high = activate(high, None, ACTIVATION, PTX)
         _store_half(high, c, c_scale, rows, 2 * tile_n + 1, OUTPUT, SWAP)
+
+
+@gluon.jit
+def store_half(values, c, rows, block, OUTPUT: gl.constexpr):
+    """Store a section of a tile that is not swapped, and has no activation."""
+    if c.dtype.element_ty.is_int():
+        pairs = to_pairs(values, gl.bfloat16)
+        row = gl.arange(0, values.shape[0], gl.SliceLayout(1, pairs.type.layout))
+        write_section(pairs, c, row, rows[0], rows[1], block, OUTPUT)
+    else:
+        _store_half(values, c, None, rows, block, OUTPUT, False)
 
 
 @gluon.jit

@@ -10,7 +10,7 @@ from moetune.kernels.jit.epilogue import halves
 from moetune.kernels.jit.pairs import from_pairs, to_pairs
 from moetune.kernels.triton_api import gl, gluon
 
-HELD_ROWS = gl.constexpr(128)
+HELD_ROWS = gl.constexpr(128)  # of each multiprocessor
 _COLUMNS = gl.constexpr(64)
 
 
@@ -20,8 +20,8 @@ def _pieces(acc, DTYPE: gl.constexpr, COLUMNS: gl.constexpr):
         low, high = halves(acc)
         return _pieces(low, DTYPE, COLUMNS) + _pieces(high, DTYPE, COLUMNS)
     else:
-        upper, lower = acc.reshape(HELD_ROWS // 16, 2, 8, COLUMNS).permute(0, 2, 3, 1).split()
-        PIECE: gl.constexpr = (HELD_ROWS // 2, COLUMNS)
+        upper, lower = acc.reshape(acc.shape[0] // 16, 2, 8, COLUMNS).permute(0, 2, 3, 1).split()
+        PIECE: gl.constexpr = (acc.shape[0] // 2, COLUMNS)
         return to_pairs(upper.reshape(PIECE), DTYPE), to_pairs(lower.reshape(PIECE), DTYPE)
 
 
@@ -37,15 +37,17 @@ def hold(acc, DTYPE: gl.constexpr):
 @gluon.jit
 def _store_lines(packed, c, tile, INDEX: gl.constexpr, BLOCK_N: gl.constexpr, OUTPUT: gl.constexpr):
     N: gl.constexpr = OUTPUT[0]
+    ROWS: gl.constexpr = packed.shape[0]
     start, end, tile_n = tile
     layout: gl.constexpr = gl.DistributedLinearLayout(
         [[0, 1], [0, 2], [0, 4], [4, 0]],  # registers
         [[0, 8], [0, 16], [0, 32], [1, 0], [2, 0]],  # lanes
         [[8, 0], [16, 0], [32, 0]],  # warps
-        [], [HELD_ROWS // 2, _COLUMNS],
+        [[64, 0]] if ROWS > 64 else [],  # the two multiprocessors of a cluster
+        [ROWS, _COLUMNS],
     )  # fmt: skip
     values = gl.convert_layout(from_pairs(packed, c.dtype.element_ty), layout)
-    row = gl.arange(0, HELD_ROWS // 2, gl.SliceLayout(1, layout))[:, None]
+    row = gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
     row += (row // 8 + INDEX % 2) * 8
     n = gl.arange(0, _COLUMNS, gl.SliceLayout(0, layout))[None, :] + INDEX // 2 * _COLUMNS
     live = row < end - start
@@ -58,7 +60,7 @@ def _store_lines(packed, c, tile, INDEX: gl.constexpr, BLOCK_N: gl.constexpr, OU
 @gluon.jit
 def store_piece(packed, c, tile, INDEX: gl.constexpr, BLOCK_N: gl.constexpr, OUTPUT: gl.constexpr):
     if c.dtype.element_ty.is_int():
-        row = gl.arange(0, HELD_ROWS // 2, gl.SliceLayout(1, packed.type.layout))
+        row = gl.arange(0, packed.shape[0], gl.SliceLayout(1, packed.type.layout))
         row += (row // 8 + INDEX % 2) * 8
         write_section(packed, c, row, tile[0], tile[1], 2 * tile[2] + INDEX // 2, OUTPUT)
     else:

@@ -6,7 +6,7 @@ there, so it is never written to memory. rounds.py has the order of the tiles.
 
 from moetune.kernels.jit.cache import LINE_BYTES, discard
 from moetune.kernels.jit.common import await_inputs
-from moetune.kernels.jit.consumers import height_in_units
+from moetune.kernels.jit.consumers import height_in_units, least_units, swaps_main
 from moetune.kernels.jit.epilogue import store_tile
 from moetune.kernels.jit.multiply import await_sums, multiply_stage, new_sums
 from moetune.kernels.jit.ring import COPIERS, UNIT, new_ring, receive, release
@@ -87,8 +87,7 @@ def _consume_tile(
 ):  # fmt: skip
     BLOCK_N: gl.constexpr = ring[2].shape[1]
     BLOCK_K: gl.constexpr = ring[2].shape[2]
-    MAIN: gl.constexpr = ROWS - UNIT if ROWS & (ROWS - 1) else ROWS
-    SWAP_MAIN: gl.constexpr = SWAP or MAIN < BLOCK_N // 2  # as in consumers.py
+    SWAP_MAIN: gl.constexpr = swaps_main(ROWS, BLOCK_N, SWAP)
     start, end, note = tile
     row_tile, column = note // (UPS + DOWNS), note % (UPS + DOWNS)
     sums = new_sums(ROWS, BLOCK_N, SWAP_MAIN, 16)
@@ -120,7 +119,7 @@ def _consume(
     phase = 0
     tile = receive(notes, ring[3], stage, phase)
     while tile[0] < tile[1]:
-        for size in gl.static_range(max(BLOCK_M // UNIT - 2, 1), BLOCK_M // UNIT + 1):
+        for size in gl.static_range(max(least_units(BLOCK_M), 1), BLOCK_M // UNIT + 1):
             if height_in_units(tile, BLOCK_M) == size:
                 stage, phase = _consume_tile(
                     activated, results, tiles, tile, ring, stage, phase, size * UNIT,

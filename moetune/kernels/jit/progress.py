@@ -3,12 +3,16 @@
 `pending` has a counter for each block of sorted rows: its rows times the parts in which the up GEMM
 stores each. A down GEMM starts only once every program of the up GEMM has, so what it waits for is
 always under way.
+
+In block FP8 a report stalls the tensor cores. So only the early rows are counted: about as many as
+the down GEMM can take before the up GEMM ends. A block's scales are whole cache lines, so none is
+cached before it is written.
 """
 
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from moetune.kernels.jit.tiles import PENDING_ROWS
-from moetune.kernels.triton_api import gl, gluon
+from moetune.kernels.triton_api import gl, gluon, sync_warps
 
 _SPIN = gl.constexpr(
     "{ .reg .pred p; again: ld.acquire.gpu.global.b32 $0, [$1]; setp.ne.b32 p, $0, 0; "
@@ -43,6 +47,34 @@ def await_rows(pending, start, end):
 def show_to_copy_engine():
     """What this thread has seen of other programs' stores, tensor copies now see too."""
     gl.inline_asm_elementwise("fence.proxy.async.global;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def early_progress(pending, rows):
+    """The counters, and the number of early rows: more of a small batch, whose waves are few."""
+    early = rows // 8 + gl.minimum(rows // 4, 1024)
+    return pending, gl.cdiv(early, PENDING_ROWS) * PENDING_ROWS
+
+
+@gluon.jit
+def report_early_rows(progress, start, end):
+    """As `report_rows`, straight after the stores."""
+    pending, early = progress
+    if start < early:
+        sync_warps()
+        report_rows(pending, start, end)
+
+
+@gluon.jit
+def await_early_rows(progress, start, end):
+    """Until tensor copies can read these rows. Later rows wait for the whole up GEMM."""
+    pending, early = progress
+    if end <= early:
+        await_rows(pending, start, end)
+        sync_warps()
+        show_to_copy_engine()
+    else:
+        gdc_wait()
 
 
 @gluon.jit

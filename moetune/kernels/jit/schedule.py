@@ -37,12 +37,12 @@ def count_routes(
 @triton.jit(
     do_not_specialize=[
         "map_size", "routes", "chunk", "chunks", "up_m", "up_granule", "down_m", "down_granule",
-        "pinned_lines", "top_k", "groups", "parts",
+        "writers", "pinned_lines", "top_k", "groups", "parts",
     ]
 )  # fmt: skip
 def sort_routes(
     ids, expert_map, map_size, counts, routes, chunk, chunks,
-    position, order, up_tiles, up_m, up_granule, down_tiles, down_m, down_granule,
+    position, order, up_tiles, up_m, up_granule, down_tiles, down_m, down_granule, writers,
     expert_starts, expert_sizes, expert_offsets, pinned, pinned_lines,
     weights, scale, top_k, destinations, hidden, stride, groups, values, scales, pending, parts,
     E: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr, RAGGED: tl.constexpr,
@@ -51,11 +51,14 @@ def sort_routes(
     """position[route] = its row once sorted (or -1), order[row] = its route.
 
     With chunks == 0 nothing was counted beforehand, and every program counts all routes itself.
-    With `hidden`, the programs past the last route quantise the tokens meanwhile, and
-    `pinned` is their result.
+
+    Each of the first programs places BLOCK routes. They write the tile tables too, unless `writers`
+    further programs write each table beside them. With `hidden`, the last programs quantise the
+    tokens meanwhile, and `pinned` is their result.
     """
     await_inputs(PDL)
-    programs = tl.cdiv(routes, BLOCK)
+    placers = tl.cdiv(routes, BLOCK)
+    programs = placers if writers is None else placers + 2 * writers
     if hidden is not None:  # noqa: SIM102 (the outer test is made at compile time)
         if tl.program_id(0) >= programs:
             block = tl.program_id(0) - programs
@@ -65,6 +68,8 @@ def sort_routes(
             )
             return
     first = tl.program_id(0) * BLOCK
+    if writers is not None:
+        first = tl.where(tl.program_id(0) < placers, first, 0)
     lane = tl.arange(0, BLOCK)
     bins = tl.arange(0, BINS)
     expert = load_experts(ids, expert_map, map_size, first + lane, first + lane < routes, E)
@@ -85,6 +90,18 @@ def sort_routes(
         before += tl.sum(earlier_rows, 0)
     starts = tl.cumsum(sizes, 0) - sizes
 
+    if writers is not None:  # noqa: SIM102 (as above)
+        if tl.program_id(0) >= placers:
+            is_up = tl.program_id(0) < placers + writers
+            write_tiles(
+                tl.where(is_up, up_tiles, down_tiles), starts, sizes,
+                tl.where(is_up, up_m, down_m), tl.where(is_up, up_granule, down_granule),
+                tl.where(is_up, placers, placers + writers), writers, BINS, RAGGED,
+            )  # fmt: skip
+            if pinned is not None and hidden is None:
+                set_pinned(pinned, pinned_lines, True)
+            return
+
     ahead = (expert[:, None] == expert[None, :]) & (lane[:, None] < lane[None, :])
     local = expert < E
     sorted_row = tl.gather(starts + before, tl.where(local, expert, 0), 0)
@@ -93,8 +110,9 @@ def sort_routes(
 
     if order is not None:
         tl.store(order + sorted_row, first + lane, mask=local)
-        write_tiles(up_tiles, starts, sizes, up_m, up_granule, programs, BINS, RAGGED)
-        write_tiles(down_tiles, starts, sizes, down_m, down_granule, programs, BINS, RAGGED)
+    if order is not None and writers is None:
+        write_tiles(up_tiles, starts, sizes, up_m, up_granule, 0, placers, BINS, RAGGED)
+        write_tiles(down_tiles, starts, sizes, down_m, down_granule, 0, placers, BINS, RAGGED)
     if expert_starts is not None:  # noqa: SIM102 (as above)
         if tl.program_id(0) == 0:
             tl.store(expert_starts + bins, starts, mask=bins < E)
@@ -136,7 +154,7 @@ def tile_groups(
         starts, sizes = group * (rows // G), tl.where(group < G, rows // G, 0)
     else:
         starts, sizes = _load_groups(ends, rows, G, BINS)
-    write_tiles(tiles, starts, sizes, block_m, granule, tl.num_programs(0), BINS)
+    write_tiles(tiles, starts, sizes, block_m, granule, 0, tl.num_programs(0), BINS)
 
 
 @triton.jit(do_not_specialize=["rows", "block_m", "max_tiles"])

@@ -10,22 +10,20 @@ These designs were measured on an H100, and did not pay:
 - Tiles that share weights taking K in different orders.
 - Overlapping the stores of the up GEMM or of 160-row tiles (registers spill), or a scatter's adds.
 - Prefetching four steps' weights at a time, and pacing narrow or block FP8 tiles.
-- Clusters of two programs that multicast their weights (1 to 6% slower, in fixed turns).
 - Loading weights as evict-first, or storing activations so, or in slabs that a tile fills whole.
 
-Nor did these in block FP8, where the card's power limit holds the clock near 1.55 GHz at T=4096:
+Nor did these in block FP8 at T=4096, where the L2 cache runs at over 80% of its peak rate:
 
-- Swapped tiles for 32 rows or fewer. Such a tile runs ahead of its expert's others, and then waits
-  for memory.
-- Rescaling the sums in place, so that one half is scaled while the other is multiplied (no gain).
-- With the registers that this frees: storing a tile during the next (3 to 10% slower), and tiles of
-  160 rows (5% slower).
+- Swapping a tall tile that has 32 rows or fewer, or starting it after its expert's others.
+- Tiles of 144 rows, of which 16 are swapped (3% slower), and of 160 rows (5% slower).
+- Rescaling the sums in place, so that one half is scaled while the other is multiplied.
+- Holding a whole tile's result during the next (3 to 10% slower), and overlapping the up GEMM's.
 - Rows from registers, and loading four steps' scales at once.
+- Quantising the tokens in a kernel of their own that runs beside the sort.
 
 Nor did these, on an H200:
 
 - Giving a chained down GEMM a quarter or more of the multiprocessors from the start.
-- Chaining the GEMMs in block FP8 (1% slower).
 - A down GEMM and a combine for each range of 256 or 512 columns, so that its results stay in the L2
   cache (7 to 34% slower).
 """
@@ -34,8 +32,8 @@ from moetune.kernels.jit.common import await_inputs
 from moetune.kernels.jit.consumers import consume
 from moetune.kernels.jit.consumers_fp8 import consume_scaled
 from moetune.kernels.jit.producer import produce
-from moetune.kernels.jit.progress import end_last, start_early
-from moetune.kernels.jit.ring import COPIERS, PLAIN, SHARE, new_ring
+from moetune.kernels.jit.progress import early_progress, end_last, start_early
+from moetune.kernels.jit.ring import COPIERS, PLAIN, new_ring
 from moetune.kernels.jit.tiles import USED, zero_unused
 from moetune.kernels.triton_api import gl, gluon
 
@@ -52,8 +50,8 @@ def specialized_gemm(
 ):  # fmt: skip
     """As `grouped_gemm`. b describes the stored rows of all experts, `expert_rows` apart.
 
-    With `b_scale` it is block FP8, which takes no `b_factor`, `b_bias` or `pending`. With
-    `b_values`, the tensor that b describes, it prefetches.
+    With `b_scale` it is block FP8, which takes no `b_factor` or `b_bias`, and whose tiles are
+    swapped if they are under 128 rows. With `b_values`, the tensor that b describes, it prefetches.
     """
     WIDTH: gl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     TILES_N: gl.constexpr = (N + WIDTH - 1) // WIDTH
@@ -61,7 +59,7 @@ def specialized_gemm(
     HAS_TERMS: gl.constexpr = b_factor is not None or b_bias is not None
     GATHERED: gl.constexpr = TOP_K > 0
     OUTPUT: gl.constexpr = (N, ACTIVATION, GATED, EVICTION)
-    gl.static_assert(not (SCALED and (HAS_TERMS or pending is not None)))
+    gl.static_assert(not (SCALED and HAS_TERMS))
     # Several warps take far longer than one to start a step's tensor copies.
     PRODUCERS: gl.constexpr = COPIERS // 32 if GATHERED else 1
     # One arrival for the tensor copies, and one for each thread that copies rows or scales.
@@ -84,17 +82,20 @@ def specialized_gemm(
             row_scales = gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_M], PLAIN)
             weight_scales = gl.allocate_shared_memory(gl.float32, [STAGES, 32 * PRODUCERS], PLAIN)
             scaling = (a_scale, b_scale, row_scales, weight_scales)
+            progress = () if pending is None else early_progress(pending, rows)
+            reports = progress if GATHERED else ()
             gl.warp_specialize(
                 [
-                    (consume_scaled, (c, c_scale, destinations, ring, notes, scaling,
-                                      gl.constexpr(0), K, OUTPUT)),
-                    (consume_scaled, (c, c_scale, destinations, ring, notes, scaling,
-                                      SHARE, K, OUTPUT)),
-                    (produce, (operands, order, tiles, tiles_m, span, ring, notes, scaling, pending,
-                               N, K, TOP_K, GATED, BLOCK_M, TILES_N, K_MAJOR, HAS_TERMS, PACED)),
+                    (consume_scaled, (c, c_scale, destinations, reports, ring, notes, scaling,
+                                      gl.constexpr(False), K, OUTPUT, OVERLAP)),
+                    (consume_scaled, (c, c_scale, destinations, reports, ring, notes, scaling,
+                                      gl.constexpr(True), K, OUTPUT, OVERLAP)),
+                    (produce, (operands, order, tiles, tiles_m, span, ring, notes, scaling,
+                               progress if FOLLOWS else None, N, K, TOP_K, GATED,
+                               BLOCK_M, TILES_N, K_MAJOR, HAS_TERMS, PACED)),
                 ],
                 [4, PRODUCERS],
-                [224, 56],
+                [232, 40] if OVERLAP else [224, 56],
             )  # fmt: skip
         else:
             gl.warp_specialize(

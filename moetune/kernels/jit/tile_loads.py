@@ -7,7 +7,7 @@ prefetch, the tensor that it describes and its stride follow.
 from moetune.kernels.jit.cache import prefetch
 from moetune.kernels.jit.common import FP8_BLOCK
 from moetune.kernels.jit.pace import MARK_STEPS, keep_pace
-from moetune.kernels.jit.progress import await_rows, show_to_copy_engine
+from moetune.kernels.jit.progress import await_early_rows, await_rows, show_to_copy_engine
 from moetune.kernels.jit.ring import ROW_BYTES, SHARE, UNIT, advance, post, regroup, rows_of
 from moetune.kernels.jit.terms import with_expert
 from moetune.kernels.triton_api import arrive_after_loads, async_load, gl, gluon, mbarrier, tma_load
@@ -43,7 +43,7 @@ def _scale_pointers(
     """
     expert, start, end, tile_n = tile
     layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    source, live = _sources(order, start, end, 2 * SHARE, TOP_K, layout)
+    source, live = _sources(order, start, end, scaling[2].shape[1], TOP_K, layout)
     THREADS: gl.constexpr = scaling[3].shape[1]
     half = gl.arange(0, THREADS, layout) // (THREADS // 2)
     BLOCKS: gl.constexpr = (2 * N if GATED else N) // FP8_BLOCK
@@ -90,7 +90,7 @@ def load_tile(
     """Gives the next stage, its phase and the new `pace`. The consumers receive `note`.
 
     The threads copy the rows if COPIED, and otherwise a descriptor does. `pace` is empty, or the
-    arguments of `keep_pace`.
+    arguments of `keep_pace`. In block FP8, any `pending` is from `early_progress`.
     """
     a, stride_a, b, expert_rows = operands[:4]
     PREFETCHES: gl.constexpr = len(operands) > 4
@@ -98,7 +98,7 @@ def load_tile(
     HEAD: gl.constexpr = head.shape[1]
     STEPS: gl.constexpr = (K - 1) // head.shape[2] + 1
     SCALED: gl.constexpr = len(scaling) > 0
-    BOX: gl.constexpr = SHARE if SCALED else UNIT  # the rows of one tensor copy
+    BOX: gl.constexpr = min(SHARE, BLOCK_M) if SCALED else UNIT  # the rows of one tensor copy
     BLOCK_N: gl.constexpr = weights.shape[1 if K_MAJOR else 2]
     # The weights of two steps are neighbours in memory, and are read faster together. Only a deep
     # ring can afford to wait until two stages are free.
@@ -113,11 +113,13 @@ def load_tile(
         a_scale, live, b_scale = _scale_pointers(scaling, order, tile, N, STEPS, TOP_K, GATED)
     if PREFETCHES:
         row_starts = _row_starts(operands[4:], expert * expert_rows, tile_n, N, GATED, BLOCK_N)
-    if pending is not None:
+    if pending is not None and SCALED:
+        await_early_rows(pending, start, end)
+    elif pending is not None:
         await_rows(pending, start, end)
     mbarrier.wait(empty.index(stage), phase)
     post(notes, stage, start, end, with_expert(note, expert) if HAS_TERMS else note)
-    if pending is not None:
+    if pending is not None and not SCALED:
         show_to_copy_engine()
     for step in range(STEPS):
         k = step * head.shape[2]

@@ -20,10 +20,10 @@ PENDING_ROWS = tl.constexpr(32)  # rows that share a counter of progress.py
 
 
 @triton.jit
-def _write_bands(tiles, first, counts, starts, sizes, height, programs, BINS: tl.constexpr):
+def _write_bands(tiles, first, counts, starts, sizes, height, lead, programs, BINS: tl.constexpr):
     """For each expert, `counts` row tiles of one height, from number `first` on."""
     longest = tl.maximum(tl.cdiv(counts, tl.maximum(tl.cdiv(counts, MAX_BAND), 1)), 1)
-    for index in range(tl.program_id(0), tl.max(counts, 0), programs):
+    for index in range(tl.program_id(0) - lead, tl.max(counts, 0), programs):
         place = index % longest
         top = index - place
         band = tl.minimum(longest, counts - top)
@@ -37,18 +37,19 @@ def _write_bands(tiles, first, counts, starts, sizes, height, programs, BINS: tl
 
 @triton.jit
 def write_tiles(
-    tiles, starts, sizes, block_m, granule, programs,
+    tiles, starts, sizes, block_m, granule, lead, programs,
     BINS: tl.constexpr, RAGGED: tl.constexpr = False,
 ):  # fmt: skip
     """Cut each expert's rows into as few tiles as block_m allows, as evenly as granule allows.
 
     They have one height, and the last takes what is left. If RAGGED, only as many have that height
     as need it, and the others are a granule shorter: 530 rows are 160 + 128 + 128 + 114.
+    Programs share the work: that many, from number `lead` on.
     """
     counts = tl.cdiv(sizes, block_m)
     height = tl.cdiv(tl.cdiv(sizes, tl.maximum(counts, 1)), granule) * granule
     first = tl.cumsum(counts, 0) - counts
-    if tl.program_id(0) == 0:
+    if tl.program_id(0) == lead:
         tl.store(tiles, tl.sum(counts, 0))
         tl.store(tiles + CLAIMED, 0)
         tl.store(tiles + USED, tl.sum(sizes, 0))
@@ -64,9 +65,9 @@ def write_tiles(
         taken = counts * height
         _write_bands(
             tiles, first + counts, short, starts + taken, sizes - taken, height - granule,
-            programs, BINS,
+            lead, programs, BINS,
         )  # fmt: skip
-    _write_bands(tiles, first, counts, starts, sizes, height, programs, BINS)
+    _write_bands(tiles, first, counts, starts, sizes, height, lead, programs, BINS)
 
 
 @triton.jit

@@ -8,6 +8,8 @@ from moetune.errors import IllegalConfigError
 from moetune.spec import Config
 from moetune.weights import WeightFormat
 
+CLUSTER_ROWS = 256
+
 
 @dataclass(frozen=True)
 class SchedConfig:
@@ -20,6 +22,7 @@ class SchedConfig:
     quantize: int = 0  # 1: quantise the tokens to FP8 in the same launch
     chain: int = 0  # 1: the down GEMM starts on the rows that are whole, while the up GEMM ends
     ragged: int = 0  # 1: an expert's tiles may differ in height, so that fewer rows are padding
+    apart: int = 0  # 1: programs of their own write the tile tables, while the others sort
 
 
 @dataclass(frozen=True)
@@ -53,9 +56,14 @@ class GemmConfig:
         """Whether each route is multiplied on its own, with no tiles and no matrix instructions."""
         return self.block_m == 1
 
+    @property
+    def clustered(self) -> bool:
+        """Whether two multiprocessors share each tile, and one copy of its weights."""
+        return bool(self.specialized) and self.block_m == CLUSTER_ROWS
+
     def granule(self, weights: WeightFormat, ragged: bool = False) -> int:
         """The steps in which a tile's cost follows its number of rows."""
-        if not self.specialized:
+        if not self.specialized or self.clustered:
             return self.block_m
         if not weights.activation_group:
             return min(self.block_m, 32)
@@ -69,6 +77,11 @@ TRAFFIC_SWITCHES = ("compact", "prefetch", "paced", "merged", "held")
 
 def without_traffic_switches(gemm: GemmConfig) -> GemmConfig:
     return replace(gemm, **dict.fromkeys(TRAFFIC_SWITCHES, 0))
+
+
+def unclustered(gemm: GemmConfig) -> GemmConfig:
+    """What one multiprocessor runs of a clustered tile. It also stands in for such a tile."""
+    return replace(gemm, block_m=CLUSTER_ROWS // 2) if gemm.clustered else gemm
 
 
 @dataclass(frozen=True)

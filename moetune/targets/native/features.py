@@ -6,7 +6,7 @@ from typing import TypeVar
 from moetune.errors import IllegalConfigError
 from moetune.spec import EXPERTS_BACKWARD, GROUPED_MM, Config, Device, Shape
 from moetune.targets.native.backward_config import settings_by_part
-from moetune.targets.native.config import GemmConfig, SchedConfig, whole_number
+from moetune.targets.native.config import GemmConfig, SchedConfig, unclustered, whole_number
 from moetune.targets.native.resources import smem_bytes
 from moetune.targets.tiles import Gemm, GemmKernel, GemmTile, HelperKernel, TileFeatures
 
@@ -28,7 +28,8 @@ class NativeFeatures(TileFeatures):
         prefixes = {Gemm.BARE: ""} if bare else {Gemm.UP: "up_", Gemm.DOWN: "down_"}
         for name, prefix in prefixes.items():
             if gemm := _read_part(config, prefix, GemmConfig):
-                known = {key: value for key, value in vars(gemm).items() if key in GemmTile._fields}
+                own = vars(unclustered(gemm)) | {"clustered": int(gemm.clustered)}
+                known = {key: value for key, value in own.items() if key in GemmTile._fields}
                 needed = smem_bytes(gemm, device, shape.weights)
                 found[name] = GemmKernel((name,), GemmTile(**known), needed)
         return found

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from moetune.errors import IllegalConfigError
 from moetune.spec import Config, Device, Shape
+from moetune.targets.native.clusters import clustered_choices
 from moetune.targets.native.config import GemmConfig, whole_number
 from moetune.targets.native.layer_rules import default_gemm
 from moetune.targets.native.limits import check_gemm
@@ -48,5 +49,6 @@ def check_config(config: Config, device: Device, shape: Shape) -> None:
 def search_space(device: Device, shape: Shape, tokens: int) -> Mapping[str, Sequence[Config]]:
     gemms = gemm_space(device, shape.experts, tokens, shape.ffn, shape.hidden)
     gemms = [_with_switches(gemm, shape, tokens) for gemm in gemms]
+    gemms += clustered_choices(device, shape.experts, tokens, shape.weights)
     choices = [default_config(device, shape, tokens), *map(flat_gemm, gemms)]
     return {"gemm": list(dict.fromkeys(choices))}

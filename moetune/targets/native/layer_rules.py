@@ -6,6 +6,7 @@ from dataclasses import replace
 from moetune.errors import IllegalConfigError
 from moetune.spec import FP8_BLOCK, UNORDERED, Config, Device, Shape
 from moetune.spec.sizes import cdiv, power_of_two
+from moetune.targets.native.clusters import clustered_choices
 from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig, flatten
 from moetune.targets.native.limits import (
     INLINE_ROUTES,
@@ -26,6 +27,7 @@ from moetune.targets.native.space import (
     gemm_space,
     sched_space,
     specialized_config,
+    swapped_fp8_config,
     widening_config,
     widening_down_config,
 )
@@ -193,6 +195,24 @@ def _pins(device: Device, shape: Shape, tokens: int) -> int:
     return int(device.capability == 90 and read_again and tokens >= 128)
 
 
+def _swapped_fp8_tile(device: Device, shape: Shape, tokens: int) -> GemmConfig | None:
+    """For both GEMMs of a block FP8 layer with few rows per expert, if such tiles fill the GPU."""
+    routes = shape.local_routes(tokens)
+    tall = tall_group(shape.experts, routes)
+    tiles = min(shape.experts, routes) * cdiv(shape.up_width, SPECIALIZED_FP8.block_n)
+    fits = routes > INLINE_ROUTES and tall <= 32 and tiles >= 2 * device.sm_count
+    if device.capability == 90 and shape.weights is BLOCK_FP8 and fits:
+        return swapped_fp8_config(16 if tall <= 16 else 32)
+    return None
+
+
+def _wants_two_programs(down: GemmConfig, shape: Shape, tokens: int) -> bool:
+    """Over a few steps, most of a tile's time is its stores. A second program hides them."""
+    is_busy = shape.local_routes(tokens) >= 256 * shape.experts
+    is_plain = bool(down.specialized) and not down.scatter and shape.weights is BF16
+    return is_plain and is_busy and shape.ffn <= _NARROW_FFN
+
+
 def _default_layer(device: Device, shape: Shape, tokens: int) -> LayerConfig:
     routes = tokens * shape.top_k
     # With more routes than experts, most of the tiles that inline scheduling starts are empty.
@@ -202,10 +222,15 @@ def _default_layer(device: Device, shape: Shape, tokens: int) -> LayerConfig:
     if device.capability >= 90 and tokens <= _direct_tokens(shape) and routes <= shape.experts:
         return LayerConfig(sched, *_direct_gemms(device, shape, tokens))
     up, down = (default_gemm(device, *problem) for problem in _problems(shape, tokens).values())
-    if shape.weights.code and up.specialized:  # that kernel needs a tile table
+    if swapped := _swapped_fp8_tile(device, shape, tokens):
+        up = down = swapped
+    if up.specialized and (shape.weights.code or fp8):  # those kernels need a tile table
         sched = replace(sched, inline=0, chain=1)
+    sched = replace(sched, apart=int(device.capability == 90 and not sched.inline))
     if shape.unordered and down.specialized and shape.local_routes(tokens) >= 64 * shape.experts:
         down = replace(down, scatter=1, overlap=0)
+    if _wants_two_programs(down, shape, tokens):
+        down = specialized_config(device, 128, 128, swap=0, programs=2) or down
     merges = wants_merge(device, shape, tokens) and not down.scatter
     if merges:
         up = tiles_to_merge(device, shape, tokens)[-1]
@@ -243,23 +268,23 @@ def check_config(config: Config, device: Device, shape: Shape) -> None:
 
 def _may_chain(device: Device, shape: Shape, tokens: int) -> bool:
     """Chained kernels are binaries of their own, and gain only where both are the Hopper kernel."""
-    tall = tall_group(shape.experts, shape.local_routes(tokens)) > 32
-    return tall and device.capability == 90 and not shape.weights.activation_group
+    return tall_group(shape.experts, shape.local_routes(tokens)) > 32 and device.capability == 90
 
 
-def _sched_choices(device: Device, shape: Shape, tokens: int) -> list[SchedConfig]:
-    routes, fp8 = tokens * shape.top_k, bool(shape.weights.activation_group)
-    widens = bool(shape.weights.code) and device.capability == 90
-    scheds = sched_space(routes, _pins(device, shape, tokens), int(fp8), int(widens))
+def _sched_choices(
+    device: Device, shape: Shape, tokens: int, default: SchedConfig
+) -> list[SchedConfig]:
+    hopper = device.capability == 90
+    widens = bool(shape.weights.code) and hopper
+    sorting = replace(default, inline=0, chain=int(widens or default.chain), apart=int(hopper))
+    scheds = sched_space(device, tokens * shape.top_k, sorting)
     if widens:  # that kernel needs a tile table
         scheds = [sched for sched in scheds if not sched.inline]
-    elif _may_chain(device, shape, tokens):
-        scheds += [replace(sched, chain=1) for sched in scheds if sched.threads == 128]
+    elif sorting.chain or _may_chain(device, shape, tokens):
+        scheds.append(replace(sorting, chain=1 - sorting.chain))
     if may_be_ragged(device, shape, tokens):
-        ragged = int(is_ragged(device, shape, tokens))
-        other_cut = replace(scheds[0], block=128, ragged=1 - ragged)
-        scheds = [*(replace(sched, ragged=ragged) for sched in scheds), other_cut]
-    return scheds
+        scheds.append(replace(sorting, ragged=1 - sorting.ragged))
+    return list(dict.fromkeys(scheds))
 
 
 def _direct_choices(device: Device, shape: Shape, tokens: int, part: str) -> list[GemmConfig]:
@@ -288,6 +313,8 @@ def _gemm_choices(
             gemms = [gemm for gemm in gemms if not gemm.specialized or gemm in tiles]
     elif _may_scatter(shape) and shape.local_routes(tokens) >= 16 * shape.experts:
         gemms += [replace(gemm, scatter=1, overlap=0, splits=1) for gemm in gemms]
+    if part == "down":
+        gemms += clustered_choices(device, shape.experts, shape.local_routes(tokens), shape.weights)
     gemms = [with_switches(gemm, part, device, shape, tokens) for gemm in gemms]
     flipped = [default, *with_one_flipped(default, part, device, shape, tokens)]
     if part == "down":
@@ -296,8 +323,9 @@ def _gemm_choices(
 
 
 def search_space(device: Device, shape: Shape, tokens: int) -> Mapping[str, Sequence[Config]]:
-    space = {"sched": [flatten("sched", sched) for sched in _sched_choices(device, shape, tokens)]}
     layer = _default_layer(device, shape, tokens)
+    scheds = _sched_choices(device, shape, tokens, layer.sched)
+    space = {"sched": [flatten("sched", sched) for sched in scheds]}
     for part in ("up", "down"):
         gemms = _gemm_choices(device, shape, tokens, part, layer)
         space[part] = [flatten(part, gemm) for gemm in gemms]

@@ -9,7 +9,9 @@ from moetune.targets.native.config import (
     TRAFFIC_SWITCHES,
     GemmConfig,
     LayerConfig,
+    SchedConfig,
     parse_layer_config,
+    unclustered,
     without_traffic_switches,
 )
 from moetune.targets.native.resources import accumulator_registers, smem_bytes, weights_per_thread
@@ -21,10 +23,12 @@ UNCOUNTED_ROUTES = 2048
 _SIZES = (16, 32, 64, 128, 256)
 SPECIALIZED_ROWS = (32, 64, 96, 128, 160)
 WIDENING_ROWS = (8, 16, *SPECIALIZED_ROWS)
+SWAPPED_FP8_ROWS = (16, 32, 64)
 LINE_WEIGHTS = 256  # of 4 bits, in a cache line
 SPECIALIZED_FP8 = GemmConfig(128, 256, FP8_BLOCK, 4, 8, tma=1, persistent=1, specialized=1)
 SPLITS = (1, 2, 4, 8, 16)
 _SWITCHES = ("tma", "swap", "persistent", "specialized", "overlap", "scatter", *TRAFFIC_SWITCHES)
+_SCHED_SWITCHES = ("inline", "pin", "quantize", "chain", "ragged", "apart")
 _ROUTING_WARPS = 8192  # about as many as a Hopper GPU holds at once
 _DIRECT_RUN = 8  # neighbouring weights that a thread of a direct kernel takes
 _WARPS = (1, 2, 4, 8, 16)
@@ -33,6 +37,12 @@ _WARPS = (1, 2, 4, 8, 16)
 def specialized_step(weights: WeightFormat) -> int:
     """The specialized kernel's block_k, for weights of 8 or 16 bits: 128 bytes of a row."""
     return 128 if weights.fp8_activations else 64
+
+
+def _specialized_rows(weights: WeightFormat) -> tuple[int, ...]:
+    if weights.code:
+        return WIDENING_ROWS
+    return (*SWAPPED_FP8_ROWS, 128) if weights.activation_group else SPECIALIZED_ROWS
 
 
 def steps_outward(gemm: GemmConfig, k: int) -> bool:
@@ -53,7 +63,7 @@ def widening_run(k: int) -> int:
 
 
 def can_overlap(gemm: GemmConfig, weights: WeightFormat) -> bool:
-    large = gemm.block_m >= 128 and gemm.block_n == 256 and weights.scale_block is None
+    large = gemm.block_m >= 128 and gemm.block_n == 256 and not weights.code
     return large and bool(gemm.specialized) and not (gemm.swap or gemm.scatter)
 
 
@@ -83,15 +93,15 @@ def shortest_step(weights: WeightFormat) -> int:
     return max(weights.scale_block[1] if weights.scale_block else 0, 32)
 
 
-def _why_not_on_or_off(gemm: GemmConfig, switches: tuple[str, ...]) -> str | None:
+def _why_not_on_or_off(part: GemmConfig | SchedConfig, switches: tuple[str, ...]) -> str | None:
     for switch in switches:
-        if getattr(gemm, switch) not in (0, 1):
+        if getattr(part, switch) not in (0, 1):
             return f"{switch} must be 0 or 1"
     return None
 
 
 def why_illegal_gemm(gemm: GemmConfig, device: Device, weights: WeightFormat) -> str | None:
-    """Why the device cannot run this GEMM config, if it cannot."""
+    """Why the device cannot run this GEMM config, if it cannot. See `check_gemm` for clusters."""
     if reason := _why_not_on_or_off(gemm, _SWITCHES):
         return reason
     if gemm.splits not in SPLITS:
@@ -99,9 +109,8 @@ def why_illegal_gemm(gemm: GemmConfig, device: Device, weights: WeightFormat) ->
     if gemm.splits > 1 and (gemm.specialized or gemm.persistent or gemm.scatter):
         return "splits goes with none of specialized, persistent and scatter"
     if gemm.overlap and not can_overlap(gemm, weights):
-        return "overlap needs a specialized tile from 128 x 256, with no swap, scatter or groups"
-    heights = WIDENING_ROWS if weights.code else SPECIALIZED_ROWS
-    if gemm.block_m not in (heights if gemm.specialized else _SIZES):
+        return "overlap needs a specialized tile from 128 x 256, with no swap or scatter"
+    if gemm.block_m not in (_specialized_rows(weights) if gemm.specialized else _SIZES):
         return f"block_m cannot be {gemm.block_m}"
     if gemm.block_n not in _SIZES[1:] or gemm.block_k not in _SIZES:
         return "block_n must be a power of two from 32 to 256, and block_k one from 16"
@@ -137,9 +146,10 @@ def _why_not_specialized(gemm: GemmConfig, device: Device, weights: WeightFormat
         return f"the specialized kernel has no {weights.name}"
     step = specialized_step(weights)
     if weights.scale_block:
-        tile = replace(without_traffic_switches(gemm), stages=SPECIALIZED_FP8.stages, scatter=0)
-        if tile != SPECIALIZED_FP8:
-            return "in block FP8 the specialized kernel is 128 x 256 x 128, 8 warps and no swap"
+        if (gemm.block_n, gemm.block_k, gemm.warps) != (256, step, 8):
+            return "in block FP8 the specialized kernel needs block_n 256, block_k 128 and 8 warps"
+        if bool(gemm.swap) != (gemm.block_m in SWAPPED_FP8_ROWS):
+            return "in block FP8 a specialized tile has swap if, and only if, it is under 128 rows"
     elif (gemm.block_n, gemm.warps) not in ((128, 4), (256, 8)) or gemm.block_k != step:
         return f"the specialized kernel needs block_k {step} and block_n 128 or 256, 32 per warp"
     if gemm.stages < 2 or not gemm.tma or not gemm.persistent:
@@ -176,7 +186,9 @@ def _why_not_direct(gemm: GemmConfig, device: Device, weights: WeightFormat) -> 
 def check_gemm(gemm: GemmConfig, device: Device, weights: WeightFormat, part: str = "") -> None:
     """`part` is "up" or "down" in a layer. Only that has routes, which the direct kernels need."""
     judge = _why_not_direct if part and gemm.direct else why_illegal_gemm
-    reason = judge(gemm, device, weights)
+    reason = judge(unclustered(gemm), device, weights)
+    if gemm.clustered and (part == "up" or weights.scaled or not gemm.overlap):
+        reason = "a specialized tile of 256 rows needs 16-bit weights, overlap and no activation"
     if gemm.scatter and part != "down":
         reason = "only a layer's down GEMM can scatter"
     if gemm.compact and part != "down":
@@ -203,11 +215,8 @@ def checked_layer_config(config: Config, device: Device, weights: WeightFormat) 
             "illegal config for the scheduler: block must be a power of two from 32 to 256, "
             "and threads one from 64 to 1024"
         )
-    if not {sched.inline, sched.pin, sched.quantize, sched.chain, sched.ragged} <= {0, 1}:
-        raise IllegalConfigError(
-            "illegal config for the scheduler: "
-            "inline, pin, quantize, chain and ragged must be 0 or 1"
-        )
+    if reason := _why_not_on_or_off(sched, _SCHED_SWITCHES):
+        raise IllegalConfigError(f"illegal config for the scheduler: {reason}")
     up, down = (_as_it_applies(gemm, device, weights) for gemm in (layer.up, layer.down))
     check_gemm(up, device, weights, "up")
     check_gemm(down, device, weights, "down")

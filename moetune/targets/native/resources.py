@@ -3,19 +3,22 @@
 from dataclasses import replace
 
 from moetune.spec import Device
-from moetune.targets.native.config import GemmConfig, without_traffic_switches
+from moetune.targets.native.config import GemmConfig, unclustered, without_traffic_switches
 from moetune.targets.tiles import pipeline_bytes
 from moetune.weights import BF16, WeightFormat
 
 _REGISTER_FILE = 65536
 _SMEM_RESERVED_BYTES = 1024
+_SCALE_COPIES = 128  # of the weights' scales, in a stage of the block FP8 Hopper kernel
 _GROUP_BYTES = 5  # at most: an fp32 scale and a zero point
 
 
 def smem_bytes(config: GemmConfig, device: Device, weights: WeightFormat = BF16) -> int:
-    """An upper bound of one program's shared memory."""
+    """An upper bound of one program's shared memory, on each multiprocessor that it has."""
+    config = unclustered(config)
     in_place = device.capability >= 90  # a narrow tile may need a buffer less
-    scale_bytes = 8 * config.block_m if config.specialized and weights.activation_group else 0
+    has_scales = config.specialized and weights.activation_group
+    scale_bytes = 4 * (config.block_m + _SCALE_COPIES) if has_scales else 0
     operands = pipeline_bytes(config, weights, in_place, scale_bytes)
     if config.specialized:
         exchange = 8192 if config.block_n == 256 and config.block_m >= 128 else 16 * config.block_n
@@ -84,8 +87,10 @@ def portable(config: GemmConfig, weights: WeightFormat = BF16) -> GemmConfig:
         return GemmConfig(block_m, 128, block_k, 3, 4, tma=1, swap=1, scatter=config.scatter)
     if weights.scaled:
         step = weights.activation_group or 128
-        return GemmConfig(64, step, step, config.stages, 4, tma=1, scatter=config.scatter)
-    block_m = 1 << (config.block_m.bit_length() - 1)
+        tile = GemmConfig(64, step, step, config.stages, 4, tma=1, scatter=config.scatter)
+        is_short = weights.activation_group and config.swap
+        return replace(tile, block_m=config.block_m, swap=1) if is_short else tile
+    block_m = 1 << (unclustered(config).block_m.bit_length() - 1)
     swap = int(block_m < 64)
     plain = without_traffic_switches(config)
     return replace(plain, block_m=block_m, swap=swap, persistent=0, specialized=0, overlap=0)

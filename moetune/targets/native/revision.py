@@ -28,6 +28,7 @@ _SAME_CODE = Path(__file__).with_name("same_code.json")
 # The kernels that a row can run. Routing and the staged ops take no config, so they are not here.
 KERNELS = (
     "clear_rows",
+    "clustered_gemm",
     "combine_compact",
     "combine_rows",
     "count_routes",
@@ -81,6 +82,8 @@ def _tiled_kernels(traits: Traits, gemm: GemmConfig, inline: bool = False) -> se
     if traits.weights.code:
         return {"widening_gemm", "grouped_gemm"}  # the latter for FP4 with fp16 tokens, too
     kernels = {"specialized_gemm_fp8" if traits.weights.scale_block else "specialized_gemm"}
+    if gemm.clustered:  # beside the kernel that may have to stand in
+        kernels.add("clustered_gemm")
     if inline or not traits.in_whole_steps(gemm.block_k):
         kernels.add("grouped_gemm")  # which may have to stand in
     return kernels

@@ -13,6 +13,8 @@ from moetune.targets.native.limits import (
     SPECIALIZED_FP8,
     SPECIALIZED_ROWS,
     SPLITS,
+    SWAPPED_FP8_ROWS,
+    UNCOUNTED_ROUTES,
     WIDENING_ROWS,
     can_overlap,
     specialized_step,
@@ -132,6 +134,11 @@ def _specialized(device: Device, weights: WeightFormat) -> Iterator[GemmConfig |
             yield specialized_config(device, block_m, block_n, swap, programs, weights)
 
 
+def swapped_fp8_config(block_m: int) -> GemmConfig:
+    """Of the Hopper kernel in block FP8. A deeper ring would fit, but is slower."""
+    return replace(SPECIALIZED_FP8, block_m=block_m, swap=1)
+
+
 def for_narrow_blocks(gemm: GemmConfig) -> GemmConfig:
     """A block FP8 config, for blocks of 64. A step has half the bytes, so the ring is deeper."""
     if gemm.specialized:
@@ -152,7 +159,7 @@ def _gemms(device: Device, weights: WeightFormat) -> list[GemmConfig]:
         gemm for gemm in _portable(device, weights) if not why_illegal_gemm(gemm, device, weights)
     ]
     if device.capability == 90 and weights is BLOCK_FP8:
-        found.append(SPECIALIZED_FP8)
+        found += [SPECIALIZED_FP8, *map(swapped_fp8_config, SWAPPED_FP8_ROWS)]
     if device.capability == 90 and (weights in SIXTEEN_BIT or weights.scales_rows):
         found += filter(None, dict.fromkeys(_specialized(device, weights)))
     return found + [replace(gemm, overlap=1) for gemm in found if can_overlap(gemm, weights)]
@@ -221,11 +228,20 @@ def _widening_down(device: Device, k: int) -> Iterator[GemmConfig]:
             yield widening_down_config(block_k, warps)
 
 
-def sched_space(routes: int, pin: int = 0, quantize: int = 0, chain: int = 0) -> list[SchedConfig]:
-    """A switch that is given is on in all choices but one."""
-    sizes = product((32, 64, 128), (128, 256))
-    found = [SchedConfig(*size, pin=pin, quantize=quantize, chain=chain) for size in sizes]
-    if pin or quantize or chain:
-        found.append(SchedConfig(128, 128))
-    inline = SchedConfig(64, 128, inline=1, quantize=quantize)
-    return [inline, *found] if routes <= INLINE_ROUTES else found
+def _sched_sizes(device: Device, routes: int) -> list[tuple[int, int]]:
+    """Routes and threads of a program. On Hopper, the others were at best as fast as these."""
+    if device.capability != 90:
+        return list(product((32, 64, 128), (128, 256)))
+    return [(64, 128), (32, 256) if routes <= UNCOUNTED_ROUTES else (128, 128)]
+
+
+def sched_space(device: Device, routes: int, switches: SchedConfig) -> list[SchedConfig]:
+    """Each size with these switches. One more choice has none of pin, quantize and chain."""
+    found = [
+        replace(switches, block=block, threads=threads)
+        for block, threads in _sched_sizes(device, routes)
+    ]
+    found.append(replace(switches, pin=0, quantize=0, chain=0))
+    if routes <= INLINE_ROUTES:
+        found.insert(0, SchedConfig(64, 128, inline=1, quantize=switches.quantize))
+    return found

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from moetune.spec import Device, Shape
-from moetune.targets.native.config import GemmConfig
+from moetune.targets.native.config import GemmConfig, unclustered
 from moetune.targets.native.limits import SPECIALIZED_ROWS, specialized_step, why_illegal_gemm
 from moetune.weights import WeightFormat
 
@@ -59,7 +59,7 @@ def wants_pace(device: Device, shape: Shape, tokens: int) -> bool:
 
 def _fitted(gemm: GemmConfig, device: Device, weights: WeightFormat) -> GemmConfig:
     """Compact rows need more shared memory for their exchange, which may cost a stage."""
-    if gemm.compact and gemm.stages > 2 and why_illegal_gemm(gemm, device, weights):
+    if gemm.compact and gemm.stages > 2 and why_illegal_gemm(unclustered(gemm), device, weights):
         return replace(gemm, stages=gemm.stages - 1)
     return gemm
 

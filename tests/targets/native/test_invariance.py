@@ -69,5 +69,5 @@ def test_every_config_field_is_known_to_the_mapping():
     assert {one.name for kind in (SchedConfig, GemmConfig) for one in fields(kind)} == {
         "block", "threads", "inline", "pin", "quantize", "block_m", "block_n", "block_k", "stages",
         "warps", "tma", "swap", "persistent", "specialized", "overlap", "splits", "scatter",
-        "chain", "ragged", "compact", "prefetch", "paced", "merged", "held",
+        "chain", "ragged", "compact", "prefetch", "paced", "merged", "held", "apart",
     }  # fmt: skip

@@ -83,7 +83,7 @@ def test_only_the_hopper_block_fp8_kernel_differs_from_the_first_releases():
         ("_accumulate", {"portable", "split", "odd"}),
         ("finish_splits", {"split"}),
         ("hold", {"specialized", "scatter", "odd", "grouped_mm"}),
-        ("_scaled_halves", {"fp8"}),
+        ("_wide_sums", {"fp8"}),
         ("combine_rows", {"portable", "split", "specialized", "odd", "fp8"}),
         ("clear_rows", {"scatter"}),
         ("tile_groups", {"grouped_mm"}),
