@@ -16,7 +16,9 @@ from moetune.spec.devices import CATALOGUE
 from moetune.targets.native import layer_rules as rules
 from moetune.targets.native.clusters import CLUSTERED
 from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig, flatten
+from moetune.targets.native.resources import smem_bytes
 from moetune.targets.native.revision import kernels_run
+from moetune.targets.native.space import swapped_fp8_config
 from tests.kernels.offline import call_layer, compiling_for, empty
 
 INSTRUCTIONS = ("mma.sync", "wgmma", "tcgen05", "v_mfma", "cp.async.bulk.tensor", "setmaxnreg")
@@ -77,6 +79,14 @@ def build_other_formats(device):
         call_layer(fp8, 4096, rules.default_config(device, fp8, 4096) | {"down_overlap": 1})
 
 
+def build_swapped_fp8(device, kernels):
+    """The tallest has the largest exchange, for which the estimate of shared memory must allow."""
+    shape, tile = Shape(128, 8, 2048, 768, "fp8_block"), swapped_fp8_config(64)
+    call_layer(shape, 512, LayerConfig(SchedConfig(64, 128), tile, tile).flat())
+    needed = max(kernel.metadata.shared for kernel in kernels[-3:])
+    assert needed <= smem_bytes(tile, device, shape.weights)
+
+
 def build_batch_invariant(device):
     """From the direct config of one token, which is the furthest from an invariant one."""
     for dtype in ["bf16"] + ["fp8_block", "fp8_block64"] * (device.capability == 90):
@@ -104,6 +114,8 @@ if __name__ == "__main__":
     with compiling_for(device) as kernels:
         build_layers(device, kernels)
         build_other_formats(device)
+        if device.capability == 90:
+            build_swapped_fp8(device, kernels)
         build_stages(device)
         usual = len(kernels)
         build_batch_invariant(device)

@@ -21,7 +21,8 @@ def smem_bytes(config: GemmConfig, device: Device, weights: WeightFormat = BF16)
     scale_bytes = 4 * (config.block_m + _SCALE_COPIES) if has_scales else 0
     operands = pipeline_bytes(config, weights, in_place, scale_bytes)
     if config.specialized:
-        exchange = 8192 if config.block_n == 256 and config.block_m >= 128 else 16 * config.block_n
+        is_large = config.block_n == 256 and (config.block_m >= 128 or has_scales)
+        exchange = 8192 if is_large else 16 * config.block_n
         if config.compact:
             exchange = config.block_n**2 // 4
         return operands + exchange + 512

@@ -9,6 +9,7 @@ from moetune.targets.native import grouped_mm_rules
 from moetune.targets.native import layer_rules as rules
 from moetune.targets.native.config import parse_layer_config
 from moetune.targets.native.limits import can_route, checked_layer_config
+from moetune.targets.native.resources import programs_per_sm
 
 H100, A100 = map(find_device, ("NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-80GB"))
 DEEPSEEK, QWEN = Shape(256, 8, 7168, 256), Shape(128, 8, 2048, 768)
@@ -129,3 +130,21 @@ def test_a_merged_default_leaves_few_hopper_tiles_to_compile(tokens):
     ups = [default | up for up in rules.search_space(H100, QWEN, tokens)["up"]]
     assert default in ups
     assert 3 <= sum(up["up_specialized"] for up in ups) <= 4 < len(ups)
+
+
+@pytest.mark.parametrize(("tokens", "rows"), [(16, 16), (200, 32), (512, 128), (4096, 128)])
+def test_block_fp8_is_chained_on_tiles_that_fit_its_experts(tokens, rows):
+    shape = Shape(128, 8, 2048, 768, "fp8_block")
+    layer = checked_layer_config(rules.default_config(H100, shape, tokens), H100, shape.weights)
+    assert layer.sched.chain and layer.sched.apart
+    for gemm in (layer.up, layer.down):
+        assert (gemm.specialized, gemm.block_m, gemm.swap) == (1, rows, rows < 128)
+    space = rules.search_space(H100, shape, tokens)
+    assert {choice["sched_chain"] for choice in space["sched"]} == {0, 1}
+    assert any(choice["down_overlap"] for choice in space["down"]) == (rows == 128)
+    assert not any(choice["up_overlap"] for choice in space["up"])
+
+
+def test_a_narrow_and_busy_down_gemm_has_two_programs_to_a_multiprocessor():
+    downs = [parse_layer_config(rules.default_config(H100, DEEPSEEK, t)).down for t in (4096, 8192)]
+    assert [programs_per_sm(down, H100) for down in downs] == [1, 2]
