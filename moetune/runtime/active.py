@@ -30,8 +30,8 @@ from moetune.spec import (
     settings,
 )
 from moetune.targets.native import backward_rules, grouped_mm_rules, limits
-from moetune.targets.native import layer_rules as rules
 from moetune.targets.native.config import fields_in_use, flatten
+from moetune.targets.native.defaults import default_gemm
 from moetune.weights import FP16, FP32, WeightFormat
 
 _MEMO_LIMIT = 2**16
@@ -267,9 +267,7 @@ def _for_fp32(found: Resolution, device: Device, shape: Shape, tokens: int) -> R
     with suppress(IllegalConfigError):
         limits.checked_layer_config(found.config, device, FP32)
         return found
-    gemm = partial(
-        rules.default_gemm, device, shape.experts, shape.local_routes(tokens), weights=FP32
-    )
+    gemm = partial(default_gemm, device, shape.experts, shape.local_routes(tokens), weights=FP32)
     up, down = gemm(shape.up_width, shape.hidden), gemm(shape.hidden, shape.ffn)
     config = fields_in_use(found.config | flatten("up", up) | flatten("down", down))
     return Resolution(config, "default", DEFAULT_RULE, False, "fp16's tiles do not fit fp32", None)

@@ -10,8 +10,8 @@ from moetune.formats.tables import write_table
 from moetune.spec import GemmShape
 from moetune.table import Table
 from moetune.targets.native.config import fields_in_use
+from moetune.targets.native.defaults import default_gemm
 from moetune.targets.native.grouped_mm_rules import flat_gemm
-from moetune.targets.native.layer_rules import default_gemm
 from tests.samples import FLAGS, H100, entry, gemm, gemm_config, imported, run, trial
 
 OP = ("--op", "grouped_mm")

@@ -16,6 +16,7 @@ from moetune.spec.devices import CATALOGUE
 from moetune.targets.native import layer_rules as rules
 from moetune.targets.native.clusters import CLUSTERED
 from moetune.targets.native.config import GemmConfig, LayerConfig, SchedConfig, flatten
+from moetune.targets.native.defaults import default_gemm
 from moetune.targets.native.resources import smem_bytes
 from moetune.targets.native.revision import kernels_run
 from moetune.targets.native.space import swapped_fp8_config
@@ -105,7 +106,7 @@ def build_stages(device):
     permute.permute(empty(500, 7168), ids, 48, expert_map=empty(384, dtype=torch.int32))
     schedule.schedule_tiles(empty(7, dtype=torch.int64), 140, 16)
     activation.silu_and_mul(empty(4, 66))
-    gemm = rules.default_gemm(device, 6, 400, 352, 128)
+    gemm = default_gemm(device, 6, 400, 352, 128)
     grouped_mm.grouped_mm(empty(400, 128), empty(6, 128, 352), empty(6, dtype=torch.int32), gemm)
 
 

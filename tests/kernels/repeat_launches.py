@@ -16,6 +16,7 @@ from moetune.kernels import cache, checks, grouped_mm, launcher, layer, schedule
 from moetune.spec import Shape
 from moetune.spec.devices import find_device
 from moetune.targets.native import layer_rules as rules
+from moetune.targets.native.defaults import default_gemm
 from tests.kernels.offline import pretend_to_have
 
 H100 = find_device("NVIDIA H100 80GB HBM3")
@@ -56,7 +57,7 @@ def launches_of(calls):
 
 if __name__ == "__main__":
     pretend_to_have(H100)
-    gemm = rules.default_gemm(H100, 2, 8, 64, 64)
+    gemm = default_gemm(H100, 2, 8, 64, 64)
     calls = [
         layer_call(1), layer_call(2), layer_call(1, offset=1), layer_call(1, torch.float16),
         layer_call(1, ids=torch.int64), layer_call(100), layer_call(101),

@@ -11,7 +11,7 @@ from moetune.runtime import active, shipped
 from moetune.spec import GemmShape
 from moetune.table import Table
 from moetune.targets.native.config import GemmConfig
-from moetune.targets.native.layer_rules import default_gemm
+from moetune.targets.native.defaults import default_gemm
 from moetune.weights import FP16, FP32
 from tests.runtime.layers import PLACE
 from tests.samples import gemm, gemm_config

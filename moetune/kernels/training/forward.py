@@ -12,7 +12,7 @@ from moetune.kernels.layer_steps import run_plan
 from moetune.kernels.training.activation import launch_up_keeping
 from moetune.spec import Config, Device
 from moetune.targets.native.config import flatten
-from moetune.targets.native.layer_rules import default_gemm
+from moetune.targets.native.defaults import default_gemm
 from moetune.weights import WeightFormat
 
 

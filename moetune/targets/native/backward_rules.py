@@ -19,7 +19,7 @@ from moetune.targets.native.backward_config import (
     why_illegal_outer,
 )
 from moetune.targets.native.config import GemmConfig
-from moetune.targets.native.layer_rules import default_gemm
+from moetune.targets.native.defaults import default_gemm
 from moetune.targets.native.space import gemm_space
 from moetune.weights import WeightFormat
 from moetune.weights.dense import SIXTEEN_BIT

@@ -7,7 +7,7 @@ from moetune.errors import IllegalConfigError
 from moetune.spec import Config, Device, Shape
 from moetune.targets.native.clusters import clustered_choices
 from moetune.targets.native.config import GemmConfig, whole_number
-from moetune.targets.native.layer_rules import default_gemm
+from moetune.targets.native.defaults import default_gemm
 from moetune.targets.native.limits import check_gemm
 from moetune.targets.native.space import gemm_space
 from moetune.targets.native.traffic import with_prefetch

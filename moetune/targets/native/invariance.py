@@ -19,7 +19,7 @@ from typing import NamedTuple
 from moetune.spec import Config, Device
 from moetune.spec.sizes import power_of_two
 from moetune.targets.native.config import GemmConfig, LayerConfig, fields_in_use
-from moetune.targets.native.layer_rules import default_gemm
+from moetune.targets.native.defaults import default_gemm
 from moetune.targets.native.limits import (
     SPECIALIZED_ROWS,
     WIDENING_ROWS,
