@@ -55,7 +55,7 @@ def test_the_portable_kernel_stands_in_where_the_hopper_kernel_cannot_run():
 
 
 def test_an_illegal_config_has_no_plan():
-    with pytest.raises(IllegalConfigError, match="block FP8"):
+    with pytest.raises(IllegalConfigError, match="cannot be 160: in fp8_block"):
         plan(HOPPER, HOPPER, BLOCK_FP8)
 
 

@@ -110,8 +110,9 @@ def why_illegal_gemm(gemm: GemmConfig, device: Device, weights: WeightFormat) ->
         return "splits goes with none of specialized, persistent and scatter"
     if gemm.overlap and not can_overlap(gemm, weights):
         return "overlap needs a specialized tile from 128 x 256, with no swap or scatter"
-    if gemm.block_m not in (_specialized_rows(weights) if gemm.specialized else _SIZES):
-        return f"block_m cannot be {gemm.block_m}"
+    heights = _specialized_rows(weights) if gemm.specialized else _SIZES
+    if gemm.block_m not in heights:
+        return f"block_m cannot be {gemm.block_m}: in {weights.name} this kernel takes {heights}"
     if gemm.block_n not in _SIZES[1:] or gemm.block_k not in _SIZES:
         return "block_n must be a power of two from 32 to 256, and block_k one from 16"
     if gemm.warps not in _WARPS or not 1 <= gemm.stages <= 16:
