@@ -33,10 +33,12 @@ LAYERS = {
     "qwen3-30b-tp1-backward": BackwardShape(128, 8, 2048, 768),
     "mixtral-8x7b-tp4-backward": BackwardShape(8, 2, 4096, 3584),
 }
-# Where a layer has other token counts than its op's. Training and long prefills run at 8,192.
-TOKENS = dict.fromkeys(
-    ("qwen3-30b-tp1", "qwen3-235b-tp8", "deepseek-v3-tp8"), (*DEFAULT_TOKENS, 8192)
-)
+# Where a layer has other token counts than its op's. Training and long prefills go past 4,096.
+TOKENS = {
+    "qwen3-30b-tp1": (*DEFAULT_TOKENS, 8192),
+    "qwen3-235b-tp8": (*DEFAULT_TOKENS, 8192),
+    "deepseek-v3-tp8": (*DEFAULT_TOKENS, 8192, 16384),
+}
 
 
 def write_shipped(table: Table, folder: Path) -> Iterator[tuple[Path, Table]]:

@@ -10,6 +10,7 @@ These designs were measured on an H100, and did not pay:
 - Tiles that share weights taking K in different orders.
 - Overlapping the stores of the up GEMM or of 160-row tiles (registers spill), or a scatter's adds.
 - Prefetching four steps' weights at a time, and pacing narrow or block FP8 tiles.
+- Clusters that multicast their weights. clustered.py has them, and has at best tied.
 - Loading weights as evict-first, or storing activations so, or in slabs that a tile fills whole.
 
 Nor did these in block FP8 at T=4096, where the L2 cache runs at over 80% of its peak rate:
