@@ -25,7 +25,7 @@ _TILES_PER_PROGRAM = 128
 
 def config_as_run(config: GemmConfig, a: Tensor, b: Tensor) -> GemmConfig:
     """The config, or its stand-in. `b` is [G, N, K], in either memory order."""
-    if not triton_has_clusters():
+    if config.clustered and not triton_has_clusters():
         config = unclustered(config)
     return runnable(
         config, checks.FORMATS[b.dtype], bool(config.specialized) and hopper_serves(a, b)

@@ -79,6 +79,8 @@ def plan_call(call: LayerCall, config: Config) -> LayerPlan:
         in_bf16=call.hidden.dtype == torch.bfloat16,
         hopper_merges=bool(asked.down.merged)
         and hopper_merges(call.w_down, call.up_extras, call.down_extras),
-        hopper_clusters=triton_has_clusters() and call.down_extras.bias is None,
+        hopper_clusters=asked.down.clustered
+        and triton_has_clusters()
+        and call.down_extras.bias is None,
     )
     return plan_layer(problem, config, call.device)

@@ -8,7 +8,7 @@ from moetune.kernels.jit.epilogue import rows_to_store, store_tile
 from moetune.kernels.jit.held import HELD_ROWS, hold, store_piece
 from moetune.kernels.jit.multiply import accumulator, await_sums, multiply_stage, new_sums
 from moetune.kernels.jit.progress import report_rows
-from moetune.kernels.jit.ring import UNIT, receive, release
+from moetune.kernels.jit.ring import UNIT, main_rows, receive, release
 from moetune.kernels.jit.terms import column_terms, column_tile, row_scales, source_rows, with_terms
 from moetune.kernels.triton_api import gl, gluon, sync_warps
 
@@ -17,12 +17,6 @@ from moetune.kernels.triton_api import gl, gluon, sync_warps
 def least_units(block_m):
     """Small tiles are rounded up to one of the three largest heights: each costs compile time."""
     return block_m // UNIT.value - 2
-
-
-@gluon.constexpr_function
-def main_rows(rows):
-    """The power of two that one accumulator takes of a tile's rows. One more unit may follow."""
-    return 1 << (rows.bit_length() - 1)
 
 
 @gluon.constexpr_function

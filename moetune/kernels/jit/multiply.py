@@ -1,6 +1,6 @@
 """The matrix instructions of the Hopper GEMM's consumers."""
 
-from moetune.kernels.jit.ring import UNIT, advance, release, rows_of
+from moetune.kernels.jit.ring import UNIT, advance, main_rows, release, rows_of
 from moetune.kernels.triton_api import (
     fence_async_shared,
     gl,
@@ -40,7 +40,7 @@ def await_stage(full, stage, phase, GATHERED: gl.constexpr):
 @gluon.jit
 def new_sums(ROWS: gl.constexpr, COLUMNS: gl.constexpr, SWAP: gl.constexpr, BITS: gl.constexpr):
     """A tile's accumulators: one for a power of two of rows, and a swapped one for a unit more."""
-    if ROWS & (ROWS - 1):
+    if main_rows(ROWS) < ROWS:
         return accumulator(ROWS - UNIT, COLUMNS, SWAP, BITS), accumulator(UNIT, COLUMNS, True, BITS)
     else:
         return (accumulator(ROWS, COLUMNS, SWAP, BITS),)

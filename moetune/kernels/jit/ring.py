@@ -20,6 +20,12 @@ ROW_BYTES = gl.constexpr(128)  # of one step along K
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
+@gluon.constexpr_function
+def main_rows(rows):
+    """The power of two that a block or an accumulator takes of a tile's rows. A unit may follow."""
+    return 1 << (rows.bit_length() - 1)
+
+
 @gluon.jit
 def new_ring(
     b, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, STAGES: gl.constexpr, K_MAJOR: gl.constexpr,
@@ -30,7 +36,7 @@ def new_ring(
     FILLERS and READERS count the arrivals that make a stage full and empty.
     """
     BLOCK_K: gl.constexpr = 8 * ROW_BYTES // b.dtype.primitive_bitwidth
-    HEAD: gl.constexpr = BLOCK_M - UNIT if BLOCK_M & (BLOCK_M - 1) else BLOCK_M
+    HEAD: gl.constexpr = main_rows(BLOCK_M)
     STORED: gl.constexpr = [BLOCK_N, BLOCK_K] if K_MAJOR else [BLOCK_K, BLOCK_N]
     weights = gl.allocate_shared_memory(b.dtype, [STAGES, STORED[0], STORED[1]], b.layout)
     head = gl.allocate_shared_memory(b.dtype, [STAGES, HEAD, BLOCK_K], b.layout)

@@ -23,7 +23,7 @@ from moetune.kernels.jit.epilogue import rows_to_store, store_halves
 from moetune.kernels.jit.fragments import BLOCK, SECTION, WORDS, as_pairs, shortfall, widen
 from moetune.kernels.jit.multiply import await_sums, new_sums
 from moetune.kernels.jit.progress import await_rows, end_last, report_rows, start_early
-from moetune.kernels.jit.ring import ROW_BYTES, UNIT, advance, rows_of
+from moetune.kernels.jit.ring import ROW_BYTES, UNIT, advance, main_rows, rows_of
 from moetune.kernels.jit.row_terms import with_row_terms
 from moetune.kernels.jit.tile_loads import row_pointers
 from moetune.kernels.jit.tiles import locate
@@ -134,7 +134,7 @@ def _run(
     """Multiply and store a program's tiles, of ROWS rows: a power of two, and perhaps one unit."""
     expert, start, end = tile
     ring, _, _, _, first_n, columns = program
-    MAIN: gl.constexpr = ROWS - UNIT if ROWS & (ROWS - 1) else ROWS
+    MAIN: gl.constexpr = main_rows(ROWS)
     DTYPE: gl.constexpr = ring[0].dtype
     BLOCKS: gl.constexpr = SIZES[1] // BLOCK
     ALL_BLOCKS: gl.constexpr = (SIZES[0] - 1) // BLOCK + 1
@@ -178,7 +178,7 @@ def widening_gemm(
     STEPS: gl.constexpr = (K - 1) // BLOCK_K + 1
     TILES_N: gl.constexpr = (N - 1) // (HALF if GATED else 2 * HALF) + 1
     RUNS: gl.constexpr = (TILES_N - 1) // RUN + 1
-    HEAD: gl.constexpr = BLOCK_M - UNIT if BLOCK_M & (BLOCK_M - 1) else BLOCK_M
+    HEAD: gl.constexpr = main_rows(BLOCK_M)
     OUTPUT: gl.constexpr = (N, ACTIVATION, GATED, EVICTION)
     SIZES: gl.constexpr = (K, BLOCK_K, RUN, 2 * N if GATED else N, OUTWARD)
     DTYPE: gl.constexpr = a.dtype.element_ty

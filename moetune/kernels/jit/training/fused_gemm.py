@@ -4,7 +4,7 @@ from moetune.kernels.jit.common import await_inputs
 from moetune.kernels.jit.consumers import height_in_units
 from moetune.kernels.jit.multiply import await_sums, multiply_stage, new_sums
 from moetune.kernels.jit.producer import produce
-from moetune.kernels.jit.ring import COPIERS, UNIT, new_ring, receive, release
+from moetune.kernels.jit.ring import COPIERS, UNIT, main_rows, new_ring, receive, release
 from moetune.kernels.jit.training.fused_epilogues import (
     prefetch_preactivation,
     row_weights,
@@ -27,8 +27,8 @@ def _consume_run(
     FORWARD: gl.constexpr = len(routing) == 0
     BLOCK_N: gl.constexpr = weights.shape[1 if FORWARD else 2]
     STEPS: gl.constexpr = K // BLOCK_K
-    EXTRA: gl.constexpr = ROWS & (ROWS - 1) != 0
-    MAIN: gl.constexpr = ROWS - UNIT if EXTRA else ROWS
+    MAIN: gl.constexpr = main_rows(ROWS)
+    EXTRA: gl.constexpr = ROWS > MAIN
     SWAP: gl.constexpr = MAIN < BLOCK_N // 2
     while height_in_units(tile, BLOCK_M) == ROWS // UNIT:
         start, end, tile_n = tile
